@@ -1,0 +1,73 @@
+"""The core fold: every event type, and what it does.
+
+It is pure (no clock, randomness or network), and an event changes only rows that its partition
+owns. So any batch size and any interleaving of partitions give the same projection.
+"""
+
+from typing import Any, assert_never
+
+from lmdb import Transaction
+
+from logmem_projections import memories, named, outcomes
+from logmem_projections.edits import MISSING
+from logmem_projections.events import (
+    Cleared,
+    Created,
+    Edited,
+    Event,
+    Forgotten,
+    Improved,
+    NamedEvent,
+    Patched,
+    Purging,
+    Remembered,
+    Restated,
+    Set,
+    Unset,
+)
+from logmem_projections.outcomes import Outcome, Verdict
+
+
+class CoreFold:
+    version = 1
+
+    def apply(self, txn: Transaction, event: Event, partition: int, offset: int) -> None:
+        match event:
+            case Remembered():
+                memories.add(txn, event, partition, offset)
+            case Improved():
+                memories.improve(txn, event, offset)
+            case Purging():
+                outcomes.note_purge(txn, partition, offset)
+            case Created():
+                pass
+            case _ if not outcomes.is_repeat(txn, event, partition, offset):
+                outcome, answer = _decide(txn, event, partition, offset)
+                outcomes.record(txn, event, partition, offset, outcome, answer)
+
+    def finish(self, txn: Transaction, partition: int, cursor: int) -> None:
+        outcomes.trim(txn, partition, cursor)
+
+
+def _decide(
+    txn: Transaction, event: Forgotten | Cleared | NamedEvent, partition: int, offset: int
+) -> tuple[Outcome, Any]:
+    if outcomes.is_too_late(txn, event, partition, offset):
+        return Outcome(Verdict.TOO_LATE), MISSING
+    match event:
+        case Set() | Patched() | Edited():
+            return named.change(txn, event, partition, offset)
+        case Unset():
+            return named.unset(txn, event), MISSING
+        case Restated():
+            return named.restate(txn, event, partition, offset), MISSING
+        case Forgotten():
+            was_there = memories.forget(txn, event, partition)
+            return Outcome(Verdict.APPLIED if was_there else Verdict.NO_EFFECT), MISSING
+        case Cleared():
+            memories.clear(txn, event, partition, offset)
+            if event.kind is None:
+                named.clear(txn, event, partition)
+            return Outcome(Verdict.APPLIED), MISSING
+        case _:
+            assert_never(event)

@@ -1,0 +1,145 @@
+"""What became of each intent, so that its writer learns it whichever process did the folding.
+
+These records are bounded. Each partition keeps the outcomes of its last WINDOW offsets, and the
+newest answers (a patched value, a new number) that fit in ANSWER_BYTES.
+
+    OUTCOMES      partition offset    -> Outcome
+    INTENTS       partition intent    -> offset
+    RESULTS       partition offset    -> the answer
+    RESULT_BYTES  partition           -> the size of that partition's RESULTS
+    PURGES        partition           -> offset of the last `purging` event
+"""
+
+from enum import IntEnum
+from typing import Any
+from zlib import crc32
+
+from lmdb import Transaction
+from msgspec import Struct
+
+from logmem_projections import keys
+from logmem_projections.edits import MISSING
+from logmem_projections.events import Intent, Keyed
+from logmem_projections.keys import OFFSET, PARTITION, POSITION
+from logmem_projections.rows import pack, unpack_any, unpacker
+from logmem_projections.scans import rows_under
+
+# Part of the format: it decides which retries apply.
+WINDOW = 65536
+ANSWER_BYTES = 4 * 1024 * 1024
+
+
+class Verdict(IntEnum):
+    APPLIED = 0
+    NO_EFFECT = 1
+    CONFLICT = 2
+    REFUSED = 3
+    TOO_LATE = 4
+
+
+class Outcome(Struct, array_like=True):
+    """`version` is the key's version right after the intent, 0 if it was absent."""
+
+    verdict: Verdict
+    version: int = 0
+    reason: str | None = None
+    intent: str = ""
+    key_hash: int | None = None
+
+
+_unpack = unpacker(Outcome)
+
+
+def first_offset(txn: Transaction, partition: int, intent: str) -> int | None:
+    """Where the intent was decided, if that is still on record."""
+    row = txn.get(_intent_key(partition, intent))
+    return None if row is None else OFFSET.unpack(row)[0]
+
+
+def outcome_at(txn: Transaction, partition: int, offset: int) -> Outcome | None:
+    row = txn.get(keys.OUTCOMES + POSITION.pack(partition, offset))
+    return None if row is None else _unpack(row)
+
+
+def answer_at(txn: Transaction, partition: int, offset: int) -> Any:
+    row = txn.get(keys.RESULTS + POSITION.pack(partition, offset))
+    return MISSING if row is None else unpack_any(row)
+
+
+def is_repeat(txn: Transaction, event: Intent, partition: int, offset: int) -> bool:
+    first = first_offset(txn, partition, event.intent)
+    return first is not None and offset - first <= WINDOW
+
+
+def is_too_late(txn: Transaction, event: Intent, partition: int, offset: int) -> bool:
+    """Whether a retry's first attempt could have left the records, or the log, unnoticed."""
+    if event.retry_since is None:
+        return False
+    purged = txn.get(keys.PURGES + PARTITION.pack(partition))
+    return offset - event.retry_since > WINDOW or (
+        purged is not None and OFFSET.unpack(purged)[0] >= event.retry_since
+    )
+
+
+def key_named_since(txn: Transaction, event: Keyed, partition: int, start: int) -> bool:
+    """A hash collision can only say yes wrongly, which makes purge ask again."""
+    wanted = _key_hash(event)
+    prefix = keys.OUTCOMES + PARTITION.pack(partition)
+    rows = rows_under(txn, prefix, prefix + OFFSET.pack(start))
+    return any(_unpack(row).key_hash == wanted for _, row in rows)
+
+
+def note_purge(txn: Transaction, partition: int, offset: int) -> None:
+    txn.put(keys.PURGES + PARTITION.pack(partition), OFFSET.pack(offset))
+
+
+def record(
+    txn: Transaction, event: Intent, partition: int, offset: int, outcome: Outcome, answer: Any
+) -> None:
+    outcome.intent = event.intent
+    if isinstance(event, Keyed):
+        outcome.key_hash = _key_hash(event)
+    position = POSITION.pack(partition, offset)
+    txn.put(keys.OUTCOMES + position, pack(outcome))
+    txn.put(_intent_key(partition, event.intent), OFFSET.pack(offset))
+    if answer is not MISSING:
+        _keep_answer(txn, partition, position, pack(answer))
+
+
+def trim(txn: Transaction, partition: int, cursor: int) -> None:
+    if cursor <= WINDOW:
+        return
+    first = keys.OUTCOMES + PARTITION.pack(partition)
+    oldest_kept = first + OFFSET.pack(cursor - WINDOW)
+    rows = txn.cursor()
+    while rows.set_range(first) and (key := rows.key()) < oldest_kept:
+        intent_key = _intent_key(partition, _unpack(rows.value()).intent)
+        rows.delete()
+        if txn.get(intent_key) == key[-OFFSET.size :]:
+            txn.delete(intent_key)
+
+
+def _keep_answer(txn: Transaction, partition: int, position: bytes, answer: bytes) -> None:
+    here = PARTITION.pack(partition)
+    stored = txn.get(keys.RESULT_BYTES + here)
+    total = (OFFSET.unpack(stored)[0] if stored else 0) + _cost(answer)
+    if total > ANSWER_BYTES:
+        rows = txn.cursor()
+        oldest = keys.RESULTS + here
+        while total > ANSWER_BYTES and rows.set_range(oldest) and rows.key().startswith(oldest):
+            total -= _cost(rows.value())
+            rows.delete()
+    txn.put(keys.RESULTS + position, answer)
+    txn.put(keys.RESULT_BYTES + here, OFFSET.pack(total))
+
+
+def _cost(answer: bytes) -> int:
+    return len(answer) + 64  # The row's key and header count too.
+
+
+def _intent_key(partition: int, intent: str) -> bytes:
+    return keys.INTENTS + PARTITION.pack(partition) + intent.encode()
+
+
+def _key_hash(event: Keyed) -> int:
+    return crc32(event.key.encode(), crc32(keys.tokens(event.scope).named))

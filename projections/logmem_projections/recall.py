@@ -1,0 +1,184 @@
+"""Reading memories. Filters apply before the limit, and expiry is judged as of `now`."""
+
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from functools import lru_cache
+from heapq import merge
+from typing import Any
+
+from lmdb import Transaction
+from msgspec import Struct
+
+from logmem_projections import keys, memories
+from logmem_projections.errors import ScopeError
+from logmem_projections.events import Scope
+from logmem_projections.keys import OFFSET, PAST, TIMED_POSITION
+from logmem_projections.rows import Item, scope_of, unpack_item
+from logmem_projections.scans import Budget, rows_under, streams
+from logmem_projections.values import contains
+
+Now = Callable[[], datetime]
+
+_index_for = lru_cache(maxsize=16384)(memories.index_for)
+
+
+class Filter(Struct, gc=False):
+    """`since` is inclusive and `until` exclusive. `before` and `after` go by recall's order."""
+
+    kind: str | None = None
+    where: dict[str, Any] | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    before: Item | None = None
+    after: Item | None = None
+
+    def admits(self, item: Item) -> bool:
+        return (
+            self.kind in (None, item.kind)
+            and (self.since is None or item.at >= self.since)
+            and (self.until is None or item.at < self.until)
+            and (not self.where or contains(item.metadata, self.where))
+        )
+
+
+EVERYTHING = Filter()
+
+
+def recent(
+    txn: Transaction,
+    scope: Scope,
+    wanted: Filter,
+    limit: int | None,
+    oldest_first: bool,
+    now: Now,
+    budget: Budget,
+) -> list[Item]:
+    """In one conversation, in log order. Wider, by each memory's time, then its position."""
+    found: list[Item] = []
+    if limit == 0:
+        return found
+    clustered = scope.conversation is not None
+    filtered = wanted.where or (clustered and (wanted.since or wanted.until))
+    for _, row in _in_order(txn, scope, wanted, oldest_first, budget):
+        item = unpack_item(row if clustered else txn.get(row, b""))
+        if (item.expires is None or item.expires > now()) and (not filtered or wanted.admits(item)):
+            found.append(item)
+            if len(found) == limit:
+                break
+    return found
+
+
+def count(txn: Transaction, scope: Scope, wanted: Filter, now: Now, budget: Budget) -> int:
+    clustered = scope.conversation is not None
+    rows = _in_order(txn, scope, wanted, True, budget)
+    moment = now()
+    if not (wanted.where or wanted.since or wanted.until or any(due(txn, moment))):
+        return sum(1 for _ in rows)
+    items = (unpack_item(row if clustered else txn.get(row, b"")) for _, row in rows)
+    return sum(is_alive(item, moment) and wanted.admits(item) for item in items)
+
+
+def get(txn: Transaction, scope: Scope, memory_id: str, now: Now, budget: Budget) -> Item | None:
+    names = keys.tokens(scope)
+    prefix = keys.IDS + names.namespace + keys.token(memory_id)
+    found = None
+    for id_key in streams(txn.cursor(), prefix, names.wanted()):
+        budget.spend(1)
+        if key := txn.get(id_key):
+            item = memories.item_at(txn, key)
+            if item.expires is None or item.expires > now():
+                if found is not None:
+                    raise ScopeError(
+                        f"the id {memory_id!r} is ambiguous: more than one memory in this scope "
+                        "has it; narrow the scope, or pass the Item that recall returned"
+                    )
+                found = item
+    return found
+
+
+def get_again(txn: Transaction, scope: Scope, item: Item, now: Now) -> Item | None:
+    """The memory that has `item`'s id in `item`'s exact scope, if `scope` may see it."""
+    exact = scope_of(item)
+    stored = memories.by_exact_id(txn, exact, item.id)[1] if scope.covers(exact) else None
+    return stored if stored and is_alive(stored, now()) else None
+
+
+def memory_keys(txn: Transaction, scope: Scope, kind: str | None = None) -> Iterator[bytes]:
+    """The MEMORIES key of each of a scope's memories, expired or not, in no promised order."""
+    column = 1 if scope.conversation is None else 0
+    for stream in streams(txn.cursor(), *_index_for(scope, kind)):
+        for row in rows_under(txn, stream):
+            yield row[column]
+
+
+def due(txn: Transaction, now: datetime) -> Iterator[bytes]:
+    """The keys of the memories and named values that have expired, and are still stored."""
+    end = keys.EXPIRING + keys.time_key(now) + PAST
+    for key, _ in rows_under(txn, keys.EXPIRING):
+        if key > end:
+            return
+        yield key[len(keys.EXPIRING) + OFFSET.size :]
+
+
+def is_alive(item: Item, now: datetime) -> bool:
+    return item.expires is None or item.expires > now
+
+
+def _in_order(
+    txn: Transaction, scope: Scope, wanted: Filter, oldest_first: bool, budget: Budget
+) -> Iterator[tuple[bytes, bytes]]:
+    low, high = (b"", PAST) if wanted is EVERYTHING else _bounds(scope, wanted)
+    walk = _forwards if oldest_first else _backwards
+    walks = []
+    for stream in streams(txn.cursor(), *_index_for(scope, wanted.kind)):
+        budget.spend(4)
+        walks.append(walk(txn, stream + low, stream + high, budget))
+    if len(walks) == 1:
+        return walks[0]
+    place = -(TIMED_POSITION if scope.conversation is None else OFFSET).size
+    return merge(*walks, key=lambda row: row[0][place:], reverse=not oldest_first)
+
+
+def _bounds(scope: Scope, wanted: Filter) -> tuple[bytes, bytes]:
+    """The first key suffix to include, and the first to leave out."""
+    lows, highs = [b""], [PAST]
+    if scope.conversation is None:
+        lows += [keys.time_key(wanted.since)] if wanted.since else []
+        highs += [keys.time_key(wanted.until)] if wanted.until else []
+    lows += [_place(scope, wanted.after) + b"\x00"] if wanted.after else []
+    highs += [_place(scope, wanted.before)] if wanted.before else []
+    return max(lows), min(highs)
+
+
+def _place(scope: Scope, item: Item) -> bytes:
+    if scope.conversation is None:
+        return TIMED_POSITION.pack(keys.micros(item.at), item.partition, item.offset)
+    return OFFSET.pack(item.offset)
+
+
+def _forwards(
+    txn: Transaction, low: bytes, high: bytes, budget: Budget
+) -> Iterator[tuple[bytes, bytes]]:
+    cursor = txn.cursor()
+    if cursor.set_range(low):
+        for row in cursor.iternext():
+            if row[0] >= high:
+                return
+            budget.left -= 1
+            if budget.left < 0:
+                budget.spend(0)
+            yield row
+
+
+def _backwards(
+    txn: Transaction, low: bytes, high: bytes, budget: Budget
+) -> Iterator[tuple[bytes, bytes]]:
+    cursor = txn.cursor()
+    if cursor.prev() if cursor.set_range(high) else cursor.last():
+        for row in cursor.iterprev():
+            if row[0] < low:
+                return
+            budget.left -= 1
+            if budget.left < 0:
+                budget.spend(0)
+            yield row

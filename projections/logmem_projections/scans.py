@@ -1,0 +1,77 @@
+"""Cursor walks that the folds and queries share."""
+
+from collections.abc import Iterator
+
+from lmdb import Cursor, Transaction
+
+from logmem_projections.keys import DIGEST_BYTES, HASHED, PAST, Pattern
+
+
+class OverBudget(Exception):
+    """A read is too long for where it runs."""
+
+
+class Budget:
+    """How many rows a read may still touch. A short one keeps long scans off the event loop."""
+
+    __slots__ = ("left",)
+
+    def __init__(self, rows: int) -> None:
+        self.left = rows
+
+    def spend(self, rows: int) -> None:
+        self.left -= rows
+        if self.left < 0:
+            raise OverBudget
+
+
+def rows_under(
+    txn: Transaction, prefix: bytes, start: bytes | None = None
+) -> Iterator[tuple[bytes, bytes]]:
+    """The rows whose keys begin with `prefix`, from the key `start` on."""
+    cursor = txn.cursor()
+    if cursor.set_range(start or prefix):
+        for row in cursor.iternext():
+            if not row[0].startswith(prefix):
+                return
+            yield row
+
+
+def rows_before(txn: Transaction, prefix: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The rows whose keys begin with `prefix`, backwards from just before the key `end`."""
+    cursor = txn.cursor()
+    if cursor.prev() if cursor.set_range(end) else cursor.last():
+        for row in cursor.iterprev():
+            if not row[0].startswith(prefix):
+                return
+            yield row
+
+
+def drop_under(txn: Transaction, prefix: bytes) -> None:
+    cursor = txn.cursor()
+    while cursor.set_range(prefix) and cursor.key().startswith(prefix):
+        cursor.delete()
+
+
+def streams(cursor: Cursor, prefix: bytes, pattern: Pattern) -> Iterator[bytes]:
+    """Yield each prefix that continues `prefix` with tokens matching `pattern`, None for any.
+
+    A wildcard costs one seek for each distinct token, however many rows lie under it. So one
+    index serves every combination of scope fields and kind. A prefix may have no rows.
+    """
+    for index, wanted in enumerate(pattern):
+        if wanted is None:
+            rest = pattern[index + 1 :]
+            start = len(prefix)
+            seek = prefix
+            while cursor.set_range(seek) and (key := cursor.key()).startswith(prefix):
+                length = key[start]
+                found = key[: start + 1 + (DIGEST_BYTES if length == HASHED else length)]
+                if rest:
+                    yield from streams(cursor, found, rest)
+                else:
+                    yield found
+                seek = found + PAST
+            return
+        prefix += wanted
+    yield prefix

@@ -1,0 +1,1 @@
+"""LMDB made safe to share: locks with deadlines, damage checks, and swappable generations."""

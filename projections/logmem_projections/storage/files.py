@@ -1,0 +1,82 @@
+"""Private, durable files and folders, and the errors that the file system and LMDB give."""
+
+import errno
+import os
+from pathlib import Path
+
+import lmdb
+import msgspec
+
+from logmem_projections.errors import Corrupt, LogmemError, Unavailable
+
+# A row that does not decode is damage too: only logmem writes these files.
+STORAGE_ERRORS = (lmdb.Error, OSError, msgspec.DecodeError)
+
+_DAMAGE = (
+    lmdb.CorruptedError,
+    lmdb.InvalidError,
+    lmdb.PageNotFoundError,
+    lmdb.VersionMismatchError,
+    lmdb.IncompatibleError,
+    lmdb.CursorFullError,
+    lmdb.BadTxnError,
+    msgspec.DecodeError,
+)
+
+
+def explained(error: Exception, path: Path) -> LogmemError:
+    if isinstance(error, _DAMAGE):
+        return Corrupt(f"{path} is damaged ({type(error).__name__})")
+    code = getattr(error, "errno", None) or getattr(error, "code", None)
+    if isinstance(error, lmdb.DiskError) or code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        remedy = "the disk is full; free some space and try again"
+    elif isinstance(error, lmdb.ReadonlyError) or code in (errno.EACCES, errno.EPERM, errno.EROFS):
+        remedy = "logmem must be able to write there, even to read; fix its owner or permissions"
+    else:
+        remedy = "check that the disk is healthy and not full, and try again"
+    return Unavailable(f"cannot use {path} ({error}): {remedy}")
+
+
+def make_folder(path: Path) -> None:
+    """Create `path` for its owner alone, in a way that survives power loss."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+        sync(path.parent)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """The caller holds a lock that covers `path`."""
+    draft = path.with_suffix(".draft")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(draft, path)
+    sync(path.parent)
+
+
+def read_text(path: Path) -> str | None:
+    try:
+        return path.read_text(errors="replace")
+    except FileNotFoundError:
+        return None
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def size_of(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            try:
+                total += os.stat(os.path.join(parent, name)).st_size
+            except FileNotFoundError:
+                continue  # A replay or purge removed it meanwhile.
+    return total

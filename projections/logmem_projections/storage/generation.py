@@ -1,0 +1,109 @@
+"""One LMDB environment. Users never see its map size, reader slots or errors."""
+
+import resource
+import weakref
+from collections.abc import Callable, Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import lmdb
+from lmdb import Transaction
+
+from logmem_projections.storage.files import STORAGE_ERRORS, explained, make_folder, sync
+
+_T = TypeVar("_T")
+
+DATA_FILE = "data.mdb"
+# Address space only: the file grows as it is filled. Growing the map interrupts this process's
+# open reads, so it starts large.
+_RESERVE = 64 * 2**30
+_READER_SLOTS = 4096
+_WRITES_BETWEEN_READER_CHECKS = 256
+_ROWS_PER_COPY = 256
+
+open_generations: "weakref.WeakSet[Generation]" = weakref.WeakSet()
+
+
+class Transactional(Protocol):
+    def read(self) -> Transaction: ...
+
+    def write(self, work: Callable[[Transaction], _T], timeout: float) -> _T: ...
+
+
+class Generation:
+    """On its own, for one writer. `Store` adds the lock that lets processes share one."""
+
+    def __init__(self, path: Path, *, durable: bool) -> None:
+        self.path = path
+        # The newest transaction in which this generation was seen to have no successor.
+        self.checked = -1
+        self._writes = 0
+        try:
+            make_folder(path)
+            self.env = lmdb.open(
+                str(path),
+                map_size=_reserve(),
+                mode=0o600,
+                sync=durable,
+                metasync=durable,
+                max_readers=_READER_SLOTS,
+                max_spare_txns=4,
+                create=False,
+            )
+            self.env.reader_check()
+        except STORAGE_ERRORS as error:
+            raise explained(error, path) from None
+        open_generations.add(self)
+
+    def read(self) -> Transaction:
+        try:
+            try:
+                return self.env.begin()
+            except lmdb.MapResizedError:
+                self._grow()
+            except lmdb.ReadersFullError:
+                self.env.reader_check()
+            return self.env.begin()
+        except lmdb.Error as error:
+            raise explained(error, self.path) from None
+
+    def write(self, work: Callable[[Transaction], _T], timeout: float = 0) -> _T:
+        """Commit what `work` does. It runs again if the map had to grow."""
+        try:
+            self._writes += 1
+            if self._writes % _WRITES_BETWEEN_READER_CHECKS == 0:
+                self.env.reader_check()  # A killed reader's slot would pin old pages for ever.
+            while True:
+                try:
+                    with self.env.begin(write=True) as txn:
+                        return work(txn)
+                except (lmdb.MapFullError, lmdb.MapResizedError):
+                    self._grow()
+        except STORAGE_ERRORS as error:
+            raise explained(error, self.path) from None
+
+    def fill(self, rows: Iterable[tuple[bytes, bytes]]) -> None:
+        """Write rows into fresh pages, which carry none of the source's deleted bytes."""
+        rows = iter(rows)
+        while chunk := list(islice(rows, _ROWS_PER_COPY)):
+            self.write(lambda txn: txn.cursor().putmulti(chunk))
+
+    def sync(self) -> None:
+        try:
+            self.env.sync(True)
+            sync(self.path)
+        except STORAGE_ERRORS as error:
+            raise explained(error, self.path) from None
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _grow(self) -> None:
+        used = max(self.env.info()["map_size"], (self.path / DATA_FILE).stat().st_size)
+        self.env.set_mapsize(2 * used)
+
+
+def _reserve() -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return _RESERVE if limit == resource.RLIM_INFINITY else min(_RESERVE, limit // 32 >> 16 << 16)

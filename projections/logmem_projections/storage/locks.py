@@ -1,0 +1,89 @@
+"""Locks across threads and processes, with a deadline. LMDB's own writer lock waits for ever."""
+
+import fcntl
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from logmem_projections.errors import Unavailable
+
+_FIRST_PAUSE = 0.00005
+_LONGEST_PAUSE = 0.002
+
+
+class Busy(Unavailable):
+    """Someone else holds the lock."""
+
+
+class FileLock:
+    """The kernel releases it when its holder dies, so there are no stale locks."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self.in_process = threading.Lock()
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        _open_locks.add(self)
+
+    def acquire(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        if self.in_process.acquire(timeout=max(timeout, 0)):
+            try:
+                pause = _FIRST_PAUSE
+                while not (locked := self.try_exclusive()) and time.monotonic() < deadline:
+                    time.sleep(pause)
+                    pause = min(pause * 2, _LONGEST_PAUSE)
+            except BaseException:
+                self.in_process.release()
+                raise
+            if locked:
+                return
+            self.in_process.release()
+        raise Busy(
+            f"another process or handle still holds {self._path}; try again, and if this "
+            "lasts, look for a process that is stopped or stuck"
+        )
+
+    def release(self) -> None:
+        if self._close.alive:
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        self.in_process.release()
+
+    @contextmanager
+    def held(self, timeout: float) -> Iterator[None]:
+        self.acquire(timeout)
+        try:
+            yield
+        finally:
+            self.release()
+
+    def try_exclusive(self) -> bool:
+        if not self._close.alive:
+            raise Unavailable(f"{self._path.parent} is closed; open it again")
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def share(self) -> None:
+        fcntl.flock(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def close(self) -> None:
+        self._close()
+
+
+_open_locks: "weakref.WeakSet[FileLock]" = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    """A child that kept these descriptors would keep its parent's locks alive past its death."""
+    for lock in list(_open_locks):
+        lock.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)

@@ -1,0 +1,102 @@
+"""One `Store` for each folder in a process, however many handles use it, and across `fork`."""
+
+import os
+import threading
+from collections import Counter
+from pathlib import Path
+
+from logmem_projections.errors import Unavailable
+from logmem_projections.storage.generation import Generation, open_generations
+from logmem_projections.storage.store import GATE_FILE, Store
+
+_FORK_WAIT = 2.0
+
+_guard = threading.Lock()
+# By the gate file's identity, not the path: a deleted and re-created folder is another store.
+_stores: dict[tuple[int, int], Store] = {}
+_users: Counter[Store] = Counter()
+_inherited: list[Generation] = []
+_held_for_fork: list[threading.Lock] = []
+
+
+def attach(folder: Path, *, durable: bool, timeout: float) -> Store:
+    if not _guard.acquire(timeout=timeout):
+        raise Unavailable(f"cannot open {folder}: another thread is still opening a store")
+    try:
+        _close_inherited(timeout)
+        store = _stores.get(_identity(folder))
+        if store is None:
+            store = Store(folder, durable=durable, timeout=timeout)
+            _stores[_identity(folder)] = store
+        _users[store] += 1
+        return store
+    finally:
+        _guard.release()
+
+
+def detach(store: Store, timeout: float) -> None:
+    with _guard:
+        if store not in _users:
+            return  # It is the parent process's.
+        _users[store] -= 1
+        if _users[store] == 0:
+            del _users[store]
+            del _stores[next(key for key, known in _stores.items() if known is store)]
+            store.close(timeout)
+
+
+def _identity(folder: Path) -> tuple[int, int]:
+    try:
+        stat = (folder / GATE_FILE).stat()
+    except OSError:
+        return (0, 0)
+    return stat.st_dev, stat.st_ino
+
+
+def _close_inherited(timeout: float) -> None:
+    """LMDB cannot be used across a fork, nor reopened until the inherited copy is closed."""
+    if not _inherited:
+        return
+
+    def close_all() -> None:
+        while _inherited:
+            _inherited[-1].close()
+            _inherited.pop()
+
+    # Closing waits for reads that other threads had under way, and those threads are gone.
+    closer = threading.Thread(target=close_all, daemon=True)
+    closer.start()
+    closer.join(timeout)
+    if _inherited:
+        raise Unavailable(
+            "this process was forked while another thread was reading a store; "
+            "fork before opening, or use multiprocessing's spawn method"
+        )
+
+
+def _before_fork() -> None:
+    """Let writes under way finish, so that the child inherits no open write transaction."""
+    if _guard.acquire(timeout=_FORK_WAIT):
+        _held_for_fork.append(_guard)
+    for store in list(_stores.values()):
+        if store.write_lock.in_process.acquire(timeout=_FORK_WAIT):
+            _held_for_fork.append(store.write_lock.in_process)
+
+
+def _after_fork_in_parent() -> None:
+    while _held_for_fork:
+        _held_for_fork.pop().release()
+
+
+def _after_fork_in_child() -> None:
+    global _guard
+    _after_fork_in_parent()
+    _guard = threading.Lock()
+    _inherited.extend(open_generations)
+    _stores.clear()
+    _users.clear()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

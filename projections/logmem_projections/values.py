@@ -1,0 +1,162 @@
+"""What may enter the log. A bad event is there for good, so it is refused before appending."""
+
+from math import isfinite
+from typing import Any
+
+from logmem_projections.errors import InvalidInput
+
+MAX_NAME_BYTES = 1024
+MAX_EVENT_BYTES = 8 * 1024 * 1024
+MAX_DEPTH = 100
+MAX_WEIGHT = 1e6
+# Python may be set to parse no integer past 640 digits, and replicas must not disagree.
+MAX_INTEGER_BITS = 2048
+
+_ALWAYS_SHORT_ENOUGH = MAX_NAME_BYTES // 4
+_ADVICE = {
+    "tuple": "use a list",
+    "set": "use a list",
+    "frozenset": "use a list",
+    "bytes": "only a whole value may be bytes, so encode it as text",
+    "datetime": "use its isoformat()",
+    "date": "use its isoformat()",
+}
+
+
+class _Refusal(Exception):
+    """Gathers the path to a bad part while the walk unwinds, so good values pay nothing."""
+
+    def __init__(self, problem: str) -> None:
+        self.problem = problem
+        self.steps: list[object] = []
+
+
+def check_name(name: object, what: str) -> str:
+    """Return `name` as a plain string, if it can be a scope name, key, id or kind."""
+    if type(name) is str and name.isascii() and 0 < len(name) <= MAX_NAME_BYTES:
+        return name
+    if not isinstance(name, str):
+        raise InvalidInput(f"{what} must be a non-empty string, not {type(name).__name__}")
+    if not name:
+        raise InvalidInput(f"{what} is empty; pass a non-empty string")
+    check_json(name, what)
+    if len(name) > _ALWAYS_SHORT_ENOUGH and len(name.encode()) > MAX_NAME_BYTES:
+        raise InvalidInput(f"{what} is longer than {MAX_NAME_BYTES:,} bytes; use a shorter one")
+    return "".join(name)
+
+
+def check_json(value: object, what: str, levels: int = MAX_DEPTH) -> None:
+    """Refuse a value that would not come back equal from JSON, saying where the fault is."""
+    try:
+        _walk(value, levels, MAX_EVENT_BYTES)
+    except _Refusal as refusal:
+        steps = [f"[{step!r:.40}]" for step in reversed(refusal.steps)]
+        where = "".join(steps[:8]) + ("..." if len(steps) > 8 else "")
+        raise InvalidInput(f"{what}{where} {refusal.problem}") from None
+
+
+def check_metadata(metadata: object, what: str = "metadata") -> None:
+    if not isinstance(metadata, dict):
+        raise InvalidInput(f"{what} must be a dict, not {type(metadata).__name__}")
+    check_json(metadata, what)
+
+
+def check_path(path: object) -> list[str | int]:
+    if not isinstance(path, list | tuple):
+        raise InvalidInput(
+            f"path must be a list of keys and indexes, such as ['a', 0], not {type(path).__name__}"
+        )
+    if len(path) > MAX_DEPTH:
+        raise InvalidInput(f"path has more than {MAX_DEPTH} steps; flatten the value")
+    for step in path:
+        if not isinstance(step, str | int) or isinstance(step, bool):
+            raise InvalidInput(f"path steps must be strings or integers, not {type(step).__name__}")
+    steps = list(path)
+    check_json(steps, "path")
+    return steps
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def contains(value: object, wanted: dict[str, Any]) -> bool:
+    """Whether `value` is an object with each of the wanted fields, equal as JSON."""
+    return isinstance(value, dict) and all(
+        name in value and _same(value[name], field) for name, field in wanted.items()
+    )
+
+
+def _same(left: Any, right: Any) -> bool:
+    """As ==, except that True is not 1."""
+    if left != right:
+        return False
+    if isinstance(left, dict):
+        return all(_same(member, right[name]) for name, member in left.items())
+    if isinstance(left, list):
+        return all(map(_same, left, right))
+    return isinstance(left, bool) == isinstance(right, bool)
+
+
+def _walk(value: Any, levels: int, room: int) -> int:
+    """Return what is left of `room`, a floor on the encoded size.
+
+    Counting stops a small value that repeats one list a billion times from hanging the walk.
+    """
+    if isinstance(value, str):
+        room -= len(value) + 2
+        if room >= 0 and not value.isascii():
+            _check_text(value)
+    elif isinstance(value, dict):
+        room = _enter(levels, room)
+        for key, member in value.items():
+            if not isinstance(key, str):
+                raise _Refusal(f"has a key of type {type(key).__name__}; JSON keys are strings")
+            try:
+                room = _walk(member, levels - 1, _walk(key, levels, room))
+            except _Refusal as refusal:
+                refusal.steps.append(key)
+                raise
+    elif isinstance(value, list):
+        room = _enter(levels, room)
+        for index, member in enumerate(value):
+            try:
+                room = _walk(member, levels - 1, room)
+            except _Refusal as refusal:
+                refusal.steps.append(index)
+                raise
+    else:
+        _check_scalar(value)
+        room -= 1
+    if room < 0:
+        raise _Refusal("takes it past the limit of 8 MiB; split it, or store a reference")
+    return room
+
+
+def _enter(levels: int, room: int) -> int:
+    if levels <= 0:
+        raise _Refusal(f"is nested more than {MAX_DEPTH} levels deep; flatten it")
+    return room - 2
+
+
+def _check_text(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise _Refusal(
+            f"has a lone surrogate (half of a character) at index {error.start}; "
+            "join streamed chunks before storing them, or store bytes"
+        ) from None
+
+
+def _check_scalar(value: object) -> None:
+    if isinstance(value, int):
+        if value.bit_length() > MAX_INTEGER_BITS:
+            raise _Refusal(f"is an integer of over {MAX_INTEGER_BITS} bits; store it as text")
+    elif isinstance(value, float):
+        if not isfinite(value):
+            raise _Refusal(f"is {value!r}, which JSON cannot hold; use None or a string")
+    elif value is not None:
+        name = type(value).__name__
+        advice = _ADVICE.get(name, "convert it to a dict, list, string, number, boolean or None")
+        raise _Refusal(f"is of type {name}, which would not come back equal; {advice}")
