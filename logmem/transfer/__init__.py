@@ -1,0 +1,1 @@
+"""Files in and out: `file -> rows -> events -> log`, and back."""

@@ -1,0 +1,139 @@
+"""Rows of a table, as spreadsheets save them: any separator, and perhaps a title on top."""
+
+import csv
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from logmem.transfer.columns import MARKER, Columns
+from logmem.transfer.escapes import unguard_cell
+from logmem.transfer.source import MAX_ROW_CHARACTERS, Row, Source
+from logmem_projections.errors import InvalidInput
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 30
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+
+
+class _Header(NamedTuple):
+    line: int
+    last_line: int
+    separator: str
+    cells: list[str]
+    known: int  # how many of its cells name a field
+
+    @property
+    def width(self) -> int:
+        return sum(1 for cell in self.cells if cell.strip())
+
+
+class CsvRows:
+    typed = False
+
+    def __init__(self, source: Source, columns: Columns, separator: str | None) -> None:
+        if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
+            raise InvalidInput("the separator must be one character, other than a quote")
+        # The limit is the whole process's, and by default refuses a cell of 128 KiB.
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+        self._source = source
+        with source.text() as text:
+            top = list(islice(source.lines(text), _HEADER_WITHIN))
+        if separator is None and top and (hint := _EXCEL_HINT.fullmatch(top[0])):
+            separator = hint[1] if hint[1] not in '"\r\n' else None
+        header = self._header = _find_header(top, separator or _SEPARATORS, columns)
+        self._names = _column_names(header)
+        self._padded = f"{header.separator} " in top[header.line - 1]
+        self.description = f"CSV separated by {header.separator!r}, header on line {header.line}"
+        self.notes: set[str] = set()
+        if any(line.strip(_SEPARATORS + ' "\r\n') for line in top[: header.line - 1]):
+            self.notes.add(f"the text above the header on line {header.line} is left out")
+
+    def __iter__(self) -> Iterator[Row]:
+        above = self._header.last_line
+        exported = MARKER in self._names
+        with self._source.text() as text:
+            reader = csv.reader(
+                islice(self._source.lines(text), above, None),
+                delimiter=self._header.separator,
+                skipinitialspace=self._padded,
+                strict=True,
+            )
+            while True:
+                line = above + reader.line_num + 1
+                try:
+                    cells = next(reader)
+                except StopIteration:
+                    return
+                except csv.Error as error:
+                    advice = "put the cell in quotes, and double each quote inside it"
+                    yield Row(line, InvalidInput(f"bad quoting ({error}); {advice}"))
+                    continue
+                if any(map(str.strip, cells)) and not self._repeats_header(cells):
+                    try:
+                        yield Row(line, self._by_name(cells, exported))
+                    except InvalidInput as error:
+                        yield Row(line, error)
+
+    def _repeats_header(self, cells: list[str]) -> bool:
+        """Files that were joined with `cat` keep their headers."""
+        header = self._header.cells
+        if len(header) == 1 or [cells[0].lstrip("\ufeff"), *cells[1:]] != header:
+            return False
+        self.notes.add("rows that repeat the header are left out")
+        return True
+
+    def _by_name(self, cells: list[str], exported: bool) -> dict[str, str]:
+        width = len(self._names)
+        if len(cells) < width:
+            raise InvalidInput(
+                f"the row has {len(cells)} of the header's {width} cells; add the missing ones"
+            )
+        if any(map(str.strip, cells[width:])):
+            raise InvalidInput(
+                f"the row has {len(cells)} cells and the header {width}; "
+                f"put quotes around each cell that holds {self._header.separator!r}"
+            )
+        named = zip(self._names, cells, strict=False)
+        if exported:
+            return {name: unguard_cell(cell) for name, cell in named if cell}
+        return dict(named)
+
+
+def _find_header(top: list[str], separators: str, columns: Columns) -> _Header:
+    """The first row that names a content column, unless a later one is plainly the real one."""
+    found = []
+    for separator in separators:
+        reader = csv.reader(top, delimiter=separator, skipinitialspace=separator != " ")
+        line = 1
+        with suppress(csv.Error):
+            for cells in reader:
+                if columns.has_content(cells):
+                    known = len(columns.fields_in(cells))
+                    found.append(_Header(line, reader.line_num, separator, cells, known))
+                line = reader.line_num + 1
+    if not found:
+        first = next((line.strip() for line in top if line.strip()), "")
+        raise InvalidInput(
+            f"no header names a content column (the file begins {first[:80]!r}); "
+            "call that column 'content', or name it with --map content=COLUMN"
+        )
+    best, *later = sorted(found, key=lambda header: (header.line, -header.width))
+    for header in later:
+        if header.known > best.known and header.width > best.width:
+            best = header
+    return best
+
+
+def _column_names(header: _Header) -> list[str]:
+    cells = [cell.strip() for cell in header.cells]
+    while not cells[-1]:
+        cells.pop()
+    names = [cell or f"column {number}" for number, cell in enumerate(cells, 1)]
+    seen: set[str] = set()
+    for name in names:
+        if name in seen:
+            raise InvalidInput(f"line {header.line}: two columns are called {name!r}; rename one")
+        seen.add(name)
+    return names

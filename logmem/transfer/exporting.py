@@ -1,0 +1,72 @@
+"""Events to rows that `import` reads back without loss."""
+
+import csv
+from base64 import b64encode
+from collections.abc import Callable
+from typing import Any, Literal, TextIO
+
+from logmem.transfer.columns import MARKER
+from logmem.transfer.escapes import guard_cell, json_text
+from logmem_projections.errors import InvalidInput
+from logmem_projections.events import Event, Improved, Remembered, Set
+
+ExportFormat = Literal["jsonl", "csv"]
+
+_SCOPE = ("user", "agent", "conversation")
+COLUMNS_OF = {
+    "memory": (
+        *("id", *_SCOPE, "at", "kind", "content", "content_json", "content_base64"),
+        *("metadata", "expires", "vector"),
+    ),
+    "feedback": ("id", *_SCOPE, "at", "feedback_id", "weight", "note"),
+    "state": (*_SCOPE, "at", "key", "value", "value_json", "value_base64", "expires"),
+}
+_CSV_COLUMNS = [MARKER, *dict.fromkeys(name for names in COLUMNS_OF.values() for name in names)]
+
+
+def row_writer(out: TextIO, format: ExportFormat) -> Callable[[Event], object]:
+    if format == "jsonl":
+        return lambda event: out.write(json_text(_row(event, typed=True)) + "\n")
+    if format != "csv":
+        raise InvalidInput("the format must be jsonl or csv")
+    # Quoting every cell keeps it whole where a spreadsheet splits at semicolons as well.
+    table = csv.DictWriter(out, _CSV_COLUMNS, restval=None, quoting=csv.QUOTE_ALL)
+    table.writeheader()
+    return lambda event: table.writerow(
+        {
+            name: guard_cell(cell if isinstance(cell, str) else json_text(cell))
+            for name, cell in _row(event, typed=False).items()
+        }
+    )
+
+
+def payload_cell(field: str, value: Any, *, typed: bool = True) -> dict[str, Any]:
+    """Bytes, and values that a cell would not give back as they are, get a column of their own."""
+    if isinstance(value, bytes):
+        return {f"{field}_base64": b64encode(value).decode()}
+    if isinstance(value, str) or (typed and value is not None):
+        return {field: value}
+    return {f"{field}_json": json_text(value)}
+
+
+def _row(event: Event, *, typed: bool) -> dict[str, Any]:
+    cells: dict[str, Any]
+    match event:
+        case Remembered():
+            content = event.content if event.binary is None else event.binary
+            what, cells = "memory", payload_cell("content", content, typed=typed)
+        case Improved():
+            what, cells = "feedback", {}
+        case Set():
+            value = event.value if event.binary is None else event.binary
+            what, cells = "state", payload_cell("value", value, typed=typed)
+        case _:
+            raise AssertionError(f"a dump holds no {type(event).__name__}")
+    cells |= {name: getattr(event.scope, name) for name in _SCOPE}
+    cells["at"] = (event.at or event.time).isoformat()
+    if expires := getattr(event, "expires", None):
+        cells["expires"] = expires.isoformat()
+    for name in ("id", "kind", "metadata", "vector", "feedback_id", "weight", "note", "key"):
+        cells[name] = getattr(event, name, None)
+    filled = {name: cells[name] for name in COLUMNS_OF[what] if cells.get(name) is not None}
+    return {MARKER: what, **filled}

@@ -1,0 +1,228 @@
+"""Rows to events. A row either becomes exactly what it says, or is refused."""
+
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Any, TypeAlias, TypeVar
+from uuid import uuid4
+
+from logmem.transfer import cells
+from logmem.transfer.columns import CONTENT_FIELDS, MARKER, Columns
+from logmem.transfer.exporting import COLUMNS_OF
+from logmem.transfer.identities import Identities, fingerprint
+from logmem.transfer.times import Times
+from logmem_projections.errors import InvalidInput
+from logmem_projections.events import Improved, Remembered, Scope, Set
+from logmem_projections.values import check_json, check_metadata
+
+Imported: TypeAlias = Remembered | Improved | Set
+T = TypeVar("T")
+
+MESSAGE_KIND = "message"
+_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "human", "ai", "model"}
+_MESSAGE_PARTS = ("name", "tool_calls", "tool_call_id", "function_call", "refusal")
+_LONGEST_TTL = 1e11
+_MOST_REPORTED = 50
+
+
+class _Fields:
+    """A row's cells by field. An error names the column and the way around it."""
+
+    def __init__(self, row: dict[str, Any], columns: dict[str, str], exported: bool) -> None:
+        self._columns = columns
+        self._exported = exported
+        self.values = {
+            field: value
+            for field, column in columns.items()
+            if (value := row.get(column)) is not None
+        }
+
+    def get(self, field: str, convert: Callable[[Any], T]) -> T | None:
+        if field not in self.values:
+            return None
+        try:
+            return convert(self.values[field])
+        except InvalidInput as error:
+            optional = not self._exported and field not in CONTENT_FIELDS
+            hint = f" (--map {field}= keeps the column as metadata)" if optional else ""
+            raise type(error)(f"column {self._columns[field]!r}: {error}{hint}") from None
+
+    def name(self, field: str) -> str | None:
+        return self.get(field, lambda value: cells.name(value, field))
+
+    def required_name(self, field: str) -> str:
+        if (name := self.name(field)) is None:
+            raise InvalidInput(f"the row has no {field}; add one")
+        return name
+
+    def payload(self, field: str) -> tuple[Any, bytes | None]:
+        """A JSON value or bytes, from whichever of the field's three spellings is there."""
+        as_json, as_bytes = f"{field}_json", f"{field}_base64"
+        given = self.values.keys() & {field, as_json, as_bytes}
+        if len(given) > 1:
+            raise InvalidInput(f"the row has both {' and '.join(sorted(given))}; keep one")
+        if not given:
+            raise InvalidInput(
+                f"the row has no {field}; fill it in, remove the row, "
+                "or name the column with --map content=COLUMN"
+            )
+        value = (
+            self.get(as_json, cells.embedded_json) if as_json in given else self.values.get(field)
+        )
+        return cells.json_value(value, field), self.get(as_bytes, cells.binary)
+
+
+class Interpreter:
+    """Reads the rows of one file, in order. `typed` is false where every cell is text."""
+
+    def __init__(
+        self, scope: Scope, columns: Columns, times: Times, now: datetime, *, typed: bool
+    ) -> None:
+        self._scope = scope
+        self._columns = columns
+        self._times = times
+        self._now = now
+        self._typed = typed
+        self._identities = Identities()
+        self.columns_read: dict[str, str] = {}
+        self.notes: set[str] = set()
+
+    def close(self) -> None:
+        self._identities.close()
+
+    def events(self, line: int, row: dict[str, Any]) -> list[Imported]:
+        """Empty for a row that repeats an earlier one, id and all."""
+        return self._exported(line, row) if MARKER in row else self._foreign(line, row)
+
+    def _foreign(self, line: int, row: dict[str, Any]) -> list[Imported]:
+        layout = self._columns.layout(tuple(row))
+        if not self._typed:
+            row = {column: cell for column, cell in row.items() if cell.strip()}
+        if len(self.columns_read) < _MOST_REPORTED:
+            self.columns_read |= {column: field for field, column in layout.fields.items()}
+            self.columns_read |= dict.fromkeys(layout.others[:_MOST_REPORTED], "metadata")
+        fields = _Fields(row, layout.fields, exported=False)
+        if not self._typed:
+            self._trim_names(fields.values)
+        others = {name: row[name] for name in layout.others if row.get(name) is not None}
+        if "feedback" in layout.fields and "id" in layout.fields:
+            others.pop("score", None)  # an Item's score belongs to the query that found it
+        is_message = self._gather_message(fields.values, others, layout.fields)
+        return self._memory(line, fields, others, in_turn=is_message)
+
+    def _trim_names(self, values: dict[str, Any]) -> None:
+        for field in ("user", "agent", "conversation", "id", "kind", "role"):
+            if field in values and values[field] != values[field].strip():
+                values[field] = values[field].strip()
+                self.notes.add(f"spaces around {field} names are removed")
+
+    def _gather_message(
+        self, values: dict[str, Any], others: dict[str, Any], columns: dict[str, str]
+    ) -> bool:
+        """Keep a chat turn whole, as a model's API takes it. Any other role is only metadata."""
+        role = values.pop("role", None)
+        if role is None:
+            return False
+        is_turn = isinstance(role, str) and role.lower() in _ROLES
+        if not is_turn or columns.get("content", "").lower() == "memory":  # mem0's are facts
+            others[columns["role"]] = role
+            return False
+        parts = {part: others.pop(part) for part in _MESSAGE_PARTS if part in others}
+        if parts or "content" in values:
+            values["content"] = {"role": role.lower(), "content": values.get("content"), **parts}
+        else:
+            others[columns["role"]] = role
+        values.setdefault("kind", MESSAGE_KIND)
+        self.notes.add(f"rows with a chat role are stored whole, with the kind {MESSAGE_KIND!r}")
+        return True
+
+    def _exported(self, line: int, row: dict[str, Any]) -> list[Imported]:
+        what = row.pop(MARKER)
+        if not isinstance(what, str) or what not in COLUMNS_OF:
+            raise InvalidInput(f"{MARKER} must be one of {', '.join(COLUMNS_OF)}")
+        others = {name: cell for name, cell in row.items() if name not in COLUMNS_OF[what]}
+        fields = _Fields(row, {name: name for name in COLUMNS_OF[what]}, exported=True)
+        if what == "memory":
+            return self._memory(line, fields, others, in_turn=False)
+        if others:
+            raise InvalidInput(f"a {what} row has no column {next(iter(others))!r:.40}; remove it")
+        return self._feedback(line, fields) if what == "feedback" else self._state(line, fields)
+
+    def _memory(
+        self, line: int, fields: _Fields, others: dict[str, Any], *, in_turn: bool
+    ) -> list[Imported]:
+        scope = self._scope_of(fields)
+        content, binary = fields.payload("content")
+        metadata = fields.get("metadata", cells.metadata) or {}
+        for name, value in others.items():
+            if metadata.setdefault(name, value) != value:
+                raise InvalidInput(f"{name!r:.40} is a column and a metadata key; rename one")
+        check_metadata(metadata)
+        kind, at = fields.name("kind"), fields.get("at", self._times.read)
+        expires, vector = self._expiry(fields), fields.get("vector", cells.vector)
+        weight = fields.get("feedback", cells.weight)
+
+        row = fingerprint(content, binary, kind, metadata, at)
+        if (memory_id := fields.name("id")) is None:
+            derive = self._identities.derive_in_turn if in_turn else self._identities.derive
+            memory_id = derive(scope, row)
+        elif not self._identities.claim("id", scope, memory_id, row, line):
+            return []
+        events: list[Imported] = [
+            Remembered(
+                1, self._now, scope, memory_id, content, binary, kind, metadata or None,
+                at=at, expires=expires, vector=vector,
+            )
+        ]  # fmt: skip
+        if weight:
+            events.append(Improved(1, self._now, scope, memory_id, "imported", weight))
+        return events
+
+    def _feedback(self, line: int, fields: _Fields) -> list[Imported]:
+        scope, memory_id = self._scope_of(fields), fields.required_name("id")
+        feedback_id = fields.required_name("feedback_id")
+        weight, note = fields.get("weight", cells.weight), fields.values.get("note")
+        if weight is None or not isinstance(note, str | None):
+            raise InvalidInput("feedback needs a weight, and its note must be text")
+        check_json(note, "note")
+        at = fields.get("at", self._times.read)
+        row, name = fingerprint(weight, note, at), f"{feedback_id} on {memory_id}"
+        if not self._identities.claim("feedback", scope, name, row, line):
+            return []
+        return [Improved(1, self._now, scope, memory_id, feedback_id, weight, note, at)]
+
+    def _state(self, line: int, fields: _Fields) -> list[Imported]:
+        scope, key = self._scope_of(fields), fields.required_name("key")
+        value, binary = fields.payload("value")
+        at, expires = fields.get("at", self._times.read), self._expiry(fields)
+        if not self._identities.claim("key", scope, key, fingerprint(value, binary), line):
+            return []
+        # Only if absent, so that a second run undoes no change made since the first.
+        return [
+            Set(
+                v=1, time=self._now, scope=scope, intent=uuid4().hex, key=key, if_version=0,
+                value=value, binary=binary, at=at, expires=expires,
+            )
+        ]  # fmt: skip
+
+    def _scope_of(self, fields: _Fields) -> Scope:
+        names = {}
+        for field in ("user", "agent", "conversation"):
+            given, fixed = fields.name(field), getattr(self._scope, field)
+            if fixed is not None and given not in (None, fixed):
+                raise InvalidInput(
+                    f"the row's {field} {given!r:.60} is outside the import's, {fixed!r:.60}; "
+                    f"remove the row, or import without --{field}"
+                )
+            names[field] = given or fixed
+        return Scope(self._scope.namespace, **names)
+
+    def _expiry(self, fields: _Fields) -> datetime | None:
+        expires = fields.get("expires", self._times.read)
+        ttl = fields.get("ttl", lambda value: cells.number(value, _LONGEST_TTL))
+        if ttl is not None:
+            if expires is not None or ttl <= 0:
+                raise InvalidInput("ttl must be above 0 seconds, in a row that has no expires")
+            return self._now + timedelta(seconds=ttl)
+        if expires is not None and expires <= self._now:
+            self.notes.add("some rows have expired already, and will never be read")
+        return expires

@@ -1,0 +1,251 @@
+"""Rows of JSON Lines, of a JSON array, and of an object that wraps one, in bounded memory."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from logmem.transfer.columns import MARKER, Columns
+from logmem.transfer.source import MAX_ROW_CHARACTERS, ROW_TOO_LONG, Row, Source
+from logmem_projections.errors import InvalidInput
+
+# mem0 wraps its rows in "results", and chat APIs in "messages".
+_WRAPPERS = ("results", "memories", "messages", "items", "data")
+_CHUNK = 1 << 16
+_SPACE = re.compile(r"[ \t\r\n]*")
+# A number or a literal that the end of the buffer cuts short still looks whole, or merely wrong.
+_LOOKAHEAD = 16
+
+
+class _Decoder:
+    def __init__(self) -> None:
+        self.repeated: str | None = None
+        self._json = json.JSONDecoder(object_pairs_hook=self._object)
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members = dict(pairs)
+        if len(members) < len(pairs):
+            seen: set[str] = set()
+            for key, _ in pairs:
+                if key in seen:
+                    self.repeated = key
+                seen.add(key)
+        return members
+
+    def decode(self, text: str, start: int) -> tuple[Any, int]:
+        """The value at `start` and where it ends. A repeated key makes the value an error."""
+        self.repeated = None
+        try:
+            value, end = self._json.raw_decode(text, start)
+        except json.JSONDecodeError:
+            raise
+        except RecursionError:
+            raise InvalidInput("the JSON is nested too deeply; flatten it") from None
+        except ValueError:
+            raise InvalidInput("a number has too many digits; write it as text") from None
+        if self.repeated is not None:
+            value = InvalidInput(f"the key {self.repeated!r:.40} appears twice; remove one")
+        return value, end
+
+
+def parse_json(text: str) -> Any:
+    """One whole JSON text."""
+    text = text.strip(" \t\r\n\ufeff")
+    try:
+        value, end = _Decoder().decode(text, 0)
+        if end < len(text):
+            raise json.JSONDecodeError("More follows the value", text, end)
+    except json.JSONDecodeError as error:
+        raise InvalidInput(f"not JSON: {_complaint(error)} at character {error.pos + 1}") from None
+    if isinstance(value, InvalidInput):
+        raise value
+    return value
+
+
+def _complaint(error: json.JSONDecodeError) -> str:
+    return error.msg[0].lower() + error.msg[1:].removesuffix(" at")
+
+
+class _Stream:
+    """Steps through a JSON text, holding one value at a time."""
+
+    def __init__(self, source: Source, text: TextIO) -> None:
+        self.line = 1
+        self._source = source
+        self._text = text
+        self._decoder = _Decoder()
+        self._buffer = ""
+        self._at = 0
+
+    def peek(self) -> str:
+        """The next character that is not white space, or nothing at the end."""
+        while True:
+            if space := _SPACE.match(self._buffer, self._at):
+                self._advance(space.end())
+            if self._at < len(self._buffer) or not self._fill():
+                return self._buffer[self._at : self._at + 1]
+
+    def take(self, allowed: str) -> str:
+        found = self.peek()
+        if not found or found not in allowed:
+            wanted = " or ".join(map(repr, allowed))
+            met = repr(found) if found else "the end of the file"
+            raise InvalidInput(f"line {self.line}: not JSON: expected {wanted}, found {met}")
+        self._at += 1
+        return found
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = self._decoder.decode(self._buffer, self._at)
+            except InvalidInput as error:
+                raise InvalidInput(f"line {self.line}: {error}") from None
+            except json.JSONDecodeError as error:
+                cut = error.msg.startswith("Unterminated") or self._near_end(error.pos)
+                if not (cut and self._fill()):
+                    line = self.line + self._buffer.count("\n", self._at, error.pos)
+                    raise InvalidInput(f"line {line}: not JSON: {_complaint(error)}") from None
+            else:
+                if not (self._near_end(end) and self._fill()):
+                    self._advance(end)
+                    return value
+
+    def elements(self) -> Iterator[tuple[int, Any]]:
+        for _ in self._parts("[", "]"):
+            yield self.line, self.value()
+
+    def members(self) -> Iterator[str]:
+        """Yield each key of an object. The caller reads its value."""
+        for _ in self._parts("{", "}"):
+            if self.peek() != '"':
+                self.take('"')
+            key = self.value()
+            self.take(":")
+            yield key
+
+    def _parts(self, opening: str, closing: str) -> Iterator[None]:
+        self.take(opening)
+        while self.peek() != closing:
+            yield
+            if self.take("," + closing) == closing:
+                return
+        self.take(closing)
+
+    def _near_end(self, position: int) -> bool:
+        return position + _LOOKAHEAD >= len(self._buffer)
+
+    def _advance(self, end: int) -> None:
+        self.line += self._buffer.count("\n", self._at, end)
+        self._at = end
+
+    def _fill(self) -> bool:
+        held = len(self._buffer) - self._at
+        if held > MAX_ROW_CHARACTERS:
+            raise InvalidInput(f"line {self.line}: {ROW_TOO_LONG}")
+        if more := self._text.read(max(_CHUNK, held)):
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+            self._source.check_decoded(self._buffer, self.line)
+        return bool(more)
+
+
+class JsonRows:
+    typed = True
+
+    def __init__(self, source: Source, columns: Columns) -> None:
+        self._source = source
+        self._columns = columns
+        self._wrapper: str | None = None
+        self._shared: dict[str, Any] = {}
+        self.notes: set[str] = set()
+        self._by_line = self._survey()
+        self.description = "JSON Lines" if self._by_line else "JSON"
+        if self._wrapper:
+            self.description += f", rows under {self._wrapper!r}"
+
+    def __iter__(self) -> Iterator[Row]:
+        with self._source.text() as text:
+            for line, value in self._lines(text) if self._by_line else self._values(text):
+                if isinstance(value, dict) and (wrapper := self._wrapper_of(value)):
+                    shared = self._shared_cells(value, wrapper)
+                    yield from (_row(line, element, shared) for element in value[wrapper])
+                elif isinstance(value, list):
+                    yield from (_row(line, element, self._shared) for element in value)
+                else:
+                    yield _row(line, value, self._shared)
+
+    def _survey(self) -> bool:
+        """Whether to read line by line, which can go on after a bad row. Finds the wrapper."""
+        with self._source.text() as text:
+            stream = _Stream(self._source, text)
+            if stream.peek() != "{":
+                return stream.peek() != "["
+            first_line = stream.line
+            members: dict[str, Any] = {}
+            key_line = 0
+            try:
+                for key in stream.members():
+                    key_line = key_line or stream.line
+                    if key in members:
+                        return key_line == first_line
+                    if key in _WRAPPERS and stream.peek() == "[":
+                        members[key] = []
+                        for _ in stream.elements():
+                            pass
+                    else:
+                        members[key] = stream.value()
+            except InvalidInput:
+                return key_line in (0, first_line) and not self._wrapper_of(members)
+            one_line = stream.line == first_line
+            if stream.peek() or not (wrapper := self._wrapper_of(members)):
+                return one_line
+            self._wrapper, self._shared = wrapper, self._shared_cells(members, wrapper)
+            return False
+
+    def _wrapper_of(self, members: dict[str, Any]) -> str | None:
+        lists = [key for key in _WRAPPERS if isinstance(members.get(key), list)]
+        if len(lists) != 1 or MARKER in members or self._columns.has_content(members):
+            return None
+        return lists[0]
+
+    def _shared_cells(self, members: dict[str, Any], wrapper: str) -> dict[str, Any]:
+        """What stands beside the rows, such as a transcript's user, holds for each of them."""
+        shared = {}
+        for key, value in members.items():
+            if key == "id" and wrapper == "messages":
+                named = "conversation" in self._columns.fields_in(members)
+                shared["transcript_id" if named else "conversation"] = value
+            elif key != "id" and (key == "metadata" or not isinstance(value, list | dict)):
+                shared[key] = value
+            elif key != wrapper and value and len(self.notes) < 10:
+                self.notes.add(f"{key!r:.40}, beside the rows, is left out")
+        return shared
+
+    def _lines(self, text: TextIO) -> Iterator[tuple[int, Any]]:
+        for number, line in enumerate(self._source.lines(text), 1):
+            if not line.isspace():
+                try:
+                    yield number, parse_json(line)
+                except InvalidInput as error:
+                    yield number, error
+
+    def _values(self, text: TextIO) -> Iterator[tuple[int, Any]]:
+        stream = _Stream(self._source, text)
+        if self._wrapper:
+            for key in stream.members():
+                if key == self._wrapper:
+                    yield from stream.elements()
+                    return
+                stream.value()
+        while opening := stream.peek():
+            yield from stream.elements() if opening == "[" else [(stream.line, stream.value())]
+
+
+def _row(line: int, value: Any, shared: dict[str, Any]) -> Row:
+    if isinstance(value, str):
+        value = {"content": value}
+    if isinstance(value, dict):
+        return Row(line, shared | value if shared else value)
+    if isinstance(value, InvalidInput):
+        return Row(line, value)
+    return Row(line, InvalidInput('a row must be an object, such as {"content": "..."}'))
