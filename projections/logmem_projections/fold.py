@@ -4,11 +4,12 @@ It is pure (no clock, randomness or network), and an event changes only rows tha
 owns. So any batch size and any interleaving of partitions give the same projection.
 """
 
+import threading
 from typing import Any, assert_never
 
 from lmdb import Transaction
 
-from logmem_projections import memories, named, outcomes
+from logmem_projections import changes, memories, named, outcomes
 from logmem_projections.edits import MISSING
 from logmem_projections.events import (
     Cleared,
@@ -28,29 +29,41 @@ from logmem_projections.events import (
 from logmem_projections.outcomes import Outcome, Verdict
 
 
-class CoreFold:
+class CoreFold(threading.local):
+    """Local to each thread, because a replay may be in the middle of another batch."""
+
     version = 1
+
+    def __init__(self) -> None:
+        self._changed: list[bytes] = []
 
     def apply(self, txn: Transaction, event: Event, partition: int, offset: int) -> None:
         match event:
             case Remembered():
-                memories.add(txn, event, partition, offset)
+                memories.add(txn, event, partition, offset, self._changed)
             case Improved():
-                memories.improve(txn, event, offset)
+                memories.improve(txn, event, offset, self._changed)
             case Purging():
                 outcomes.note_purge(txn, partition, offset)
             case Created():
                 pass
             case _ if not outcomes.is_repeat(txn, event, partition, offset):
-                outcome, answer = _decide(txn, event, partition, offset)
+                outcome, answer = _decide(txn, event, partition, offset, self._changed)
                 outcomes.record(txn, event, partition, offset, outcome, answer)
 
     def finish(self, txn: Transaction, partition: int, cursor: int) -> None:
         outcomes.trim(txn, partition, cursor)
+        if self._changed:
+            changes.record(txn, partition, cursor, self._changed)
+            self._changed.clear()
 
 
 def _decide(
-    txn: Transaction, event: Forgotten | Cleared | NamedEvent, partition: int, offset: int
+    txn: Transaction,
+    event: Forgotten | Cleared | NamedEvent,
+    partition: int,
+    offset: int,
+    changed: list[bytes],
 ) -> tuple[Outcome, Any]:
     if outcomes.is_too_late(txn, event, partition, offset):
         return Outcome(Verdict.TOO_LATE), MISSING
@@ -62,10 +75,10 @@ def _decide(
         case Restated():
             return named.restate(txn, event, partition, offset), MISSING
         case Forgotten():
-            was_there = memories.forget(txn, event, partition)
+            was_there = memories.forget(txn, event, partition, changed)
             return Outcome(Verdict.APPLIED if was_there else Verdict.NO_EFFECT), MISSING
         case Cleared():
-            memories.clear(txn, event, partition, offset)
+            memories.clear(txn, event, partition, offset, changed)
             if event.kind is None:
                 named.clear(txn, event, partition)
             return Outcome(Verdict.APPLIED), MISSING

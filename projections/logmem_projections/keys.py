@@ -15,7 +15,7 @@ none is a prefix of another, so a prefix scan can never run from `foo` into `foo
     CLEARS      namespace user agent conversation kind | partition       -> offset
     SET_ASIDE   partition offset                                         -> why
 
-The tables from OUTCOMES on are bookkeeping for writers: see outcomes.py.
+The tables from OUTCOMES on are bookkeeping for writers and indexes: see outcomes.py, changes.py.
 """
 
 from datetime import UTC, datetime
@@ -41,6 +41,7 @@ INTENTS = b"I"
 RESULTS = b"R"
 RESULT_BYTES = b"B"
 PURGES = b"P"
+CHANGES = b"C"
 
 # The first byte of the rows that every store and projection keeps about itself.
 OWN = b"\x00"

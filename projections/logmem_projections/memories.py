@@ -2,6 +2,8 @@
 
 Purge leans on one rule here: a tombstone or a clear has the same effect whether or not the
 memory it ends was ever seen.
+
+Each fold appends the keys of the memories that it touches to `changed`: see changes.py.
 """
 
 from collections.abc import Iterator
@@ -21,7 +23,9 @@ from logmem_projections.scans import drop_under, rows_under, streams
 BARRED = b""
 
 
-def add(txn: Transaction, event: Remembered, partition: int, offset: int) -> None:
+def add(
+    txn: Transaction, event: Remembered, partition: int, offset: int, changed: list[bytes]
+) -> None:
     scope = event.scope
     at = in_utc(event.at or event.time)
     expires = event.expires and in_utc(event.expires)
@@ -33,9 +37,10 @@ def add(txn: Transaction, event: Remembered, partition: int, offset: int) -> Non
     # A tuple in the order of Item's fields packs to the same bytes, and faster.
     row = (
         event.id, content, event.kind, event.metadata or {}, at, scope.user, scope.agent,
-        scope.conversation, 0.0, expires, scope.namespace, partition, offset, None,
+        scope.conversation, 0.0, expires, scope.namespace, partition, offset, None, None,
     )  # fmt: skip
     txn.put(key, pack(row))
+    changed.append(key)
     place = TIMED_POSITION.pack(keys.micros(at), partition, offset)
     txn.put(by_agent + place, key)
     if by_user:
@@ -46,7 +51,7 @@ def add(txn: Transaction, event: Remembered, partition: int, offset: int) -> Non
         txn.put(keys.VECTORS + key, pack(event.vector))
 
 
-def improve(txn: Transaction, event: Improved, offset: int) -> None:
+def improve(txn: Transaction, event: Improved, offset: int, changed: list[bytes]) -> None:
     at = in_utc(event.at or event.time)
     key, item = by_exact_id(txn, event.scope, event.id)
     if item is None or event.target not in (None, item.offset):
@@ -55,9 +60,10 @@ def improve(txn: Transaction, event: Improved, offset: int) -> None:
     if txn.put(feedback_key(key, event.feedback_id), pack(feedback), overwrite=False):
         item.feedback += event.weight
         txn.put(key, pack(item))
+        changed.append(key)
 
 
-def forget(txn: Transaction, event: Forgotten, partition: int) -> bool:
+def forget(txn: Transaction, event: Forgotten, partition: int, changed: list[bytes]) -> bool:
     """Return whether a reader could have seen the memory."""
     key, item = by_exact_id(txn, event.scope, event.id)
     if (
@@ -68,6 +74,7 @@ def forget(txn: Transaction, event: Forgotten, partition: int) -> bool:
         return False
     if item is not None:
         _drop(txn, key, item)
+        changed.append(key)
     names = tokens(event.scope)
     id_key = names.id_key(event.id)
     txn.put(id_key, BARRED)
@@ -76,11 +83,14 @@ def forget(txn: Transaction, event: Forgotten, partition: int) -> bool:
     return item is not None and (item.expires is None or item.expires > event.time)
 
 
-def clear(txn: Transaction, event: Cleared, partition: int, offset: int) -> None:
+def clear(
+    txn: Transaction, event: Cleared, partition: int, offset: int, changed: list[bytes]
+) -> None:
     names = tokens(event.scope)
     for key in _owned_keys(txn, event.scope, event.kind, partition):
         item = item_at(txn, key)
         _drop(txn, key, item)
+        changed.append(key)
         txn.delete(tokens(scope_of(item)).id_key(item.id))
     here = PARTITION.pack(partition)
     if event.kind is None:

@@ -31,6 +31,7 @@ class Item(Struct, array_like=True):
     partition: int
     offset: int
     score: float | None = None
+    explanation: dict[str, float] | None = None
 
 
 def scope_of(item: Item) -> Scope:

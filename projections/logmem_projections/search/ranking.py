@@ -1,0 +1,137 @@
+"""Choosing the best memories without scoring them all.
+
+The best direct matches are seeds. They and the turns around them are scored in full, and then
+read from the core in order until enough have passed the filters. If too few do, there is another
+round with more seeds, so a page is full whenever enough memories match.
+"""
+
+from collections.abc import Callable
+from datetime import datetime
+
+from lmdb import Transaction
+from msgspec import Struct
+
+from logmem_projections import keys
+from logmem_projections.events import Scope
+from logmem_projections.recall import Filter, is_alive
+from logmem_projections.rows import Item, scope_of, unpack_item
+from logmem_projections.scans import Budget
+from logmem_projections.search import layout, matching
+from logmem_projections.search.layout import Head, Table
+from logmem_projections.search.query import Query
+from logmem_projections.search.scoring import Decay, Meaning, Scorer
+
+_SEEDS = 40
+_GROWTH = 8
+
+
+class Request(Struct, gc=False):
+    """`half_life` is in seconds."""
+
+    scope: Scope
+    query: Query
+    wanted: Filter
+    limit: int | None
+    now: datetime
+    min_score: float = 0.0
+    half_life: float | None = None
+    context: bool = True
+    explain: bool = False
+
+
+def rank(
+    core: Transaction,
+    txn: Transaction,
+    index: bytes,
+    head: Head,
+    table: Table,
+    request: Request,
+    meaning: Meaning | None,
+    budget: Budget,
+) -> list[Item]:
+    half_life = request.half_life
+    scorer = Scorer(
+        table,
+        matching.match(txn, index, head, request.query, budget),
+        meaning,
+        asks_when=request.query.asks_when,
+        context=request.context,
+        rated=head.rated > 0,
+        decay=Decay(keys.micros(request.now), half_life * 1e6) if half_life else None,
+    )
+    items: dict[int, Item | None] = {}
+
+    def admitted(slot: int) -> Item | None:
+        if slot not in items:
+            budget.spend(2)
+            row = core.get(layout.memory_key(txn, index, slot))
+            item = None if row is None else unpack_item(row)
+            items[slot] = item if item and _admits(request, item) else None
+        return items[slot]
+
+    limit = head.live if request.limit is None else request.limit
+    count = max(_SEEDS, 2 * limit)
+    evidence: dict[int, float] = {}
+    while True:
+        direct = scorer.direct(count)
+        seeds = _best(direct, count, table)
+        unscored = scorer.around(seeds) - evidence.keys()
+        budget.spend(len(unscored))
+        evidence |= scorer.evidence(unscored)
+        last_round = len(direct) < count or count >= head.live
+        # Below this, a memory that is not yet a seed might do better.
+        floor = 0.0 if last_round else direct[seeds[-1]]
+        page = _page(scorer, evidence, table, admitted, floor, limit, request)
+        if last_round or len(page) == limit or scorer.score(4 * floor) < request.min_score:
+            return page
+        count *= _GROWTH
+
+
+def _page(
+    scorer: Scorer,
+    evidence: dict[int, float],
+    table: Table,
+    admitted: Callable[[int], Item | None],
+    floor: float,
+    limit: int,
+    request: Request,
+) -> list[Item]:
+    page: list[Item] = []
+    for slot in _best(evidence, len(evidence), table):
+        score = scorer.score(evidence[slot])
+        if len(page) == limit or evidence[slot] < floor or score < request.min_score:
+            break
+        if item := admitted(slot):
+            item.score = score
+            if request.explain:
+                item.explanation = scorer.explain(slot)
+            page.append(item)
+    return page
+
+
+def _best(values: dict[int, float], count: int, table: Table) -> list[int]:
+    """Best first. Equals go newest first, whichever slots this host happened to give them."""
+    slots = list(values)
+    if len(slots) > count:
+        least = sorted(values.values())[-count]
+        slots = [slot for slot, value in values.items() if value >= least]
+    for column in (table.place, table.time, values):
+        slots.sort(key=column.__getitem__, reverse=True)
+    return slots[:count]
+
+
+def _admits(request: Request, item: Item) -> bool:
+    wanted, scope = request.wanted, request.scope
+    return (
+        is_alive(item, request.now)
+        and wanted.admits(item)
+        and (wanted.before is None or _order(scope, item) < _order(scope, wanted.before))
+        and (wanted.after is None or _order(scope, item) > _order(scope, wanted.after))
+        and scope.covers(scope_of(item))
+    )
+
+
+def _order(scope: Scope, item: Item) -> tuple[int, ...]:
+    if scope.conversation is None:
+        return keys.micros(item.at), item.partition, item.offset
+    return (item.offset,)
