@@ -24,6 +24,10 @@ _DAMAGE = (
 )
 
 
+class Faulty(Unavailable):
+    """The disk failed in a way that leaves a commit under way in doubt."""
+
+
 def explained(error: Exception, path: Path) -> LogmemError:
     if isinstance(error, _DAMAGE):
         return Corrupt(f"{path} is damaged ({type(error).__name__})")
@@ -33,7 +37,7 @@ def explained(error: Exception, path: Path) -> LogmemError:
     elif isinstance(error, lmdb.ReadonlyError) or code in (errno.EACCES, errno.EPERM, errno.EROFS):
         remedy = "logmem must be able to write there, even to read; fix its owner or permissions"
     else:
-        remedy = "check that the disk is healthy and not full, and try again"
+        return Faulty(f"cannot use {path} ({error}): check that the disk is healthy and not full")
     return Unavailable(f"cannot use {path} ({error}): {remedy}")
 
 

@@ -34,7 +34,7 @@ def attach(folder: Path, *, durable: bool, timeout: float) -> Store:
         _guard.release()
 
 
-def detach(store: Store, timeout: float) -> None:
+def detach(store: Store, timeout: float, *, intact: bool = True) -> None:
     with _guard:
         if store not in _users:
             return  # It is the parent process's.
@@ -42,7 +42,7 @@ def detach(store: Store, timeout: float) -> None:
         if _users[store] == 0:
             del _users[store]
             del _stores[next(key for key, known in _stores.items() if known is store)]
-            store.close(timeout)
+            store.close(timeout, intact)
 
 
 def _identity(folder: Path) -> tuple[int, int]:

@@ -125,19 +125,20 @@ class Store:
                 return
             self._succeed(self._create())
 
-    def remove_leftovers(self, keep: Generation | None = None) -> None:
+    def remove_leftovers(self, timeout: float, keep: Generation | None = None) -> None:
         """Delete old generations and abandoned drafts. Only for the one process that may draft."""
-        with self.write_lock.held(60):
+        with self.write_lock.held(timeout):
             self.read().abort()
             self._point_at(self.live.path)
             for path in self.folder.iterdir():
                 if path.is_dir() and path not in (self.live.path, keep and keep.path):
                     shutil.rmtree(path, ignore_errors=True)
 
-    def close(self, timeout: float) -> None:
+    def close(self, timeout: float, intact: bool) -> None:
+        """The last to close an `intact` store seals it, which spares the next opener a check."""
         try:
             with suppress(LogmemError, *STORAGE_ERRORS), self._gate.held(timeout):
-                if self._users.try_exclusive():
+                if intact and self._users.try_exclusive():
                     self.read().abort()
                     self.live.sync()
                     self._point_at(self.live.path)

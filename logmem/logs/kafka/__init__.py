@@ -1,0 +1,1 @@
+"""The Kafka log. Imported only when a `kafka://` address is opened."""

@@ -1,0 +1,47 @@
+"""Deadlines, and the clock that stamps events."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_TOLERATED_STEP_BACK = 1_000_000
+
+
+def deadline_in(seconds: float) -> float:
+    return asyncio.get_running_loop().time() + seconds
+
+
+def seconds_until(deadline: float) -> float:
+    return deadline - asyncio.get_running_loop().time()
+
+
+class Clock:
+    """Tests pass their own `nanoseconds` and `entropy`, so they never sleep."""
+
+    def __init__(
+        self,
+        nanoseconds: Callable[[], int] = time.time_ns,
+        entropy: Callable[[int], bytes] = os.urandom,
+    ) -> None:
+        self._nanoseconds = nanoseconds
+        self._entropy = entropy
+        self._writer = entropy(7).hex()
+        self._last = 0
+
+    def now(self) -> datetime:
+        return _EPOCH + timedelta(0, 0, self._nanoseconds() // 1000)
+
+    def stamp(self) -> tuple[datetime, str]:
+        """A time and an id, each later than the last, so one writer's events never tie."""
+        micros = self._nanoseconds() // 1000
+        if micros <= self._last:
+            if self._last - micros < _TOLERATED_STEP_BACK:
+                micros = self._last + 1
+            else:
+                # The clock was corrected. Follow it, as a new writer so that no id repeats.
+                self._writer = self._entropy(7).hex()
+        self._last = micros
+        return _EPOCH + timedelta(0, 0, micros), f"{micros:014x}{self._writer}"

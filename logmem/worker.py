@@ -1,0 +1,61 @@
+"""A thread for blocking work. Half the latency of an executor, and it runs jobs in order."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+_Job = tuple[Callable[[], Any], "asyncio.Future[Any]"]
+
+
+class Worker:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._jobs: SimpleQueue[_Job | None] | None = None
+
+    def run(self, job: Callable[[], _T]) -> "asyncio.Future[_T]":
+        """A job whose future is done before its turn comes is skipped."""
+        if self._jobs is None:
+            self._jobs = SimpleQueue()
+            threading.Thread(target=_serve, args=(self._jobs,), name=self._name, daemon=True).start()
+        future = asyncio.get_running_loop().create_future()
+        self._jobs.put((job, future))
+        return future
+
+    async def close(self, timeout: float) -> None:
+        """Wait for the job under way, so that its files can be closed after it."""
+        if (jobs := self._jobs) is not None:
+            last = self.run(lambda: None)
+            jobs.put(None)
+            self._jobs = None
+            await asyncio.wait([last], timeout=timeout)
+
+
+def _serve(jobs: "SimpleQueue[_Job | None]") -> None:
+    while (item := jobs.get()) is not None:
+        _run(*item)
+        del item  # An idle thread must not keep the last batch alive.
+
+
+def _run(job: Callable[[], Any], future: "asyncio.Future[Any]") -> None:
+    if future.done():
+        return
+    result, error = None, None
+    try:
+        result = job()
+    except Exception as raised:
+        error = raised
+    with suppress(RuntimeError):  # The loop closed meanwhile, so nobody is waiting.
+        future.get_loop().call_soon_threadsafe(settle, future, result, error)
+
+
+def settle(future: "asyncio.Future[Any]", result: Any, error: BaseException | None = None) -> None:
+    if future.done():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
