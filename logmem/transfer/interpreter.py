@@ -1,7 +1,7 @@
 """Rows to events. A row either becomes exactly what it says, or is refused."""
 
 from collections.abc import Callable
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias, TypeVar
 from uuid import uuid4
 
@@ -75,12 +75,12 @@ class Interpreter:
     """Reads the rows of one file, in order. `typed` is false where every cell is text."""
 
     def __init__(
-        self, scope: Scope, columns: Columns, times: Times, now: datetime, *, typed: bool
+        self, scope: Scope, columns: Columns, times: Times, *, typed: bool
     ) -> None:
         self._scope = scope
         self._columns = columns
         self._times = times
-        self._now = now
+        self._now = datetime.now(UTC)
         self._typed = typed
         self._identities = Identities()
         self.columns_read: dict[str, str] = {}
@@ -91,6 +91,8 @@ class Interpreter:
 
     def events(self, line: int, row: dict[str, Any]) -> list[Imported]:
         """Empty for a row that repeats an earlier one, id and all."""
+        # Each row is later than the last, so rows without a time are recalled in the file's order.
+        self._now = max(datetime.now(UTC), self._now + timedelta(microseconds=1))
         return self._exported(line, row) if MARKER in row else self._foreign(line, row)
 
     def _foreign(self, line: int, row: dict[str, Any]) -> list[Imported]:

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import IO, Literal, TypeAlias, cast
 
 from logmem.transfer.columns import Columns
@@ -140,8 +139,7 @@ class _Checker:
         self.spool.truncate()
         rows = self._rows(columns)
         reading = Reading(rows.description, self.source.encoding.removesuffix("-sig"))
-        now = datetime.now(UTC)
-        with closing(Interpreter(self.scope, columns, times, now, typed=rows.typed)) as interpreter:
+        with closing(Interpreter(self.scope, columns, times, typed=rows.typed)) as interpreter:
             for count, (line, cells) in enumerate(rows):
                 if self.progress and count % 1000 == 0:
                     self.progress(self.source.bytes_read, self.source.size)

@@ -1,0 +1,95 @@
+"""The HTTP endpoints. They run on threads of their own, so a busy fold delays no probe."""
+
+import socket
+import socketserver
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from typing import Any, TypeAlias
+
+from logmem_projections.errors import InvalidInput, Unavailable
+
+Pages: TypeAlias = Mapping[str, Callable[[], tuple[HTTPStatus, str]]]
+
+_MOST_CONNECTIONS = 64
+_CLIENT_SECONDS = 5
+
+
+def parse_address(text: str) -> tuple[str, int]:
+    """A bare port stays on loopback."""
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdecimal() and len(port) < 6 and int(port) < 65536):
+        raise InvalidInput(f"{text!r} is not HOST:PORT; write it like 127.0.0.1:9477")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = _MOST_CONNECTIONS
+
+    def __init__(self, address: tuple[str, int], pages: Pages) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        self.pages = pages
+        self._slots = threading.BoundedSemaphore(_MOST_CONNECTIONS)
+        super().__init__(address, _Handler)
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._slots.acquire(blocking=False)
+
+    def process_request_thread(self, request: Any, client_address: Any) -> None:
+        try:
+            super().process_request_thread(request, client_address)
+        finally:
+            self._slots.release()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = _CLIENT_SECONDS
+
+    def handle(self) -> None:
+        try:
+            super().handle()
+        except ConnectionError:
+            self.close_connection = True  # a probe that gave up is no event
+
+    def do_GET(self) -> None:
+        page = self.server.pages.get(self.path.partition("?")[0])
+        missing = HTTPStatus.NOT_FOUND, f"try {', '.join(self.server.pages)}\n"
+        status, text = page() if page else missing
+        body = text.encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def version_string(self) -> str:
+        return "logmem"
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Probes come every few seconds, and would drown the log."""
+
+
+@contextmanager
+def serve(address: tuple[str, int], pages: Pages) -> Iterator[str]:
+    """Serve until the block ends. Gives the address that is bound, since port 0 picks one."""
+    try:
+        server = _Server(address, pages)
+    except (OSError, UnicodeError) as error:
+        raise Unavailable(
+            f"cannot listen on {address[0]}:{address[1]} ({error}); choose another with --listen"
+        ) from None
+    with server:
+        threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
+        try:
+            host = f"[{address[0]}]" if ":" in address[0] else address[0]
+            yield f"{host}:{server.server_address[1]}"
+        finally:
+            server.shutdown()
