@@ -20,7 +20,9 @@ class Worker:
         """A job whose future is done before its turn comes is skipped."""
         if self._jobs is None:
             self._jobs = SimpleQueue()
-            threading.Thread(target=_serve, args=(self._jobs,), name=self._name, daemon=True).start()
+            threading.Thread(
+                target=_serve, args=(self._jobs,), name=self._name, daemon=True
+            ).start()
         future = asyncio.get_running_loop().create_future()
         self._jobs.put((job, future))
         return future

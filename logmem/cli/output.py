@@ -58,7 +58,10 @@ def table(rows: Sequence[Mapping[str, object]]) -> None:
     indent = sum(widths) + 2 * len(widths)
     room = shutil.get_terminal_size().columns - indent if sys.stdout.isatty() else 0
     for *cells, last in grid:
-        padded = (text + " " * (width - _width(text) + 2) for text, width in zip(cells, widths, strict=True))
+        padded = (
+            text + " " * (width - _width(text) + 2)
+            for text, width in zip(cells, widths, strict=True)
+        )
         parts = _wrap(last, room) if room >= _NARROWEST_LAST_COLUMN else [last]
         print("".join(padded) + ("\n" + " " * indent).join(parts))
 

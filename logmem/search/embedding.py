@@ -14,13 +14,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import numpy as np
-from lmdb import Transaction
 
 from logmem.search.matrix import Vectors, unit_vectors
 from logmem.worker import Worker
 from logmem_projections.errors import InvalidInput
 from logmem_projections.rows import pack, unpacker
-from logmem_projections.scans import rows_under
+from logmem_projections.scans import Transaction, rows_under
 
 MODELS = b"m"
 VECTORS = b"v"

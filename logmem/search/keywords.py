@@ -7,14 +7,13 @@ from functools import partial
 from itertools import product
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from lmdb import Transaction
 from msgspec import Struct
 
 from logmem.search.lazy_store import LazyStore
 from logmem_projections import changes, keys
 from logmem_projections.events import Scope
 from logmem_projections.projection import Cursors, Projection
-from logmem_projections.scans import Budget, OverBudget, rows_under
+from logmem_projections.scans import Budget, OverBudget, Transaction, rows_under
 from logmem_projections.search import following, indexing, layout
 from logmem_projections.search.layout import Head, Table
 

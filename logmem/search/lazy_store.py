@@ -4,9 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from lmdb import Transaction
-
 from logmem_projections.errors import Corrupt
+from logmem_projections.scans import Transaction
 from logmem_projections.storage import registry
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.locks import Busy

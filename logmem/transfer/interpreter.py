@@ -74,9 +74,7 @@ class _Fields:
 class Interpreter:
     """Reads the rows of one file, in order. `typed` is false where every cell is text."""
 
-    def __init__(
-        self, scope: Scope, columns: Columns, times: Times, *, typed: bool
-    ) -> None:
+    def __init__(self, scope: Scope, columns: Columns, times: Times, *, typed: bool) -> None:
         self._scope = scope
         self._columns = columns
         self._times = times

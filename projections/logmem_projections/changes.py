@@ -6,11 +6,9 @@ That is one row for each batch, whatever its size, so writers pay next to nothin
 bookkeeping: they depend on how events were batched, and only the last WINDOW offsets are kept.
 """
 
-from lmdb import Transaction
-
 from logmem_projections.keys import CHANGES, OFFSET, PARTITION, POSITION
 from logmem_projections.rows import pack, unpacker
-from logmem_projections.scans import rows_under
+from logmem_projections.scans import Transaction, rows_under
 
 WINDOW = 4096
 

@@ -7,8 +7,6 @@ owns. So any batch size and any interleaving of partitions give the same project
 import threading
 from typing import Any, assert_never
 
-from lmdb import Transaction
-
 from logmem_projections import changes, memories, named, outcomes
 from logmem_projections.edits import MISSING
 from logmem_projections.events import (
@@ -27,6 +25,7 @@ from logmem_projections.events import (
     Unset,
 )
 from logmem_projections.outcomes import Outcome, Verdict
+from logmem_projections.scans import Transaction
 
 
 class CoreFold(threading.local):

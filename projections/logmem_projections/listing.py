@@ -5,13 +5,11 @@ from itertools import groupby, islice
 from operator import attrgetter
 from typing import Any
 
-from lmdb import Transaction
-
 from logmem_projections import keys
 from logmem_projections.events import Scope
 from logmem_projections.recall import Now
 from logmem_projections.rows import Entry, unpack_entry
-from logmem_projections.scans import Budget, rows_before, rows_under
+from logmem_projections.scans import Budget, Transaction, rows_before, rows_under
 from logmem_projections.values import contains
 
 

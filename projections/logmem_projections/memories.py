@@ -10,14 +10,12 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
 
-from lmdb import Transaction
-
 from logmem_projections import keys
 from logmem_projections.codec import in_utc
 from logmem_projections.events import Cleared, Forgotten, Improved, Remembered, Scope
 from logmem_projections.keys import OFFSET, PARTITION, POSITION, TIMED_POSITION, token, tokens
 from logmem_projections.rows import Feedback, Item, pack, scope_of, unpack_any, unpack_item
-from logmem_projections.scans import drop_under, rows_under, streams
+from logmem_projections.scans import Transaction, drop_under, rows_under, streams
 
 # What IDS holds for a forgotten id.
 BARRED = b""

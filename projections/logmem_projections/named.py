@@ -6,8 +6,6 @@ A version is the offset of the change plus one, never a count, so purging leaves
 from datetime import datetime
 from typing import Any
 
-from lmdb import Transaction
-
 from logmem_projections import edits, keys, outcomes
 from logmem_projections.codec import encode_json, in_utc
 from logmem_projections.edits import MISSING
@@ -16,7 +14,7 @@ from logmem_projections.events import Cleared, Edited, Patched, Restated, Scope,
 from logmem_projections.memories import cleared_since
 from logmem_projections.outcomes import Outcome, Verdict
 from logmem_projections.rows import NamedRow, pack, unpack_named
-from logmem_projections.scans import streams
+from logmem_projections.scans import Transaction, streams
 from logmem_projections.values import MAX_EVENT_BYTES
 
 # JSON is never more than six times the size of MessagePack, so smaller rows need no measuring.

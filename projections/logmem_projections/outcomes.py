@@ -14,7 +14,6 @@ from enum import IntEnum
 from typing import Any
 from zlib import crc32
 
-from lmdb import Transaction
 from msgspec import Struct
 
 from logmem_projections import keys
@@ -22,7 +21,7 @@ from logmem_projections.edits import MISSING
 from logmem_projections.events import Intent, Keyed
 from logmem_projections.keys import OFFSET, PARTITION, POSITION
 from logmem_projections.rows import pack, unpack_any, unpacker
-from logmem_projections.scans import rows_under
+from logmem_projections.scans import Transaction, rows_under
 
 # Part of the format: it decides which retries apply.
 WINDOW = 65536

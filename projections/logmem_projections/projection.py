@@ -7,7 +7,6 @@ process may fold, and a crash neither skips nor repeats an event.
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from lmdb import Transaction
 from msgspec import Struct
 
 from logmem_projections import codec, keys
@@ -15,7 +14,7 @@ from logmem_projections.errors import LogMismatch
 from logmem_projections.events import Batch, Created, Event, Position
 from logmem_projections.routing import owner
 from logmem_projections.rows import pack, unpack_any, unpacker
-from logmem_projections.scans import rows_under
+from logmem_projections.scans import Transaction, rows_under
 from logmem_projections.storage.generation import Transactional
 
 Cursors = tuple[int, ...]

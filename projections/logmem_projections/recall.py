@@ -6,7 +6,6 @@ from functools import lru_cache
 from heapq import merge
 from typing import Any
 
-from lmdb import Transaction
 from msgspec import Struct
 
 from logmem_projections import keys, memories
@@ -14,7 +13,7 @@ from logmem_projections.errors import ScopeError
 from logmem_projections.events import Scope
 from logmem_projections.keys import OFFSET, PAST, TIMED_POSITION
 from logmem_projections.rows import Item, scope_of, unpack_item
-from logmem_projections.scans import Budget, rows_under, streams
+from logmem_projections.scans import Budget, Transaction, rows_under, streams
 from logmem_projections.values import contains
 
 Now = Callable[[], datetime]

@@ -1,10 +1,18 @@
 """Cursor walks that the folds and queries share."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, TypeAlias
 
-from lmdb import Cursor, Transaction
+import lmdb
 
 from logmem_projections.keys import DIGEST_BYTES, HASHED, PAST, Pattern
+
+# Rows are always copied out as bytes, never lent as buffers. Only lmdb's stubs are generic.
+if TYPE_CHECKING:
+    Transaction: TypeAlias = lmdb.Transaction[bytes]
+    Cursor: TypeAlias = lmdb.Cursor[bytes]
+else:
+    Transaction, Cursor = lmdb.Transaction, lmdb.Cursor
 
 
 class OverBudget(Exception):

@@ -26,7 +26,9 @@ async def list_offsets(cluster: Cluster, partitions: Iterable[int], which: int) 
         cluster.send(
             "offsets",
             server,
-            OffsetRequest(_CONSUMER, _READ_UNCOMMITTED, [(cluster.topic, [(p, which) for p in led])]),
+            OffsetRequest(
+                _CONSUMER, _READ_UNCOMMITTED, [(cluster.topic, [(p, which) for p in led])]
+            ),
         )
         for server, led in cluster.by_leader(partitions).items()
     ]

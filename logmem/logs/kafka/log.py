@@ -158,9 +158,13 @@ class KafkaLog:
             offset = batches[0].end
         return None
 
-    async def _find_or_begin(self, create: bool, partitions: int | None, deadline: float) -> Created:
+    async def _find_or_begin(
+        self, create: bool, partitions: int | None, deadline: float
+    ) -> Created:
         cluster = self.cluster
-        absent = NotFound(f"there is no log at {self.location}; check the name, or write to it first")
+        absent = NotFound(
+            f"there is no log at {self.location}; check the name, or write to it first"
+        )
         try:
             await cluster.refresh()
         except TopicAbsent:
@@ -174,7 +178,9 @@ class KafkaLog:
             return found
         topic.check_keeps_events(cluster.topic, await topic.settings_of(cluster))
         if any(ends.values()):
-            raise LogMismatch(f"{self.location} holds records but is not a logmem log; use a new topic")
+            raise LogMismatch(
+                f"{self.location} holds records but is not a logmem log; use a new topic"
+            )
         if not create:
             raise absent
         first = self._keyed([codec.encode(new_header(min(len(cluster.leaders), 1024)))])

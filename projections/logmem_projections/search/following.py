@@ -3,13 +3,11 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from lmdb import Transaction
-
 from logmem_projections import changes, keys, recall
 from logmem_projections.events import Scope
 from logmem_projections.keys import ABSENT, DIGEST_BYTES, HASHED, OFFSET
 from logmem_projections.projection import Cursors
-from logmem_projections.scans import Budget, rows_under
+from logmem_projections.scans import Budget, Transaction, rows_under
 from logmem_projections.search import layout
 from logmem_projections.search.layout import NUMBER, Head
 

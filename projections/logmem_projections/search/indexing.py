@@ -11,14 +11,12 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from itertools import compress
 
-from lmdb import Transaction
-
 from logmem_projections import keys
 from logmem_projections.events import Scope
 from logmem_projections.keys import OFFSET
 from logmem_projections.projection import Cursors
 from logmem_projections.rows import Item, pack, unpack_item
-from logmem_projections.scans import rows_under
+from logmem_projections.scans import Transaction, rows_under
 from logmem_projections.search import layout
 from logmem_projections.search.english import TIME_WORDS
 from logmem_projections.search.layout import (

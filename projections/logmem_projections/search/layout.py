@@ -22,13 +22,12 @@ from hashlib import blake2b
 from math import log
 from zlib import crc32
 
-from lmdb import Transaction
 from msgspec import Struct
 
 from logmem_projections import keys
 from logmem_projections.events import Scope
 from logmem_projections.rows import unpacker
-from logmem_projections.scans import rows_under
+from logmem_projections.scans import Transaction, rows_under
 
 VERSION = 1
 

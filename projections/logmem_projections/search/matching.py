@@ -5,9 +5,7 @@ from functools import lru_cache
 from math import log
 from typing import NamedTuple
 
-from lmdb import Transaction
-
-from logmem_projections.scans import Budget, rows_under
+from logmem_projections.scans import Budget, Transaction, rows_under
 from logmem_projections.search import layout
 from logmem_projections.search.layout import NUMBER, POSTING_BYTES, Head
 from logmem_projections.search.query import Query

@@ -8,14 +8,13 @@ round with more seeds, so a page is full whenever enough memories match.
 from collections.abc import Callable
 from datetime import datetime
 
-from lmdb import Transaction
 from msgspec import Struct
 
 from logmem_projections import keys
 from logmem_projections.events import Scope
 from logmem_projections.recall import Filter, is_alive
 from logmem_projections.rows import Item, scope_of, unpack_item
-from logmem_projections.scans import Budget
+from logmem_projections.scans import Budget, Transaction
 from logmem_projections.search import layout, matching
 from logmem_projections.search.layout import Head, Table
 from logmem_projections.search.query import Query

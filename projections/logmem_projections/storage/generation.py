@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 import lmdb
-from lmdb import Transaction
 
+from logmem_projections.scans import Transaction
 from logmem_projections.storage.files import STORAGE_ERRORS, explained, make_folder, sync
 
 _T = TypeVar("_T")

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import TypeVar
 
 import lmdb
-from lmdb import Transaction
 
 from logmem_projections.errors import Corrupt, LogmemError, Unavailable
 from logmem_projections.keys import OWN
+from logmem_projections.scans import Transaction
 from logmem_projections.storage import integrity
 from logmem_projections.storage.files import (
     STORAGE_ERRORS,
