@@ -37,6 +37,33 @@ def weight(value: object) -> float:
     return number(value, MAX_WEIGHT)
 
 
+class Numbers:
+    """Reads the numbers of one file. Beside 1,5 the point in 1.200 may mark thousands."""
+
+    def __init__(self) -> None:
+        self._with_comma: str | None = None
+        self._with_point: str | None = None
+
+    def read(self, value: object, limit: float) -> float:
+        found = number(value, limit)
+        if isinstance(value, str):
+            text = value.strip()
+            if "," in text:
+                self._with_comma = text
+            elif _THOUSANDS.fullmatch(text.replace(".", ",").lstrip("\N{MINUS SIGN}")):
+                self._with_point = text
+            if (
+                self._with_comma
+                and self._with_point
+                and text in (self._with_comma, self._with_point)
+            ):
+                raise InvalidInput(
+                    f"beside {self._with_comma}, the point in {self._with_point} may mark "
+                    "thousands; write the numbers of a file in one way"
+                )
+        return found
+
+
 def embedded_json(value: object) -> Any:
     return parse_json(value) if isinstance(value, str) else value
 

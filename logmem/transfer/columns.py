@@ -10,6 +10,15 @@ from logmem_projections.errors import InvalidInput
 
 # Marks the rows that `export` writes, and says what each is. They are read exactly.
 MARKER = "logmem_row"
+SCOPE_FIELDS = ("user", "agent", "conversation")
+COLUMNS_OF = {
+    "memory": (
+        *("id", *SCOPE_FIELDS, "at", "kind", "content", "content_json", "content_base64"),
+        *("metadata", "expires", "vector"),
+    ),
+    "feedback": ("id", *SCOPE_FIELDS, "at", "feedback_id", "weight", "note"),
+    "state": (*SCOPE_FIELDS, "at", "key", "value", "value_json", "value_base64", "expires"),
+}
 
 # A column under the field's own name wins over the other spellings.
 SPELLINGS = {

@@ -5,37 +5,48 @@ from base64 import b64encode
 from collections.abc import Callable
 from typing import Any, Literal, TextIO
 
-from logmem.transfer.columns import MARKER
+from logmem import Memory
+from logmem.admin.dump import dump
+from logmem.transfer.columns import COLUMNS_OF, MARKER, SCOPE_FIELDS
 from logmem.transfer.escapes import guard_cell, json_text
 from logmem_projections.errors import InvalidInput
 from logmem_projections.events import Event, Improved, Remembered, Set
 
 ExportFormat = Literal["jsonl", "csv"]
 
-_SCOPE = ("user", "agent", "conversation")
-COLUMNS_OF = {
-    "memory": (
-        *("id", *_SCOPE, "at", "kind", "content", "content_json", "content_base64"),
-        *("metadata", "expires", "vector"),
-    ),
-    "feedback": ("id", *_SCOPE, "at", "feedback_id", "weight", "note"),
-    "state": (*_SCOPE, "at", "key", "value", "value_json", "value_base64", "expires"),
-}
 _CSV_COLUMNS = [MARKER, *dict.fromkeys(name for names in COLUMNS_OF.values() for name in names)]
 
 
-def row_writer(out: TextIO, format: ExportFormat) -> Callable[[Event], object]:
+async def export_to(
+    memory: Memory,
+    out: TextIO,
+    format: ExportFormat = "jsonl",
+    *,
+    progress: Callable[[int], None] | None = None,
+) -> int:
+    """Write a scope's live memories, feedback and named state. Returns the number of rows."""
+    write, rows = _row_writer(out, format), 0
+    async for event in dump(memory):
+        write(event)
+        rows += 1
+        if progress:
+            progress(rows)
+    return rows
+
+
+def _row_writer(out: TextIO, format: ExportFormat) -> Callable[[Event], object]:
     if format == "jsonl":
-        return lambda event: out.write(json_text(_row(event, typed=True)) + "\n")
+        return lambda event: out.write(json_text(row_of(event, typed=True)) + "\n")
     if format != "csv":
         raise InvalidInput("the format must be jsonl or csv")
     # Quoting every cell keeps it whole where a spreadsheet splits at semicolons as well.
     table = csv.DictWriter(out, _CSV_COLUMNS, restval=None, quoting=csv.QUOTE_ALL)
+    out.write("\ufeff")  # Without the mark, Excel does not take the file as UTF-8.
     table.writeheader()
     return lambda event: table.writerow(
         {
             name: guard_cell(cell if isinstance(cell, str) else json_text(cell))
-            for name, cell in _row(event, typed=False).items()
+            for name, cell in row_of(event, typed=False).items()
         }
     )
 
@@ -49,7 +60,7 @@ def payload_cell(field: str, value: Any, *, typed: bool = True) -> dict[str, Any
     return {f"{field}_json": json_text(value)}
 
 
-def _row(event: Event, *, typed: bool) -> dict[str, Any]:
+def row_of(event: Event, *, typed: bool = True) -> dict[str, Any]:
     cells: dict[str, Any]
     match event:
         case Remembered():
@@ -62,7 +73,7 @@ def _row(event: Event, *, typed: bool) -> dict[str, Any]:
             what, cells = "state", payload_cell("value", value, typed=typed)
         case _:
             raise AssertionError(f"a dump holds no {type(event).__name__}")
-    cells |= {name: getattr(event.scope, name) for name in _SCOPE}
+    cells |= {name: getattr(event.scope, name) for name in SCOPE_FIELDS}
     cells["at"] = (event.at or event.time).isoformat()
     if expires := getattr(event, "expires", None):
         cells["expires"] = expires.isoformat()

@@ -6,13 +6,12 @@ from typing import Any, TypeAlias, TypeVar
 from uuid import uuid4
 
 from logmem.transfer import cells
-from logmem.transfer.columns import CONTENT_FIELDS, MARKER, Columns
-from logmem.transfer.exporting import COLUMNS_OF
+from logmem.transfer.columns import COLUMNS_OF, CONTENT_FIELDS, MARKER, SCOPE_FIELDS, Columns, plain
 from logmem.transfer.identities import Identities, fingerprint
 from logmem.transfer.times import Times
 from logmem_projections.errors import InvalidInput
 from logmem_projections.events import Improved, Remembered, Scope, Set
-from logmem_projections.values import check_json, check_metadata
+from logmem_projections.values import MAX_WEIGHT, check_json, check_metadata
 
 Imported: TypeAlias = Remembered | Improved | Set
 T = TypeVar("T")
@@ -22,6 +21,8 @@ _ROLES = {"system", "developer", "user", "assistant", "tool", "function", "human
 _MESSAGE_PARTS = ("name", "tool_calls", "tool_call_id", "function_call", "refusal")
 _LONGEST_TTL = 1e11
 _MOST_REPORTED = 50
+_MOST_NAMES_COMPARED = 10_000
+_MOST_NOTES = 12
 
 
 class _Fields:
@@ -81,6 +82,8 @@ class Interpreter:
         self._now = datetime.now(UTC)
         self._typed = typed
         self._identities = Identities()
+        self._numbers = cells.Numbers()
+        self._spellings: dict[tuple[str, str], str] = {}
         self.columns_read: dict[str, str] = {}
         self.notes: set[str] = set()
 
@@ -110,7 +113,7 @@ class Interpreter:
         return self._memory(line, fields, others, in_turn=is_message)
 
     def _trim_names(self, values: dict[str, Any]) -> None:
-        for field in ("user", "agent", "conversation", "id", "kind", "role"):
+        for field in (*SCOPE_FIELDS, "id", "kind", "role"):
             if field in values and values[field] != values[field].strip():
                 values[field] = values[field].strip()
                 self.notes.add(f"spaces around {field} names are removed")
@@ -159,7 +162,7 @@ class Interpreter:
         check_metadata(metadata)
         kind, at = fields.name("kind"), fields.get("at", self._times.read)
         expires, vector = self._expiry(fields), fields.get("vector", cells.vector)
-        weight = fields.get("feedback", cells.weight)
+        weight = fields.get("feedback", lambda value: self._numbers.read(value, MAX_WEIGHT))
 
         row = fingerprint(content, binary, kind, metadata, at)
         if (memory_id := fields.name("id")) is None:
@@ -206,19 +209,29 @@ class Interpreter:
 
     def _scope_of(self, fields: _Fields) -> Scope:
         names = {}
-        for field in ("user", "agent", "conversation"):
+        for field in SCOPE_FIELDS:
             given, fixed = fields.name(field), getattr(self._scope, field)
             if fixed is not None and given not in (None, fixed):
                 raise InvalidInput(
                     f"the row's {field} {given!r:.60} is outside the import's, {fixed!r:.60}; "
                     f"remove the row, or import without --{field}"
                 )
+            if given is not None:
+                self._note_lookalike(field, given)
             names[field] = given or fixed
         return Scope(self._scope.namespace, **names)
 
+    def _note_lookalike(self, field: str, name: str) -> None:
+        """Merging two names could merge two tenants, so a likely slip is only pointed out."""
+        key = field, plain(name).rstrip(".")
+        if len(self._spellings) < _MOST_NAMES_COMPARED:
+            self._spellings.setdefault(key, name)
+        if (first := self._spellings.get(key, name)) != name and len(self.notes) < _MOST_NOTES:
+            self.notes.add(f"{first!a:.40} and {name!a:.40} look alike, but are different {field}s")
+
     def _expiry(self, fields: _Fields) -> datetime | None:
         expires = fields.get("expires", self._times.read)
-        ttl = fields.get("ttl", lambda value: cells.number(value, _LONGEST_TTL))
+        ttl = fields.get("ttl", lambda value: self._numbers.read(value, _LONGEST_TTL))
         if ttl is not None:
             if expires is not None or ttl <= 0:
                 raise InvalidInput("ttl must be above 0 seconds, in a row that has no expires")

@@ -21,6 +21,7 @@ from logmem_projections.values import MAX_EVENT_BYTES
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 Progress: TypeAlias = Callable[[int, int], None]
+Format = Literal["json", "jsonl", "csv"]
 
 MOST_PROBLEMS_LISTED = 20
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -30,7 +31,7 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 class ReadOptions:
     """How to read a file. What is left out is worked out from the file."""
 
-    format: Literal["json", "jsonl", "csv"] | None = None
+    format: Format | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
     encoding: str | None = None
     separator: str | None = None

@@ -36,6 +36,7 @@ _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd; pipe it through `zstd -dc`",
     b"\xfd7zXZ": "compressed with xz; pipe it through `xz -dc`",
     b"BZh91AY": "compressed with bzip2; pipe it through `bzip2 -dc`",
+    b"```": "wrapped in a Markdown fence; remove the lines of backticks",
 }
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
@@ -58,7 +59,7 @@ class Source:
         with self._bytes() as stream:
             head = stream.read(256)
         for magic, what in _NOT_TEXT.items():
-            if head.startswith(magic):
+            if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(magic):
                 raise InvalidInput(f"{name} is {what}")
         self.encoding = _encoding_of(head, encoding)
 

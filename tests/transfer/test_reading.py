@@ -138,6 +138,9 @@ def test_a_later_date_settles_the_order_of_day_and_month():
         ("content,at\nx,0001-01-01T00:00+05:00\n", "is not a time"),
         ("content,date,time\nx,2024-05-08,13:56\n", "--map at=COLUMN"),
         ('content,feedback\nx,"1,234"\n', "decimals or thousands"),
+        ("content;feedback\nx;1,5\ny;1.200\n", "line 3: column 'feedback': beside 1,5"),
+        ("content;feedback\nx;1.200\ny;1,5\n", "the point in 1.200 may mark thousands"),
+        ("```csv\ncontent\nx\n```\n", "Markdown fence"),
         ("content,feedback\nx,great\n", "--map feedback="),
         ("content,user\nhello, world,ana\n", "line 2: the row has 3 cells"),
         ("content,user\nhello\n", "line 2: the row has 1 of"),
@@ -191,6 +194,16 @@ def test_rows_take_the_scope_of_the_import_and_cannot_leave_it():
     ana = Scope("prod", user="ana")
     assert read("content,agent\nx,bot\n", ana)[0].scope == Scope("prod", "ana", "bot")
     assert "line 2: the row's user 'bo' is outside" in refusal("content,user\nx,bo\n", scope=ana)
+
+
+def test_names_that_look_alike_stay_apart_and_are_pointed_out():
+    data = io.BytesIO("content,user\na,Zoé\nb,Zoe\u0301\nc,bo\nd,BO\ne,ana\n".encode())
+    with check_file(data, EVERYONE, ReadOptions()) as checked:
+        assert len({event.scope.user for event in checked}) == 5
+        assert checked.reading.notes == [
+            "'Zo\\xe9' and 'Zoe\\u0301' look alike, but are different users",
+            "'bo' and 'BO' look alike, but are different users",
+        ]
 
 
 def test_identical_rows_stay_distinct_and_keep_their_ids_when_the_file_grows():
