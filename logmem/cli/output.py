@@ -6,7 +6,7 @@ import time
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import datetime
+from datetime import UTC, datetime
 
 from logmem.transfer.escapes import json_text, visible
 
@@ -27,6 +27,15 @@ def say_json(value: object) -> None:
     print(json_text(value))
 
 
+def raw(value: object) -> None:
+    """Exactly as stored, except to a terminal, which stored text must not drive."""
+    if sys.stdout.isatty():
+        say(value if isinstance(value, str) else literal(value))
+    else:
+        text = value if isinstance(value, str | bytes) else json_text(value)
+        sys.stdout.buffer.write(text if isinstance(text, bytes) else text.encode())
+
+
 def result(as_json: bool, fields: Mapping[str, object], text: str) -> None:
     if as_json:
         say_json(fields)
@@ -38,20 +47,26 @@ def counted(count: int, one: str, many: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
+def literal(value: object) -> str:
+    """A value so that its type shows: "1" is not 1, and null is not nothing."""
+    return f"<{counted(len(value), 'byte')}>" if isinstance(value, bytes) else json_text(value)
+
+
 def cell(value: object) -> str:
     """A value on one line, so that no stored text can pass for another row."""
     if value is None:
         return ""
     if isinstance(value, datetime):
-        return f"{value:%Y-%m-%d %H:%M:%S}"
-    if isinstance(value, bytes):
-        return f"<{counted(len(value), 'byte')}>"
-    text = value if isinstance(value, str) else json_text(value)
+        return f"{value.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
+    text = value if isinstance(value, str) else literal(value)
     return visible(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
-def table(rows: Sequence[Mapping[str, object]]) -> None:
+def table(rows: Sequence[Mapping[str, object]], if_empty: str) -> None:
     """Leaves out empty columns. On a terminal the last one wraps; nothing is ever cut."""
+    if not rows:
+        remark(if_empty)
+        return
     names = [name for name in rows[0] if any(row[name] is not None for row in rows)]
     grid = [[name.upper() for name in names], *([cell(row[n]) for n in names] for row in rows)]
     widths = [max(_width(line[column]) for line in grid) for column in range(len(names) - 1)]
@@ -63,7 +78,7 @@ def table(rows: Sequence[Mapping[str, object]]) -> None:
             for text, width in zip(cells, widths, strict=True)
         )
         parts = _wrap(last, room) if room >= _NARROWEST_LAST_COLUMN else [last]
-        print("".join(padded) + ("\n" + " " * indent).join(parts))
+        print(padded + ("\n" + " " * indent).join(parts) if last else padded.rstrip())
 
 
 def fields(values: Mapping[str, object]) -> None:
@@ -79,6 +94,10 @@ def size(count: float) -> str:
             break
         count /= 1024
     return f"{count:,.{0 if unit == 'bytes' else 1}f} {unit}"
+
+
+def _pad(text: str, width: int) -> str:
+    return text + " " * (width - _width(text) + 2)
 
 
 def _width(text: str) -> int:
@@ -131,6 +150,7 @@ class ProgressBar:
     def clear(self) -> None:
         if self._drawn:
             self._draw("")
+            self._drawn = 0.0
 
     def _amount(self, amount: float) -> str:
         return size(amount) if self._unit == "bytes" else f"{amount:,.0f} {self._unit}"

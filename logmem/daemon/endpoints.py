@@ -9,20 +9,12 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, TypeAlias
 
-from logmem_projections.errors import InvalidInput, Unavailable
+from logmem_projections.errors import Unavailable
 
 Pages: TypeAlias = Mapping[str, Callable[[], tuple[HTTPStatus, str]]]
 
 _MOST_CONNECTIONS = 64
 _CLIENT_SECONDS = 5
-
-
-def parse_address(text: str) -> tuple[str, int]:
-    """A bare port stays on loopback."""
-    host, _, port = text.rpartition(":")
-    if not (port.isascii() and port.isdecimal() and len(port) < 6 and int(port) < 65536):
-        raise InvalidInput(f"{text!r} is not HOST:PORT; write it like 127.0.0.1:9477")
-    return host.strip("[]") or "127.0.0.1", int(port)
 
 
 class _Server(socketserver.ThreadingTCPServer):

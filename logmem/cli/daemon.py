@@ -1,0 +1,61 @@
+"""daemon."""
+
+import asyncio
+
+import click
+
+from logmem.cli import arguments
+from logmem.cli.arguments import Setting
+from logmem.cli.command import command
+from logmem.cli.store import EMBEDDER, PROJECTION, Store
+
+
+@arguments.parameter_type
+def address(text: str) -> tuple[str, int]:
+    """A bare port stays on loopback."""
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdecimal() and len(port) < 6 and int(port) < 65536):
+        raise click.BadParameter(f"{text!r} is not HOST:PORT; write it like 127.0.0.1:9477")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+@command(EMBEDDER, PROJECTION)
+@click.option(
+    "--listen",
+    cls=Setting,
+    help="Where to serve the endpoints.",
+    type=address,
+    metavar="HOST:PORT",
+    default="127.0.0.1:9477",
+    show_default=True,
+)
+@click.option(
+    "--purge-every",
+    cls=Setting,
+    help="Purge on starting, and then this often.",
+    type=arguments.duration,
+)
+@click.option(
+    "--verbosity",
+    cls=Setting,
+    help="The least severe messages to log.",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+)
+def daemon(
+    store: Store, listen: tuple[str, int], purge_every: float | None, verbosity: str
+) -> None:
+    """Follow the log, and serve /healthz, /readyz and /metrics.
+
+    Logs JSON to standard error, and stops cleanly on SIGTERM.
+
+    Examples:
+      logmem daemon --path /data/memory --log kafka://kafka:9092/memory
+      logmem daemon --embedder local --purge-every 1d --listen 127.0.0.1:9500
+    """
+    # Other commands start sooner without the HTTP server and the Prometheus client.
+    from logmem.daemon import logs, service
+
+    logs.log_as_json(verbosity)
+    if not asyncio.run(service.run(store.path, store.options(), listen, purge_every)):
+        raise click.exceptions.Exit(1)

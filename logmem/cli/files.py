@@ -1,0 +1,164 @@
+"""import and export."""
+
+import asyncio
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO, get_args
+
+import click
+
+from logmem.cli import arguments, output
+from logmem.cli.command import command, json_option
+from logmem.cli.store import CONSISTENCY, SCOPE, Store
+from logmem.transfer.exporting import ExportFormat, export_to, row_of
+from logmem.transfer.importing import write_checked
+from logmem.transfer.reading import CheckedFile, Format, Reading, ReadOptions, check_file
+from logmem.transfer.times import Dates
+from logmem_projections.errors import Unavailable
+
+_PREVIEWED = 5
+
+
+@command(*SCOPE, name="import")
+@click.argument("file", type=click.Path(allow_dash=True, readable=False))
+@click.option("--dry-run", is_flag=True, help="Show how the file is read, and write nothing.")
+@click.option(
+    "--map",
+    "columns",
+    type=arguments.pair,
+    multiple=True,
+    metavar="FIELD=COLUMN",
+    help="Take a field from a column; FIELD= takes it from none. May be repeated.",
+)
+@click.option("--format", type=click.Choice(get_args(Format)), help="If the file does not show it.")
+@click.option("--encoding", metavar="NAME", help="If it is not UTF-8 or UTF-16, such as cp1252.")
+@click.option("--separator", metavar="CHAR", help="Of CSV, if it is none of , ; | and tab.")
+@click.option("--dates", type=click.Choice(get_args(Dates)), help="How to read ambiguous dates.")
+@click.option("--timezone", metavar="ZONE", help="Of times that name none. The default is UTC.")
+@json_option
+def import_(
+    store: Store,
+    file: str,
+    dry_run: bool,
+    columns: tuple[tuple[str, str], ...],
+    as_json: bool,
+    **how: Any,
+) -> None:
+    """Store the rows of a JSON Lines, JSON or CSV file.
+
+    FILE may be gzipped, or - for standard input. Every row is checked before any is written,
+    and importing a file again stores nothing twice.
+
+    Examples:
+      logmem import memories.jsonl
+      logmem import notes.csv --map content=Body --map user=Customer --dry-run
+      logmem export --path old | logmem import - --path new --log kafka://kafka:9092/memory
+    """
+    options = ReadOptions(columns=dict(columns), **how)
+    source = sys.stdin.buffer if file == "-" else file
+    with (
+        output.progress("Checking", "bytes") as bar,
+        check_file(source, store.scope, options, bar) as checked,
+    ):
+        bar.clear()
+        if dry_run:
+            _preview(checked, as_json)
+        else:
+            asyncio.run(_write(store, checked, as_json))
+
+
+async def _write(store: Store, checked: CheckedFile, as_json: bool) -> None:
+    reading = checked.reading
+    async with store.open(create=True) as scope:
+        with output.progress("Importing") as bar:
+            await write_checked(scope, checked, bar)
+    if as_json:
+        output.say_json(asdict(reading))
+        return
+    for note in reading.notes:
+        output.remark(f"Note: {note}.")
+    output.say(f"Imported {_contents(reading)}.")
+    if (skipped := reading.memories - reading.added) > 0:
+        output.say(f"{skipped:,} of the memories added nothing: the id is taken, or they expired.")
+
+
+def _preview(checked: CheckedFile, as_json: bool) -> None:
+    reading = checked.reading
+    rows = [row_of(event) for event in islice(checked, _PREVIEWED)]
+    if as_json:
+        output.say_json(asdict(reading) | {"first_rows": rows})
+        return
+    output.say(f"{reading.format}, in {reading.encoding}.")
+    if reading.columns:
+        output.say("")
+        output.table([{"column": name, "becomes": to} for name, to in reading.columns.items()], "")
+    for row in rows:
+        output.say("")
+        output.fields(row)
+    output.say("")
+    for note in reading.notes:
+        output.say(f"Note: {note}.")
+    output.say(f"Would import {_contents(reading)}. Nothing was written.")
+
+
+def _contents(reading: Reading) -> str:
+    parts = [output.counted(reading.memories, "memory", "memories")]
+    if reading.feedback:
+        parts.append(output.counted(reading.feedback, "piece of feedback", "pieces of feedback"))
+    if reading.keys:
+        parts.append(output.counted(reading.keys, "named key"))
+    return ", ".join(parts)
+
+
+@command(*SCOPE, CONSISTENCY)
+@click.option("--format", type=click.Choice(get_args(ExportFormat)), help="The default is jsonl.")
+@click.option("--json", "as_json", is_flag=True, help="The same as --format jsonl.")
+@click.option(
+    "--output",
+    "-o",
+    "file",
+    type=click.Path(dir_okay=False, readable=False, allow_dash=True),
+    default="-",
+    help="Write a file that only you can read, whole or not at all.",
+)
+async def export(store: Store, format: ExportFormat | None, as_json: bool, file: str) -> None:
+    """Print a scope's memories, feedback and named state, for `import`.
+
+    Examples:
+      logmem export --user ana > ana.jsonl
+      logmem export --format csv --output memories.csv
+    """
+    if as_json and format == "csv":
+        raise click.UsageError("give --json or --format csv, not both")
+    format = format or ("csv" if file.lower().endswith(".csv") and not as_json else "jsonl")
+    async with store.open() as scope:
+        with _destination(file) as out, output.progress("Exporting", "rows") as bar:
+            await export_to(scope, out, format, progress=None if out.isatty() else bar)
+
+
+@contextmanager
+def _destination(file: str) -> Iterator[TextIO]:
+    if file == "-":
+        yield sys.stdout
+        return
+    target = Path(file).resolve()
+    if target.exists() and not target.is_file():
+        raise click.UsageError(f"{file} is not an ordinary file; redirect the output to it instead")
+    try:
+        handle, partial = tempfile.mkstemp(prefix=".logmem-export-", dir=target.parent)
+        try:
+            with open(handle, "w", encoding="utf-8", newline="") as out:
+                yield out
+                out.flush()
+                os.fsync(handle)
+            os.replace(partial, target)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+    except OSError as error:
+        raise Unavailable(f"cannot write {file}: {error.strerror}; choose another place") from None

@@ -1,0 +1,176 @@
+"""status, replay, verify, purge, snapshot and restore."""
+
+from datetime import datetime
+from typing import Any
+
+import click
+import msgspec
+
+from logmem import Corrupt, admin
+from logmem.cli import arguments, output
+from logmem.cli.command import command, json_option
+from logmem.cli.store import CONSISTENCY, PROJECTION, Store
+
+
+@command(PROJECTION)
+@json_option
+async def status(store: Store, as_json: bool) -> None:
+    """Show the log, and how far each projection has folded it.
+
+    Fails if the log cannot be reached or a projection has halted.
+
+    Examples:
+      logmem status
+      logmem status --projection projections:KindCounts --json
+    """
+    async with store.open() as mem:
+        found = await admin.status(mem)
+    if as_json:
+        output.say_json(found)
+    else:
+        _show_status(found)
+    if found.log_error or any(projection.halted for projection in found.projections):
+        raise click.exceptions.Exit(1)
+
+
+def _show_status(found: admin.Status) -> None:
+    output.fields(
+        {
+            "log": found.location,
+            "id": found.log_id,
+            "partitions": found.partitions,
+            "offsets": None if found.ends is None else f"{sum(found.ends):,}",
+            "unreachable": found.log_error,
+            "read-only as of": found.frozen_at,
+            "size": output.size(found.size_bytes),
+        }
+    )
+    output.say("")
+    rows = [
+        {
+            "projection": each.name,
+            "version": each.version,
+            "folded": f"{sum(each.cursors):,}",
+            "lag": "unknown" if each.lag is None else f"{sum(each.lag):,}",
+            "set aside": f"{each.set_aside:,}",
+            "state": f"halted: {each.halted}" if each.halted else "ok",
+        }
+        for each in found.projections
+    ]
+    output.table(rows, "")
+    set_aside = [
+        {"set aside by": each.name, **msgspec.to_builtins(record)}
+        for each in found.projections
+        for record in each.set_aside_records
+    ]
+    if set_aside:
+        output.say("")
+        output.table(set_aside, "")
+
+
+@command(PROJECTION)
+@click.option("--until", type=arguments.time, help="Fold only what was logged up to this time.")
+@click.option("--into", type=click.Path(), help="A new folder for that read-only store.")
+@json_option
+async def replay(store: Store, until: datetime | None, into: str | None, as_json: bool) -> None:
+    """Rebuild the projection from the log, while workers keep running.
+
+    With --until and --into, make a store as it stood at an earlier time instead.
+
+    Examples:
+      logmem replay
+      logmem replay --until 2025-03-03T09:00:00Z --into ./then
+    """
+    if (until is None) != (into is None):
+        raise click.UsageError("--until and --into go together")
+    async with store.open() as mem:
+        with output.progress("Replaying") as bar:
+            if until is None or into is None:
+                done = await admin.replay(mem, progress=bar)
+            else:
+                done = await admin.replay_until(mem, until, into, progress=bar)
+    rate = round(done.events / done.seconds) if done.seconds else 0
+    output.result(
+        as_json,
+        _fields(done) | {"events_per_second": rate},
+        f"Replayed {output.counted(done.events, 'event')}{f' into {into}' if into else ''} "
+        f"in {done.seconds:.2f} s ({rate:,} a second).",
+    )
+
+
+@command(PROJECTION)
+@json_option
+async def verify(store: Store, as_json: bool) -> None:
+    """Compare the projection with a fresh fold of the log.
+
+    Succeeds only if they are equal.
+
+    Examples:
+      logmem verify || logmem replay
+    """
+    async with store.open() as mem:
+        with output.progress("Verifying") as bar:
+            found = await admin.verify(mem, progress=bar)
+    fold = f"a fresh fold of {output.counted(found.events, 'event')}"
+    output.result(
+        as_json,
+        {"equal": not found.differing, **_fields(found)},
+        "\n".join(map(output.cell, found.differences)) or f"The projection equals {fold}.",
+    )
+    if found.differing:
+        raise Corrupt(
+            f"the projection differs from {fold} in {output.counted(found.differing, 'row')}; "
+            "`logmem replay` rebuilds it"
+        )
+
+
+@command(PROJECTION)
+@json_option
+async def purge(store: Store, as_json: bool) -> None:
+    """Erase what is forgotten or expired from the log and from this folder.
+
+    Examples:
+      logmem forget --all --user ana && logmem purge
+    """
+    async with store.open() as mem:
+        with output.progress("Purging") as bar:
+            done = await admin.purge(mem, progress=bar)
+    lines = [f"Removed {output.counted(done.removed, 'event')} in {done.seconds:.2f} s."]
+    if done.deferred:
+        lines.append(f"{done.deferred:,} could not be removed yet; purge again.")
+    if store.log:
+        lines.append("Kafka's cleaner erases them on its own schedule. Purge on each host too.")
+    output.result(as_json, _fields(done), "\n".join(lines))
+
+
+@command(CONSISTENCY, PROJECTION)
+@click.argument("into", type=click.Path())
+@json_option
+async def snapshot(store: Store, into: str, as_json: bool) -> None:
+    """Copy a live store into a new folder, with its log if that is embedded.
+
+    Examples:
+      logmem snapshot ./backup
+    """
+    async with store.open() as mem:
+        await admin.snapshot(mem, into)
+    output.result(as_json, {"snapshot": into}, f"Wrote a snapshot to {into}.")
+
+
+@command()
+@click.argument("snapshot", type=click.Path())
+@json_option
+async def restore(store: Store, snapshot: str, as_json: bool) -> None:
+    """Start a new folder from a snapshot, and fold what was logged since.
+
+    Examples:
+      logmem restore ./backup --path ./restored
+      logmem restore ./backup --path /data/memory --log kafka://kafka:9092/memory
+    """
+    await admin.restore(snapshot, store.path, log=store.log, **store.security)
+    async with store.open():
+        output.result(as_json, {"path": store.path}, f"Restored {snapshot} to {store.path}.")
+
+
+def _fields(result: msgspec.Struct) -> dict[str, Any]:
+    return msgspec.structs.asdict(result)

@@ -1,0 +1,38 @@
+"""Embedders and projections, named as `module:attribute`."""
+
+import os
+import pkgutil
+import sys
+from typing import Any
+
+from logmem.embedders import Local
+from logmem_projections.errors import InvalidInput
+
+
+def embedder(which: str) -> Any:
+    source, _, model = which.partition(":")
+    if source == "local":
+        return Local(model) if model else Local()
+    return _load(which, "--embedder", "local, local:MODEL or module:function")
+
+
+def projection(which: str) -> Any:
+    return _load(which, "--projection", "module:Class")
+
+
+def _load(which: str, flag: str, form: str) -> Any:
+    """A class is called without arguments."""
+    module, _, attribute = which.partition(":")
+    if not all(part.isidentifier() for part in f"{module}.{attribute}".split(".")):
+        raise InvalidInput(f"{flag} takes {form}, not {which!r}")
+    # An installed script, unlike `python -m`, does not look in the working folder.
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        found = pkgutil.resolve_name(which)
+        return found() if isinstance(found, type) else found
+    except Exception as error:
+        raise InvalidInput(
+            f"cannot load {flag} {which} ({type(error).__name__}: {error}); "
+            "the module must be installed, or in the working folder"
+        ) from error

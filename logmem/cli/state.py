@@ -1,0 +1,197 @@
+"""state get, set, patch, forget, list and history."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import click
+
+from logmem import Entry, Memory, NotFound
+from logmem.cli import arguments, changes, output
+from logmem.cli.command import command, json_option
+from logmem.cli.memories import ttl_option, where_option
+from logmem.cli.store import CONSISTENCY, SCOPE, Store
+from logmem.transfer.exporting import payload_cell
+from logmem_projections.values import contains
+
+_key = click.argument("key", type=arguments.name)
+_if_version = click.option(
+    "--if-version",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Only if the key is at this version; 0 means absent.",
+)
+
+
+@command(*SCOPE, CONSISTENCY)
+@_key
+@click.option("--raw", is_flag=True, help="Print text without quotes, and bytes as they are.")
+@json_option
+async def get(store: Store, key: str, raw: bool, as_json: bool) -> None:
+    """Print a key's value as JSON. With --json, its version and time too.
+
+    Examples:
+      logmem state get profile --user ana
+    """
+    async with store.open() as scope:
+        entry = await scope.fetch_entry(key)
+    if entry is None:
+        raise _absent(key)
+    if as_json and not raw:
+        output.say_json(_for_programs(entry))
+    elif raw or isinstance(entry.value, bytes):
+        output.raw(entry.value)
+    else:
+        output.say_json(entry.value)
+
+
+@command(*SCOPE, name="set")
+@_key
+@click.argument("value")
+@click.option(
+    "--as",
+    "form",
+    type=click.Choice(["text", "json", "bytes"]),
+    help="How to store VALUE. Without it: JSON if it is JSON, else text.",
+)
+@_if_version
+@ttl_option
+@json_option
+def set_(store: Store, key: str, value: str, form: str | None, as_json: bool, **how: Any) -> None:
+    """Replace a key's value.
+
+    VALUE may be - for standard input.
+
+    Examples:
+      logmem state set profile '{"name": "Ana", "seat": "window"}' --user ana
+      logmem state set claim worker-1 --if-version 0 --ttl 5m
+    """
+    parsed = arguments.payload(value, form)
+    asyncio.run(_change(store, lambda scope: scope.set_named(key, parsed, **how), as_json))
+
+
+@command(*SCOPE)
+@_key
+@click.argument("patch")
+@_if_version
+@ttl_option
+@json_option
+def patch(store: Store, key: str, patch: str, as_json: bool, **how: Any) -> None:
+    """Apply a JSON merge patch (RFC 7386), in which null removes a field.
+
+    PATCH may be - for standard input.
+
+    Examples:
+      logmem state patch profile '{"seat": null, "tier": "gold"}' --user ana
+    """
+    parsed = arguments.payload(patch, "json")
+    asyncio.run(_change(store, lambda scope: scope.update_named(key, parsed, **how), as_json))
+
+
+@command(*SCOPE)
+@_key
+@_if_version
+@json_option
+async def forget(store: Store, key: str, if_version: int | None, as_json: bool) -> None:
+    """Forget a key, and its history.
+
+    Examples:
+      logmem state forget profile --user ana
+    """
+    async with store.open() as scope:
+        if not await scope.forget_named(key, if_version=if_version):
+            raise _absent(key)
+    output.result(as_json, {"key": key, "forgotten": True}, f"Forgot {output.cell(key)}.")
+
+
+@command(*SCOPE, CONSISTENCY, name="list")
+@click.option("--prefix", type=arguments.text, default="", help="Only keys that begin with this.")
+@where_option
+@json_option
+async def list_(store: Store, prefix: str, where: dict[str, Any] | None, as_json: bool) -> None:
+    """List the keys of exactly this scope.
+
+    Examples:
+      logmem state list --user ana
+      logmem state list --prefix task/ --where status=open --json
+    """
+    async with store.open() as scope:
+        entries = await scope.list_named(prefix=prefix)
+    entries = [entry for entry in entries if where is None or contains(entry.value, where)]
+    if as_json:
+        for entry in entries:
+            output.say_json(_for_programs(entry))
+    else:
+        output.table([_for_people(entry) for entry in entries], "No keys match in this scope.")
+
+
+@command(*SCOPE)
+@_key
+@json_option
+async def history(store: Store, key: str, as_json: bool) -> None:
+    """List a key's changes, oldest first.
+
+    Examples:
+      logmem state history profile --user ana
+    """
+    async with store.open() as scope:
+        found = await scope.history(key)
+    if as_json:
+        for change in found:
+            output.say_json(changes.for_programs(change) | _value_cell(change.value))
+    else:
+        rows = [
+            {
+                "version": change.version,
+                "at": change.time,
+                "change": change.type,
+                "value": changes.REDACTED if change.redacted else output.literal(change.value),
+            }
+            for change in found
+        ]
+        output.table(rows, "This scope has no changes to that key.")
+
+
+state = click.Group(
+    "state",
+    [get, set_, patch, forget, list_, history],
+    help="""Read and change named state.
+
+    A key belongs to the exact scope that wrote it.
+
+    \b
+    Examples:
+      logmem state set profile '{"seat": "window"}' --user ana
+      logmem state get profile --user ana
+    """,
+)
+
+
+async def _change(store: Store, write: Callable[[Memory], Awaitable[Entry]], as_json: bool) -> None:
+    async with store.open(create=True) as scope:
+        entry = await write(scope)
+    if as_json:
+        output.say_json(_for_programs(entry))
+    else:
+        output.fields(_for_people(entry))
+
+
+def _absent(key: str) -> NotFound:
+    return NotFound(
+        f"this scope has no key {key!r}; give the same --user, --agent and --conversation "
+        "as when it was written"
+    )
+
+
+def _value_cell(value: Any) -> dict[str, Any]:
+    return payload_cell("value", value) if isinstance(value, bytes) else {"value": value}
+
+
+def _for_programs(entry: Entry) -> dict[str, Any]:
+    details = {"version": entry.version, "at": entry.at, "expires": entry.expires}
+    return {"key": entry.key, **_value_cell(entry.value), **details}
+
+
+def _for_people(entry: Entry) -> dict[str, Any]:
+    details = {"version": entry.version, "at": entry.at, "expires": entry.expires}
+    return {"key": entry.key, **details, "value": output.literal(entry.value)}

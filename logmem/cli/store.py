@@ -1,0 +1,119 @@
+"""The options that say which store to open and how, and the opening itself."""
+
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import click
+
+import logmem
+from logmem.cli import arguments, output, plugins
+from logmem.cli.arguments import Setting
+from logmem.logs.address import KafkaSecurity
+from logmem.transfer.columns import SCOPE_FIELDS
+from logmem_projections.events import Scope
+
+
+def _default_namespace() -> str:
+    # To click an empty variable is an absent one, which would give one tenant another's data.
+    return os.environ.get("LOGMEM_NAMESPACE", "default")
+
+
+LOCATION = (
+    Setting(
+        ["--path"],
+        help="The store's folder.",
+        type=click.Path(),
+        default=".logmem",
+        show_default=True,
+    ),
+    Setting(
+        ["--log"], help="kafka://HOST:PORT/TOPIC. Without it, the log is embedded.", metavar="URL"
+    ),
+    Setting(
+        ["--namespace"],
+        help="Namespaces share a log and nothing else.",
+        type=arguments.name,
+        default=_default_namespace,
+    ),
+    Setting(
+        ["--timeout"],
+        help="The longest wait for the log.",
+        type=arguments.duration,
+        default="10s",
+        show_default=True,
+    ),
+)
+SCOPE = tuple(
+    click.Option([f"--{field}"], type=arguments.name, help=f"Narrow the scope to one {field}.")
+    for field in SCOPE_FIELDS
+)
+CONSISTENCY = click.Option(
+    ["--consistency"],
+    type=click.Choice(["fresh", "local"]),
+    default="fresh",
+    help="'local' reads what is folded already, and works while the broker is down.",
+)
+EMBEDDER = Setting(
+    ["--embedder"],
+    help="Search by meaning too: 'local', 'local:MODEL' or your own 'module:function'.",
+    metavar="WHICH",
+)
+PROJECTION = Setting(
+    ["--projection"],
+    help="A projection of your own. May be repeated.",
+    metavar="MODULE:CLASS",
+    multiple=True,
+)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Store:
+    path: str
+    log: str | None
+    namespace: str
+    timeout: float
+    security: KafkaSecurity
+    user: str | None = None
+    agent: str | None = None
+    conversation: str | None = None
+    consistency: Literal["fresh", "local"] = "fresh"
+    embedder: str | None = None
+    projection: Sequence[str] = ()
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.namespace, self.user, self.agent, self.conversation)
+
+    def open_fields(self, owned: object) -> dict[str, str | None]:
+        """Whose a memory or a change is, as far as the scope does not say so already."""
+        return {
+            field: getattr(owned, field) for field in SCOPE_FIELDS if getattr(self, field) is None
+        }
+
+    def options(self) -> dict[str, Any]:
+        """For `logmem.open`. Loads the embedder and the projections."""
+        return {
+            "log": self.log,
+            "namespace": self.namespace,
+            "timeout": self.timeout,
+            "consistency": self.consistency,
+            "embedder": None if self.embedder is None else plugins.embedder(self.embedder),
+            "projections": [plugins.projection(each) for each in self.projection],
+            **self.security,
+        }
+
+    @asynccontextmanager
+    async def open(self, *, create: bool = False) -> AsyncIterator[logmem.Memory]:
+        """A handle on the chosen scope."""
+        with output.progress("Catching up") as bar:
+            mem = await logmem.open(self.path, create=create, progress=bar, **self.options())
+        chosen = {
+            field: name for field in SCOPE_FIELDS if (name := getattr(self, field)) is not None
+        }
+        try:
+            yield mem.scope(**chosen) if chosen else mem
+        finally:
+            await mem.close()

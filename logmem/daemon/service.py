@@ -1,0 +1,169 @@
+"""The daemon's life. Its handle follows the log; the jobs here watch, index and purge.
+
+A job that fails is tried again. Only what waiting cannot mend ends the daemon.
+"""
+
+import asyncio
+import logging
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import logmem
+from logmem import Corrupt, LogmemError, LogMismatch, Memory, Unavailable, admin
+from logmem.daemon.endpoints import serve
+from logmem.daemon.health import Health
+from logmem.daemon.metrics import Metrics
+
+_TICK_SECONDS = 1.0
+_PURGE_RETRY_SECONDS = 60.0
+
+_logger = logging.getLogger("logmem.daemon")
+
+
+async def run(
+    path: str, options: dict[str, Any], listen: tuple[str, int], purge_every: float | None
+) -> bool:
+    """Serve until SIGTERM or SIGINT. Returns False, having logged why, if it could not go on."""
+    health = Health()
+    metrics = Metrics(health)
+    pages = {"/healthz": health.liveness, "/readyz": health.readiness, "/metrics": metrics.page}
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    try:
+        with serve(listen, pages) as address:
+            _log(logging.INFO, "listening", address=address)
+            jobs = _Jobs(health, purge_every)
+            await _until_one_ends(stopping.wait(), jobs.beat(), jobs.work(path, options))
+    except Exception as error:
+        _log(logging.ERROR, "cannot go on", **_described(error))
+        return False
+    _log(logging.INFO, "stopped")
+    return True
+
+
+class _Jobs:
+    def __init__(self, health: Health, purge_every: float | None) -> None:
+        self._health = health
+        self._purge_every = purge_every
+        self._failing: set[str] = set()
+        self._reported: set[tuple[object, ...]] = set()
+
+    async def beat(self) -> None:
+        while True:
+            self._health.beat()
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def work(self, path: str, options: dict[str, Any]) -> None:
+        mem = await self._open(path, options)
+        try:
+            jobs = [
+                self._repeat("status", lambda: self._observe(mem), _TICK_SECONDS),
+                self._repeat("index", lambda: admin.refresh_indexes(mem), _TICK_SECONDS),
+            ]
+            if self._purge_every is not None:
+                jobs.append(self._repeat("purge", lambda: self._purge(mem), self._purge_every))
+            await _until_one_ends(*jobs)
+        finally:
+            self._health.not_ready = "stopping"
+            await mem.close()
+
+    async def _open(self, path: str, options: dict[str, Any]) -> Memory:
+        def progress(done: int, total: int) -> None:
+            self._health.not_ready = f"catching up: {done} of {total} offsets"
+
+        while True:
+            try:
+                mem: Memory = await logmem.open(path, progress=progress, **options)
+            except Unavailable as error:
+                self._health.not_ready = "the store cannot be opened yet"
+                self._failed("open", error)
+                await asyncio.sleep(_TICK_SECONDS)
+            else:
+                self._succeeded("open")
+                return mem
+
+    async def _repeat(self, name: str, job: Callable[[], Awaitable[object]], pause: float) -> None:
+        while True:
+            try:
+                await job()
+            except (Corrupt, LogMismatch):
+                raise
+            except Exception as error:
+                self._failed(name, error)
+                await asyncio.sleep(min(pause, _PURGE_RETRY_SECONDS))
+            else:
+                self._succeeded(name)
+                await asyncio.sleep(pause)
+
+    async def _observe(self, mem: Memory) -> None:
+        health, before = self._health, self._health.not_ready
+        try:
+            status = await admin.status(mem)
+        except Exception:
+            health.not_ready = "the store cannot be read"
+            raise
+        stats = mem.stats()
+        health.observe(status, stats.folded, stats.following_error)
+        if health.not_ready is None and before is not None:
+            _log(logging.INFO, "ready", log=status.location)
+        elif health.not_ready != before:
+            cause = status.log_error or stats.following_error
+            _log(logging.WARNING, "not ready", reason=health.not_ready, error=cause)
+        self._report_troubles(status)
+
+    def _report_troubles(self, status: admin.Status) -> None:
+        """Without the reason for a halt: a projection's own message may quote a memory."""
+        troubles: set[tuple[object, ...]] = set()
+        for each in status.projections:
+            if each.halted:
+                troubles.add(("projection halted", each.name, each.set_aside))
+            elif each.set_aside:
+                troubles.add(("records set aside", each.name, each.set_aside))
+        for message, name, set_aside in troubles - self._reported:
+            _log(logging.WARNING, str(message), projection=name, set_aside=set_aside)
+        self._reported = troubles
+
+    async def _purge(self, mem: Memory) -> None:
+        done = await admin.purge(mem)
+        self._health.purged_events += done.removed
+        self._health.last_purge = time.time()
+        seconds = round(done.seconds, 3)
+        _log(logging.INFO, "purged", removed=done.removed, deferred=done.deferred, seconds=seconds)
+
+    def _failed(self, job: str, error: Exception) -> None:
+        """An outage is one line in the log, however long it lasts."""
+        self._health.failures[job] += 1
+        level = logging.DEBUG if job in self._failing else logging.WARNING
+        self._failing.add(job)
+        _log(level, "job failed", job=job, **_described(error))
+
+    def _succeeded(self, job: str) -> None:
+        if job in self._failing:
+            self._failing.remove(job)
+            _log(logging.INFO, "job recovered", job=job)
+
+
+async def _until_one_ends(*jobs: Awaitable[object]) -> None:
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    for task in tasks:
+        if not task.cancelled():
+            task.result()
+
+
+def _described(error: Exception) -> dict[str, str]:
+    """Only logmem's and the system's messages are known to quote no memory."""
+    known = {"error": str(error)} if isinstance(error, LogmemError | OSError) else {}
+    return {"exception": type(error).__name__, **known}
+
+
+def _log(level: int, message: str, **fields: object) -> None:
+    _logger.log(level, message, extra={"fields": fields})
