@@ -6,7 +6,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from logmem_projections.errors import InvalidInput, LogmemError, Unavailable
+from logmem.extras import require
+from logmem_projections.errors import InvalidInput, Unavailable
 
 __all__ = ["Local"]
 
@@ -32,14 +33,7 @@ class Local:
         max_tokens: int = 256,
         threads: int | None = None,
     ) -> None:
-        try:
-            import huggingface_hub  # noqa: F401
-            import onnxruntime
-            import tokenizers
-        except ImportError as error:
-            raise LogmemError(
-                f"Local() needs {error.name}. Install it with: pip install 'logmem[local]'"
-            ) from error
+        onnxruntime, tokenizers = require("onnxruntime", "local"), require("tokenizers", "local")
         source = os.fspath(model)
         if source == _DEFAULT_MODEL:
             revision = revision or _DEFAULT_REVISION
@@ -105,10 +99,9 @@ def _fetch(source: str, file: str, revision: str | None) -> str:
         if not (path := Path(source, file)).is_file():
             raise InvalidInput(f"{path} is missing. Name the model's ONNX file with file=.")
         return str(path)
-    from huggingface_hub import hf_hub_download
-
+    hub = require("huggingface_hub", "local")
     try:
-        return hf_hub_download(source, file, revision=revision)
+        return str(hub.hf_hub_download(source, file, revision=revision))
     except Exception as error:
         raise Unavailable(
             f"Could not download {file} of {source} ({error}). "

@@ -1,130 +1,174 @@
-"""Keeping scopes' keyword indexes level with the core, and reading them."""
+"""Keeping scopes' keyword indexes level with the core, and reading them.
 
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+Any process may extend, rewrite or empty the store at any moment. So a read checks, in its own
+snapshot, that the index is level, and a write checks that the index is the one it planned for.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from itertools import product
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import TypeVar
 
-from msgspec import Struct
-
-from logmem.search.lazy_store import LazyStore
+from logmem.search.lazy_store import LazyStore, OffLoop
+from logmem.search.recent import Recent
 from logmem_projections import changes, keys
 from logmem_projections.events import Scope
-from logmem_projections.projection import Cursors, Projection
+from logmem_projections.projection import Cursors, Projection, reached
 from logmem_projections.scans import Budget, OverBudget, Transaction, rows_under
 from logmem_projections.search import following, indexing, layout
-from logmem_projections.search.layout import Head, Table
+from logmem_projections.search.following import Plan
+from logmem_projections.search.layout import Head, Snapshot, Table
 
 _T = TypeVar("_T")
-OffLoop: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
 
-_ROWS_ON_THE_LOOP = 3000
+_ROWS_ON_THE_LOOP = 5000
 _ANY_NUMBER = 2**62
-_SLOTS_PER_ROW = 32
-_KEPT_SCOPES = 4096
-_KEPT_SLOTS = 2_000_000
+_SLOTS_PER_ROW = 64
+_KEPT_SCOPES = 16_384
+_KEPT_TABLE_BYTES = 128 * 2**20
 
 
-class Snapshot(NamedTuple):
-    """One scope's index at one moment, and the core at that moment or later."""
-
-    core: Transaction
-    txn: Transaction
-    index: bytes
-    head: Head
-    table: Table
+class _Behind(Exception):
+    """The index lacks something that the read must see."""
 
 
-class _Known(Struct):
+class _Known:
     """What this handle remembers of an index.
 
-    Nothing in the scope changed between the cursors `stored` and `checked`. Knowing that spares a
-    search both a commit and a second look at other scopes' writes.
+    `level` says that the index at some revision was seen to be good up to some cursors. That
+    spares a search both a commit and a second look at other scopes' writes.
     """
 
-    index: bytes
-    stored: Cursors | None = None
-    checked: Cursors | None = None
-    revision: bytes | None = None
-    table: Table | None = None
-    slots: int = 0
+    def __init__(self, scope: Scope, log_id: str) -> None:
+        self.scope = scope
+        self.index = layout.index_of(keys.tokens(scope)[:4], log_id)
+        self.catching_up = asyncio.Lock()
+        self.level: tuple[bytes, Cursors] | None = None
+
+    def head(self, txn: Transaction) -> Head:
+        head, level = layout.head_of(txn, self.index, self.scope), self.level
+        if level is not None and level[0] == head.revision:
+            head.cursors = level[1]
+        return head
 
 
 class Keywords:
     def __init__(self, store: LazyStore, core: Projection, off_loop: OffLoop) -> None:
-        self.store = store
+        self._store = store
         self._core = core
         self._off_loop = off_loop
-        self._known: OrderedDict[Scope, _Known] = OrderedDict()
-        self._swept: Cursors | None = None
+        self._log_id = core.source.header.id
+        self._known: Recent[Scope, _Known] = Recent(_KEPT_SCOPES)
+        self._tables: Recent[bytes, tuple[bytes, Table]] = Recent(_KEPT_TABLE_BYTES)
 
-    async def catch_up(self, scope: Scope, now: datetime) -> None:
-        """Has no deadline of its own: each step is short, commits, and is never done again."""
-        known, moment = self._remembered(scope), keys.micros(now)
-        stale, cursors = await self._soon(partial(self._stale, scope, known, moment))
-        done = 0
-        while done < len(stale):
-            step = partial(self._step, known.index, scope, stale, done, cursors, moment)
-            done = await self._off_loop(partial(self.store.write, step))
+    def cursors(self) -> Cursors:
+        with self._core.rows.read() as core:
+            return self._core.cursors(core)
 
     async def read(
-        self, scope: Scope, work: Callable[[Snapshot, Budget], _T], *, brief: bool = True
+        self,
+        scope: Scope,
+        now: datetime,
+        work: Callable[[Snapshot, Budget], _T],
+        *,
+        brief: bool = True,
     ) -> _T | None:
-        """None if the scope is empty. Work that is not `brief` goes straight to the thread.
+        """Run `work` on an index that has all that the core has now. None if the scope is empty.
 
-        Raises `Rebuilding` if a replay or purge has dropped the index.
+        Work that is not `brief` goes straight to the search thread.
         """
-        known = self._remembered(scope)
+        known, moment, target = self._remembered(scope), keys.micros(now), self.cursors()
+        while True:
+            with suppress(_Behind):
+                return await self._soon(partial(self._read, known, target, moment, work), brief)
+            # A core that is being rebuilt may have gone back.
+            target = tuple(map(min, target, await self.catch_up(scope, now)))
 
-        def in_snapshot(budget: Budget, txn: Transaction) -> _T | None:
-            head = layout.head_of(txn, known.index)
-            with self._core.rows.read() as core:
-                if head is None or head.cursors is None:
-                    if following.has_memories(core, scope):
-                        raise Rebuilding
-                    return None
-                if not head.live:
-                    return None
-                table = self._table(txn, known, head, budget)
-                return work(Snapshot(core, txn, known.index, head, table), budget)
+    async def catch_up(self, scope: Scope, now: datetime, *, thorough: bool = False) -> Cursors:
+        """Has no deadline of its own: each step is short, commits, and is never done again.
 
-        return await self._soon(partial(self._within, in_snapshot), brief=brief)
+        A `thorough` one compares every memory, and does not trust the core's record of changes.
+        """
+        known, moment = self._remembered(scope), keys.micros(now)
+        async with known.catching_up:
+            while True:
+                with suppress(indexing.Overtaken):
+                    plan = await self._soon(partial(self._plan, known, moment, thorough), True)
+                    while plan.done < len(plan.stale):
+                        step = partial(self._step, known.index, plan, moment)
+                        plan = await self._off_loop(partial(self._store.write, step))
+                    known.level = plan.revision, plan.cursors
+                    return plan.cursors
 
-    async def changed_scopes(self) -> list[Scope]:
-        """The indexed scopes that may have changed since the last call."""
-        if not self.store.folder.exists():
-            return []
-        scopes: list[Scope] = await self._off_loop(partial(self.store.read, self._changed_scopes))
-        return scopes
+    async def indexed_scopes(self, changed_since: Cursors | None = None) -> list[Scope]:
+        """May list scopes that have not changed, but never leaves out one that has."""
+        scopes = partial(self._indexed_scopes, changed_since)
+        return await self._off_loop(
+            lambda: self._store.read(scopes) if self._store.open_if_present() else []
+        )
 
-    async def _soon(self, work: Callable[[Budget], _T], *, brief: bool = True) -> _T:
-        if brief and self.store.is_open:
-            try:
-                return work(Budget(_ROWS_ON_THE_LOOP))
-            except OverBudget:
-                pass
-        result: _T = await self._off_loop(lambda: work(Budget(_ANY_NUMBER)))
-        return result
+    def live_rows(self, scopes: list[Scope], txn: Transaction) -> Iterable[tuple[bytes, bytes]]:
+        """The rows of these scopes' indexes. An empty one goes, since its head names its scope."""
+        indexes = [_Known(scope, self._log_id) for scope in scopes]
+        kept = {known.index for known in indexes if known.head(txn).live}
+        return (row for row in txn.cursor().iternext() if layout.index_in(row[0]) in kept)
 
-    def _within(self, work: Callable[[Budget, Transaction], _T], budget: Budget) -> _T:
-        return self.store.read(partial(work, budget))
+    def _remembered(self, scope: Scope) -> _Known:
+        return self._known.get(scope) or self._known.put(scope, _Known(scope, self._log_id), 1)
 
-    def _stale(
-        self, scope: Scope, known: _Known, now: int, budget: Budget
-    ) -> tuple[list[bytes], Cursors]:
-        def compare(txn: Transaction) -> tuple[list[bytes], Cursors]:
-            head = layout.head_of(txn, known.index) or Head(scope)
-            stored = head.cursors
-            if stored is not None and stored == known.stored:
-                head.cursors = known.checked
-            with self._core.rows.read() as core:
-                cursors = self._core.cursors(core)
-                stale = following.stale_keys(core, txn, known.index, head, cursors, now, budget)
-            return stale, cursors, stored
+    async def _soon(self, work: Callable[[Budget, Transaction], _T], brief: bool) -> _T:
+        if brief and self._store.is_open:
+            with suppress(OverBudget):
+                return self._store.read(partial(work, Budget(_ROWS_ON_THE_LOOP)))
+        return await self._off_loop(partial(self._store.read, partial(work, Budget(_ANY_NUMBER))))
 
-        stale, cursors, stored = self.store.read(compare)
-        if not stale:
-            known.stored, known.checked = stored, cursors
-        return stale, cursors
+    def _read(
+        self,
+        known: _Known,
+        target: Cursors,
+        now: int,
+        work: Callable[[Snapshot, Budget], _T],
+        budget: Budget,
+        txn: Transaction,
+    ) -> _T | None:
+        head = known.head(txn)
+        if head.cursors is None or not reached(head.cursors, target):
+            raise _Behind
+        if head.next_expiry is not None and head.next_expiry <= now:
+            raise _Behind
+        if not head.live:
+            return None
+        copy = self._tables.get(known.index)
+        if copy is None or copy[0] != head.revision:
+            budget.spend(head.slots // _SLOTS_PER_ROW)
+            table = Table(txn, known.index)
+            copy = self._tables.put(known.index, (head.revision, table), table.size)
+        with self._core.rows.read() as core:
+            return work(Snapshot(core, txn, known.index, head, copy[1]), budget)
+
+    def _plan(
+        self, known: _Known, now: int, thorough: bool, budget: Budget, txn: Transaction
+    ) -> Plan:
+        head = known.head(txn)
+        if thorough:
+            head.cursors = None
+        with self._core.rows.read() as core:
+            cursors = self._core.cursors(core)
+            stale = following.stale_keys(core, txn, known.index, head, cursors, now, budget)
+        return Plan(known.scope, head.revision, cursors, stale)
+
+    def _step(self, index: bytes, plan: Plan, now: int, txn: Transaction) -> Plan:
+        with self._core.rows.read() as core:
+            return indexing.update(txn, core, index, plan, now)
+
+    def _indexed_scopes(self, since: Cursors | None, txn: Transaction) -> list[Scope]:
+        with self._core.rows.read() as core:
+            changed = since and changes.between(core, since, self._core.cursors(core), b"")
+        if isinstance(changed, set):
+            indexes = [layout.index_of(n, self._log_id) for n in following.scopes_holding(changed)]
+            heads = [txn.get(layout.HEADS + index) for index in indexes]
+        else:
+            heads = [row for _, row in rows_under(txn, layout.HEADS)]
+        return [layout.unpack_head(row).scope for row in heads if row]

@@ -1,17 +1,23 @@
 """A derived store that is opened, and created, only when it is first needed."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from logmem_projections.errors import Corrupt
 from logmem_projections.scans import Transaction
 from logmem_projections.storage import registry
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.locks import Busy
-from logmem_projections.storage.store import Store
+from logmem_projections.storage.store import Store, discard
 
 _T = TypeVar("_T")
+
+
+class OffLoop(Protocol):
+    """Runs a job on the search thread."""
+
+    def __call__(self, job: Callable[[], _T], /) -> Awaitable[_T]: ...
 
 
 class LazyStore:
@@ -25,6 +31,11 @@ class LazyStore:
     @property
     def is_open(self) -> bool:
         return self._store is not None
+
+    def open_if_present(self) -> bool:
+        if self.folder.exists():
+            self._opened()
+        return self.is_open
 
     def read(self, work: Callable[[Transaction], _T]) -> _T:
         try:
@@ -43,12 +54,27 @@ class LazyStore:
                 if self.read(lambda txn: txn.id()) == last:
                     raise
 
-    def start_over(self, error: Corrupt) -> bool:
-        """Empty the store if `error` is about it."""
-        if self._store is None or str(self.folder) not in str(error):
-            return False
-        self._store.start_over(self._store.live, self._timeout)
-        return True
+    def rewrite(self, kept: Callable[[Transaction], Iterable[tuple[bytes, bytes]]]) -> None:
+        """Move the `kept` rows to a new file, and delete the old one with its freed pages.
+
+        Writers do not wait. What they commit meanwhile is dropped, and made again when missed.
+        """
+        store = self._opened()
+        draft = store.draft("purge")
+        try:
+            self.read(lambda txn: draft.fill(kept(txn)))
+        except BaseException:
+            discard(draft)
+            raise
+        store.switch(draft, lambda: None, self._timeout)
+        store.remove_leftovers(self._timeout)
+
+    def is_named_in(self, error: Corrupt) -> bool:
+        return self.is_open and str(self.folder) in str(error)
+
+    def start_over(self) -> None:
+        store = self._opened()
+        store.start_over(store.live, self._timeout)
 
     def close(self) -> None:
         if (store := self._store) is not None:

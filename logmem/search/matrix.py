@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from logmem.extras import require
 from logmem_projections.errors import InvalidInput
 from logmem_projections.search.layout import Table
 
@@ -49,7 +50,8 @@ class Matrix:
         self.places = np.zeros(0, np.int64)
         self.filled = np.zeros(0, np.bool_)
         self.total = np.zeros(width, np.float64)
-        self.other_width: int | None = None
+        # The length of each vector that was left out because it does not fit.
+        self._misfits: dict[int, int] = {}
         self._in_graph = np.zeros(0, np.bool_)
         self._graph: Any = None
 
@@ -62,10 +64,15 @@ class Matrix:
             self.places = np.pad(self.places, (0, room))
             self.filled = np.pad(self.filled, (0, room))
             self._in_graph = np.pad(self._in_graph, (0, room))
+        for slot in np.flatnonzero(self.places[size:]).tolist():
+            self.put(size + slot, 0, None)  # The index was rebuilt, with fewer slots.
         return list(np.flatnonzero(self.places[:size] != np.asarray(table.place)).tolist())
 
     def put(self, slot: int, place: int, vector: Vectors | None) -> None:
         """None for a memory that has no vector, and for a free slot."""
+        self._misfits.pop(slot, None)
+        if vector is not None and len(vector) != len(self.total):
+            self._misfits[slot], vector = len(vector), None
         self.total -= self.vectors[slot]
         self.vectors[slot] = 0 if vector is None else vector
         self.total += self.vectors[slot]
@@ -73,14 +80,17 @@ class Matrix:
         self.filled[slot] = vector is not None and vector.any()
         self._in_graph[slot] = False
 
+    def widths(self) -> set[int]:
+        """The lengths of the vectors that were put, whether or not they fit."""
+        return {*self._misfits.values(), *([len(self.total)] if self.filled.any() else [])}
+
     def wants_graph(self) -> bool:
         return int(self.filled.sum()) > EXACT_UP_TO and len(self._outside_graph()) >= _GRAPH_STEP
 
     def grow_graph(self) -> None:
-        from usearch.index import Index
-
         if self._graph is None:
-            self._graph = Index(ndim=self.vectors.shape[1], metric="cos", dtype="i8")
+            usearch = require("usearch.index", "vectors")
+            self._graph = usearch.Index(ndim=self.vectors.shape[1], metric="cos", dtype="i8")
             self._graph.expansion_search = _GRAPH_CANDIDATES
         slots = self._outside_graph()[:_GRAPH_STEP]
         self._graph.remove(slots)

@@ -1,7 +1,8 @@
 """What a scope's index has yet to take from the core projection."""
 
 from collections.abc import Iterable
-from itertools import islice
+from itertools import islice, product
+from typing import NamedTuple
 
 from logmem_projections import changes, keys, recall
 from logmem_projections.events import Scope
@@ -14,6 +15,16 @@ from logmem_projections.search.layout import NUMBER, Head
 # Comparing one memory costs about as much as passing over this many changes.
 _CHANGES_PER_MEMORY = 4
 _ALWAYS_CHEAP = 256
+
+
+class Plan(NamedTuple):
+    """The memories to look at again, to bring an index at `revision` level with `cursors`."""
+
+    scope: Scope
+    revision: bytes
+    cursors: Cursors
+    stale: list[bytes]
+    done: int = 0
 
 
 def stale_keys(
@@ -47,12 +58,17 @@ def stale_keys(
     return sorted(stale, key=lambda key: key[-OFFSET.size :])
 
 
-def owners_of(changed: Iterable[bytes]) -> set[tuple[bytes, ...]]:
-    """The namespace, user, agent and conversation tokens of these MEMORIES keys."""
-    return {_owner(stream) for stream in {key[: -OFFSET.size] for key in changed}}
+def scopes_holding(changed: Iterable[bytes]) -> set[tuple[bytes, ...]]:
+    """The tokens of every scope that covers one of these MEMORIES keys."""
+    owners = map(_owner, {key[: -OFFSET.size] for key in changed})
+    return {
+        wider
+        for namespace, *names in owners
+        for wider in product([namespace], *[{ABSENT, name} for name in names])
+    }
 
 
-def covers(scope: Scope, owner: tuple[bytes, ...]) -> bool:
+def _covers(scope: Scope, owner: tuple[bytes, ...]) -> bool:
     wanted = keys.tokens(scope)[:4]
     return all(name in (ABSENT, held) for name, held in zip(wanted, owner, strict=True))
 
@@ -61,7 +77,7 @@ def _changed(core: Transaction, scope: Scope, seen: Cursors, cursors: Cursors) -
     names = keys.tokens(scope)
     user, agent, conversation = names.wanted()
     changed = changes.between(core, seen, cursors, user or conversation or agent or names.namespace)
-    return changed and {key for key in changed if covers(scope, _owner(key))}
+    return changed and {key for key in changed if _covers(scope, _owner(key))}
 
 
 def _differing(

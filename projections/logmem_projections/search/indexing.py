@@ -7,18 +7,16 @@ any step.
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from hashlib import blake2b
 from itertools import compress
 
 from logmem_projections import keys
-from logmem_projections.events import Scope
 from logmem_projections.keys import OFFSET
-from logmem_projections.projection import Cursors
 from logmem_projections.rows import Item, pack, unpack_item
 from logmem_projections.scans import Transaction, rows_under
 from logmem_projections.search import layout
 from logmem_projections.search.english import TIME_WORDS
+from logmem_projections.search.following import Plan
 from logmem_projections.search.layout import (
     AFTER,
     BEFORE,
@@ -42,23 +40,18 @@ _MAX_FEEDBACK = 1e9
 _TIME_TERMS = frozenset(terms_of(" ".join(TIME_WORDS)))
 
 
-def update(
-    txn: Transaction,
-    core: Transaction,
-    index: bytes,
-    scope: Scope,
-    stale: Sequence[bytes],
-    start: int,
-    cursors: Cursors,
-    now: int,
-) -> int:
-    """Take one step through `stale` from `start`, and return where the next one starts.
+class Overtaken(Exception):
+    """Someone else has changed or emptied the index, so a plan no longer fits it."""
 
-    The last step records `cursors`.
-    """
-    writer = _Writer(txn, index, layout.head_of(txn, index) or Head(scope))
-    done = start
-    for key in stale[start : start + _STEP_MEMORIES]:
+
+def update(txn: Transaction, core: Transaction, index: bytes, plan: Plan, now: int) -> Plan:
+    """Take one step through a plan, and return what is left. The last step records its cursors."""
+    head = layout.head_of(txn, index, plan.scope)
+    if head.revision != plan.revision:
+        raise Overtaken
+    writer = _Writer(txn, index, head)
+    done = plan.done
+    for key in plan.stale[done : done + _STEP_MEMORIES]:
         row = core.get(key)
         item = None if row is None else unpack_item(row)
         if item and item.expires and keys.micros(item.expires) <= now:
@@ -67,10 +60,10 @@ def update(
         done += 1
         if writer.terms_touched > _STEP_TERMS:
             break
-    if done == len(stale):
-        writer.head.cursors = cursors
+    if done == len(plan.stale):
+        head.cursors = plan.cursors
     writer.flush()
-    return done
+    return plan._replace(revision=head.revision, done=done)
 
 
 class _Writer:
@@ -79,7 +72,7 @@ class _Writer:
     def __init__(self, txn: Transaction, index: bytes, head: Head) -> None:
         self._txn = txn
         self._index = index
-        self.head = head
+        self._head = head
         self.terms_touched = 0
         self._blocks: dict[int, array[int]] = {}
         self._tails: dict[int, int] = {}
@@ -95,7 +88,7 @@ class _Writer:
             self._remove(*NUMBER.unpack(stored))
 
     def flush(self) -> None:
-        txn, index, head = self._txn, self._index, self.head
+        txn, index, head = self._txn, self._index, self._head
         for term, block in sorted(self._added.keys() | self._removed.keys()):
             self._write_postings(term, block)
         for block, cells in self._blocks.items():
@@ -108,15 +101,14 @@ class _Writer:
         expiring = layout.EXPIRING + index
         soonest = next(rows_under(txn, expiring), None)
         head.next_expiry = soonest and OFFSET.unpack_from(soonest[0], len(expiring))[0]
-        if self._blocks:
-            revision = blake2b(head.revision, digest_size=keys.DIGEST_BYTES)
-            for cells in self._blocks.values():
-                revision.update(cells)
-            head.revision = revision.digest()
+        revision = blake2b(pack(head), digest_size=keys.DIGEST_BYTES)
+        for cells in self._blocks.values():
+            revision.update(cells)
+        head.revision = revision.digest()
         txn.put(layout.HEADS + index, pack(head))
 
     def _add(self, key: bytes, item: Item) -> int:
-        txn, index, head = self._txn, self._index, self.head
+        txn, index, head = self._txn, self._index, self._head
         slot = head.free or head.slots
         if head.free:
             head.free = self._get(slot, AFTER)
@@ -141,7 +133,7 @@ class _Writer:
         traits = _traits(text, counts)
         self._fill(slot, before, NOWHERE, thread, keys.micros(item.at), _place(item), traits, 0)
 
-        expires = item.expires and keys.micros(item.expires)
+        expires = keys.micros(item.expires) if item.expires else None
         number = NUMBER.pack(slot)
         document = Document(key, " ".join(counts), length, expires)
         txn.put(layout.SLOTS + index + key, number)
@@ -151,7 +143,7 @@ class _Writer:
         return slot
 
     def _remove(self, slot: int) -> None:
-        txn, index, head = self._txn, self._index, self.head
+        txn, index, head = self._txn, self._index, self._head
         number = NUMBER.pack(slot)
         document = layout.unpack_document(txn.pop(layout.DOCUMENTS + index + number) or b"")
         txn.delete(layout.SLOTS + index + document.key)
@@ -176,7 +168,7 @@ class _Writer:
         old = self._get(slot, FEEDBACK)
         new = round(max(-_MAX_FEEDBACK, min(feedback, _MAX_FEEDBACK)) * layout.FEEDBACK_UNIT)
         if new != old:
-            self.head.rated += bool(new) - bool(old)
+            self._head.rated += bool(new) - bool(old)
             self._set(slot, FEEDBACK, new)
 
     def _write_postings(self, term: str, block: int) -> None:

@@ -17,9 +17,11 @@ Packed numbers are in the machine's own byte order, as LMDB's files are.
 
 import struct
 from array import array
+from collections.abc import Iterable
 from functools import lru_cache
 from hashlib import blake2b
 from math import log
+from typing import NamedTuple
 from zlib import crc32
 
 from msgspec import Struct
@@ -62,7 +64,7 @@ _MAX_COUNT = 8
 class Head(Struct, array_like=True):
     """The index holds every change to its scope up to `cursors`, which is None until built.
 
-    `revision` is new whenever a row changes, so that readers know when their copies are good.
+    `revision` is new with each commit, so that readers know when their copies and plans are good.
     """
 
     scope: Scope
@@ -99,6 +101,7 @@ class Table:
 
     def __init__(self, txn: Transaction, index: bytes) -> None:
         cells = memoryview(b"".join([row for _, row in rows_under(txn, TABLE + index)])).cast("q")
+        self.size = cells.nbytes
         self.before = cells[BEFORE::FIELDS]
         self.after = cells[AFTER::FIELDS]
         self.thread = cells[THREAD::FIELDS]
@@ -108,15 +111,30 @@ class Table:
         self.feedback = cells[FEEDBACK::FIELDS]
 
 
-def index_of(scope: Scope, log_id: str) -> bytes:
-    names = keys.tokens(scope)
-    identity = b"%d:%b%b%b" % (VERSION, keys.token(log_id), names.namespace, names.owner)
+class Snapshot(NamedTuple):
+    """One scope's index at one moment, and the core at that moment or later."""
+
+    core: Transaction
+    txn: Transaction
+    index_id: bytes
+    head: Head
+    table: Table
+
+
+def index_of(names: Iterable[bytes], log_id: str) -> bytes:
+    """`names` are a scope's namespace, user, agent and conversation tokens."""
+    identity = b"%d:%b%b" % (VERSION, keys.token(log_id), b"".join(names))
     return blake2b(identity, digest_size=keys.DIGEST_BYTES).digest()
 
 
-def head_of(txn: Transaction, index: bytes) -> Head | None:
+def index_in(key: bytes) -> bytes:
+    """The index that a row of any table belongs to."""
+    return key[1 : 1 + keys.DIGEST_BYTES]
+
+
+def head_of(txn: Transaction, index: bytes, scope: Scope) -> Head:
     row = txn.get(HEADS + index)
-    return None if row is None else unpack_head(row)
+    return Head(scope) if row is None else unpack_head(row)
 
 
 def memory_key(txn: Transaction, index: bytes, slot: int) -> bytes:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from logmem_projections.scans import Budget, Transaction, rows_under
 from logmem_projections.search import layout
-from logmem_projections.search.layout import NUMBER, POSTING_BYTES, Head
+from logmem_projections.search.layout import NUMBER, POSTING_BYTES, POSTING_SLOTS, Head, Snapshot
 from logmem_projections.search.query import Query
 
 # Memories are short, so a repeated word and a longer text both say little.
@@ -66,8 +66,10 @@ def match(txn: Transaction, index: bytes, head: Head, query: Query, budget: Budg
     )
 
 
-def common_terms(txn: Transaction, index: bytes, head: Head, query: Query) -> set[str]:
+def common_terms(snapshot: Snapshot, query: Query, budget: Budget) -> set[str]:
     """Terms that much of the scope holds, such as its speakers' names."""
+    _, txn, index, head, _ = snapshot
+    budget.spend(len(query.weights) * (1 + head.slots // POSTING_SLOTS))
     least = max(_COMMON_MEMORIES, _COMMON_SHARE * head.live) * POSTING_BYTES
     return {
         term

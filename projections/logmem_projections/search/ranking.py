@@ -14,9 +14,9 @@ from logmem_projections import keys
 from logmem_projections.events import Scope
 from logmem_projections.recall import Filter, is_alive
 from logmem_projections.rows import Item, scope_of, unpack_item
-from logmem_projections.scans import Budget, Transaction
+from logmem_projections.scans import Budget
 from logmem_projections.search import layout, matching
-from logmem_projections.search.layout import Head, Table
+from logmem_projections.search.layout import Snapshot, Table
 from logmem_projections.search.query import Query
 from logmem_projections.search.scoring import Decay, Meaning, Scorer
 
@@ -39,15 +39,9 @@ class Request(Struct, gc=False):
 
 
 def rank(
-    core: Transaction,
-    txn: Transaction,
-    index: bytes,
-    head: Head,
-    table: Table,
-    request: Request,
-    meaning: Meaning | None,
-    budget: Budget,
+    snapshot: Snapshot, request: Request, meaning: Meaning | None, budget: Budget
 ) -> list[Item]:
+    core, txn, index, head, table = snapshot
     half_life = request.half_life
     scorer = Scorer(
         table,
@@ -120,17 +114,8 @@ def _best(values: dict[int, float], count: int, table: Table) -> list[int]:
 
 
 def _admits(request: Request, item: Item) -> bool:
-    wanted, scope = request.wanted, request.scope
     return (
         is_alive(item, request.now)
-        and wanted.admits(item)
-        and (wanted.before is None or _order(scope, item) < _order(scope, wanted.before))
-        and (wanted.after is None or _order(scope, item) > _order(scope, wanted.after))
-        and scope.covers(scope_of(item))
+        and request.wanted.admits(item)
+        and request.scope.covers(scope_of(item))
     )
-
-
-def _order(scope: Scope, item: Item) -> tuple[int, ...]:
-    if scope.conversation is None:
-        return keys.micros(item.at), item.partition, item.offset
-    return (item.offset,)

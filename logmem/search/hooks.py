@@ -1,0 +1,48 @@
+"""Calling the user's own functions: sync or async, off the event loop, and with a deadline."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from logmem.worker import Worker
+
+
+class HookFailed(Exception):
+    """The function raised, or took too long."""
+
+
+class Hook:
+    """A sync function gets one thread of its own, so it need not be safe for several."""
+
+    def __init__(self, function: Callable[..., Any], role: str, timeout: float) -> None:
+        self._function = function
+        self._role = role
+        self._timeout = timeout
+        self._worker = Worker(f"logmem-{role}")
+        self._resting_until = 0.0
+
+    async def __call__(self, *arguments: object) -> Any:
+        late = HookFailed(f"the {self._role} took more than {self._timeout:g} s")
+        if time.monotonic() < self._resting_until:
+            raise late
+        try:
+            async with asyncio.timeout(self._timeout) as deadline:
+                return await self._call(arguments)
+        except Exception as error:
+            if deadline.expired():
+                # Otherwise every search would wait out a service that hangs.
+                self._resting_until = time.monotonic() + self._timeout
+                raise late from None
+            # Only the type: a service's message may quote the text.
+            raise HookFailed(f"the {self._role} raised {type(error).__name__}") from error
+
+    async def close(self) -> None:
+        await self._worker.close(0)
+
+    async def _call(self, arguments: tuple[object, ...]) -> Any:
+        if inspect.iscoroutinefunction(self._function):
+            return await self._function(*arguments)
+        answer = await self._worker.run(lambda: self._function(*arguments))
+        return await answer if isinstance(answer, Awaitable) else answer
