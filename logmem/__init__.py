@@ -1,0 +1,45 @@
+"""A memory engine for AI agents: an append-only log, folded into LMDB. Start at `open`."""
+
+import logging
+
+from logmem.api.memory import Memory, Stats
+from logmem.api.opening import open
+from logmem.api.remembering import NewMemory
+from logmem_projections.custom import Halted, Projection, View
+from logmem_projections.effects import Change
+from logmem_projections.errors import (
+    Conflict,
+    Corrupt,
+    InvalidInput,
+    LogmemError,
+    LogMismatch,
+    NotFound,
+    OutcomeUnknown,
+    ScopeError,
+    Unavailable,
+)
+from logmem_projections.rows import Entry, Item
+
+__all__ = [
+    "Change",
+    "Conflict",
+    "Corrupt",
+    "Entry",
+    "Halted",
+    "InvalidInput",
+    "Item",
+    "LogMismatch",
+    "LogmemError",
+    "Memory",
+    "NewMemory",
+    "NotFound",
+    "OutcomeUnknown",
+    "Projection",
+    "ScopeError",
+    "Stats",
+    "Unavailable",
+    "View",
+    "open",
+]
+
+logging.getLogger("logmem").addHandler(logging.NullHandler())

@@ -18,6 +18,26 @@ def seconds_until(deadline: float) -> float:
     return deadline - asyncio.get_running_loop().time()
 
 
+class Pause:
+    """A sleep that someone else can end early."""
+
+    def __init__(self) -> None:
+        self._over: asyncio.Future[None] | None = None
+
+    async def wait(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        self._over = loop.create_future()
+        timer = loop.call_later(seconds, self.cut_short)
+        try:
+            await self._over
+        finally:
+            timer.cancel()
+
+    def cut_short(self) -> None:
+        if self._over is not None and not self._over.done():
+            self._over.set_result(None)
+
+
 class Clock:
     """Tests pass their own `nanoseconds` and `entropy`, so they never sleep."""
 

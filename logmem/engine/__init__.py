@@ -1,1 +1,1 @@
-"""What moves events: from a call to the log, and from the log to the projections."""
+"""What one open handle runs: appending to the log, following it, and reading the projection."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from logmem.logs.base import Appended, new_header
-from logmem.timing import seconds_until
+from logmem.timing import Pause, seconds_until
 from logmem.worker import Worker, settle
 from logmem_projections.codec import MAX_RECORD_BYTES
 from logmem_projections.errors import (
@@ -23,6 +23,8 @@ from logmem_projections.storage.files import STORAGE_ERRORS, Faulty, explained
 from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.store import Store, discard
 
+EMBEDDED = "embedded"
+
 _READ_BYTES = 1024 * 1024
 _BUSY_POLL = 0.01
 _IDLE_POLL = 0.2
@@ -34,7 +36,7 @@ class EmbeddedLog:
     def __init__(self, store: Store, header: Created) -> None:
         self.store = store
         self.header = header
-        self.location = "embedded"
+        self.location = EMBEDDED
         self._worker = Worker("logmem-append")
         self._ends: Cursors = ()
         self._ends_in: tuple[Generation, int] | None = None
@@ -183,34 +185,29 @@ class _Tail:
 
     def __init__(self, log: EmbeddedLog) -> None:
         self._log = log
-        self._pause = _BUSY_POLL
+        self._pause = Pause()
+        self._seconds = _BUSY_POLL
         self._backlog = True
-        self._wake: asyncio.Future[None] | None = None
 
     async def next(self, cursors: Cursors) -> list[Batch]:
         if not self._backlog:
             # Pausing even when records are there lets a writer that never reads fold in bulk.
-            loop = asyncio.get_running_loop()
-            self._wake = loop.create_future()
-            timer = loop.call_later(self._pause, settle, self._wake, None)
-            try:
-                await self._wake
-            finally:
-                timer.cancel()
+            await self._pause.wait(self._seconds)
+        else:
+            await asyncio.sleep(0)
         self._backlog = False
         ends = self._log.known_ends()
         if ends == cursors:
-            self._pause = min(self._pause * 1.5, _IDLE_POLL)
+            self._seconds = min(self._seconds * 1.5, _IDLE_POLL)
             return []
         batches = self._log.read_now(dict(enumerate(cursors)))
-        self._pause = _BUSY_POLL
+        self._seconds = _BUSY_POLL
         self._backlog = any(batch.end < ends[batch.partition] for batch in batches)
         return batches
 
     def hurry(self) -> None:
         self._backlog = True
-        if self._wake is not None:
-            settle(self._wake, None)
+        self._pause.cut_short()
 
     def close(self) -> None:
         pass

@@ -74,8 +74,7 @@ def _decide(
         case Restated():
             return named.restate(txn, event, partition, offset), MISSING
         case Forgotten():
-            was_there = memories.forget(txn, event, partition, changed)
-            return Outcome(Verdict.APPLIED if was_there else Verdict.NO_EFFECT), MISSING
+            return Outcome(memories.forget(txn, event, partition, changed)), MISSING
         case Cleared():
             memories.clear(txn, event, partition, offset, changed)
             if event.kind is None:

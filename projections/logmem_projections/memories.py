@@ -14,6 +14,7 @@ from logmem_projections import keys
 from logmem_projections.codec import in_utc
 from logmem_projections.events import Cleared, Forgotten, Improved, Remembered, Scope
 from logmem_projections.keys import OFFSET, PARTITION, POSITION, TIMED_POSITION, token, tokens
+from logmem_projections.outcomes import Verdict
 from logmem_projections.rows import Feedback, Item, pack, scope_of, unpack_any, unpack_item
 from logmem_projections.scans import Transaction, drop_under, rows_under, streams
 
@@ -61,15 +62,14 @@ def improve(txn: Transaction, event: Improved, offset: int, changed: list[bytes]
         changed.append(key)
 
 
-def forget(txn: Transaction, event: Forgotten, partition: int, changed: list[bytes]) -> bool:
-    """Return whether a reader could have seen the memory."""
+def forget(txn: Transaction, event: Forgotten, partition: int, changed: list[bytes]) -> Verdict:
     key, item = by_exact_id(txn, event.scope, event.id)
     if (
         event.target is not None
         and (item is None or item.offset != event.target)
         and cleared_since(txn, event.scope, event.kind, partition, event.target)
     ):
-        return False
+        return Verdict.NO_EFFECT
     if item is not None:
         _drop(txn, key, item)
         changed.append(key)
@@ -78,7 +78,9 @@ def forget(txn: Transaction, event: Forgotten, partition: int, changed: list[byt
     txn.put(id_key, BARRED)
     tail = PARTITION.pack(partition) + token(event.id)
     txn.put(keys.TOMBSTONES + names.namespace + names.owner + tail, id_key)
-    return item is not None and (item.expires is None or item.expires > event.time)
+    if item is None:
+        return Verdict.NO_EFFECT
+    return Verdict.EXPIRED if item.expires and item.expires <= event.time else Verdict.APPLIED
 
 
 def clear(

@@ -44,7 +44,7 @@ def change(
         reason = "the value would grow past the limit of 8 MiB; split it across keys"
         return Outcome(Verdict.REFUSED, version, reason), MISSING
     _replace(txn, key, stored, packed, expires)
-    return Outcome(Verdict.APPLIED, row.version), answer
+    return Outcome(Verdict.APPLIED, row.version, None, expires), answer
 
 
 def unset(txn: Transaction, event: Unset) -> Outcome:
@@ -56,6 +56,8 @@ def unset(txn: Transaction, event: Unset) -> Outcome:
         _drop(txn, key, stored)
     if old:
         return Outcome(Verdict.APPLIED)
+    if stored:
+        return Outcome(Verdict.EXPIRED)
     return Outcome(Verdict.CONFLICT if event.if_version else Verdict.NO_EFFECT)
 
 

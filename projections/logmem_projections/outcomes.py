@@ -10,6 +10,7 @@ newest answers (a patched value, a new number) that fit in ANSWER_BYTES.
     PURGES        partition           -> offset of the last `purging` event
 """
 
+from datetime import datetime
 from enum import IntEnum
 from typing import Any
 from zlib import crc32
@@ -31,17 +32,20 @@ ANSWER_BYTES = 4 * 1024 * 1024
 class Verdict(IntEnum):
     APPLIED = 0
     NO_EFFECT = 1
-    CONFLICT = 2
-    REFUSED = 3
-    TOO_LATE = 4
+    # It removed something that had already expired.
+    EXPIRED = 2
+    CONFLICT = 3
+    REFUSED = 4
+    TOO_LATE = 5
 
 
 class Outcome(Struct, array_like=True):
-    """`version` is the key's version right after the intent, 0 if it was absent."""
+    """`version` and `expires` are the key's right after the intent. Version 0 means absent."""
 
     verdict: Verdict
     version: int = 0
     reason: str | None = None
+    expires: datetime | None = None
     intent: str = ""
     key_hash: int | None = None
 

@@ -26,7 +26,8 @@ _SETTINGS = {
 async def create(cluster: Cluster, partitions: int) -> None:
     replicas = min(len(cluster.brokers), 3)
     settings = {**_SETTINGS, "min.insync.replicas": "2" if replicas == 3 else "1"}
-    wanted = (cluster.topic, partitions, replicas, [], list(settings.items()))
+    no_placement: list[object] = []
+    wanted = (cluster.topic, partitions, replicas, no_placement, list(settings.items()))
     request = CreateTopicsRequest([wanted], int(cluster.request_timeout * 900), False)
     ((_, code, message),) = (await cluster.ask_any(request)).topic_errors
     if code and code != errors.TopicAlreadyExistsError.errno:

@@ -1,6 +1,8 @@
 """One LMDB environment. Users never see its map size, reader slots or errors."""
 
+import os
 import resource
+import shutil
 import weakref
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -56,6 +58,13 @@ class Generation:
             raise explained(error, path) from None
         open_generations.add(self)
 
+    @classmethod
+    def scratch(cls, parent: Path) -> "Generation":
+        """One with no name on disk, so that not even a kill leaves its contents behind."""
+        generation = cls(parent / f".scratch-{os.urandom(6).hex()}", durable=False)
+        shutil.rmtree(generation.path, ignore_errors=True)
+        return generation
+
     def read(self) -> Transaction:
         try:
             try:
@@ -100,8 +109,8 @@ class Generation:
         self.env.close()
 
     def _grow(self) -> None:
-        used = max(self.env.info()["map_size"], (self.path / DATA_FILE).stat().st_size)
-        self.env.set_mapsize(2 * used)
+        self.env.set_mapsize(0)  # Adopts the size that another process has grown it to.
+        self.env.set_mapsize(2 * self.env.info()["map_size"])
 
 
 def _reserve() -> int:

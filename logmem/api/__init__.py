@@ -1,0 +1,1 @@
+"""`Memory` and `open`: checking what callers pass, and turning it into events and queries."""

@@ -1,0 +1,84 @@
+"""`logmem.open`."""
+
+import os
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Unpack
+
+from logmem.api.arguments import NOT_GIVEN
+from logmem.api.memory import Memory
+from logmem.engine import opening
+from logmem.engine.folder import checked_path
+from logmem.engine.options import Consistency, Options, Progress
+from logmem.logs import address
+from logmem.logs.address import KafkaSecurity
+from logmem.timing import Clock
+from logmem_projections.custom import Projection
+from logmem_projections.errors import InvalidInput
+from logmem_projections.events import Scope
+from logmem_projections.values import check_name
+
+
+class Opening:
+    """Await it for a handle to close yourself, or use it in `async with`."""
+
+    def __init__(self, options: Options, scope: Scope) -> None:
+        self._options = options
+        self._scope = scope
+        self._entered: list[Memory] = []
+
+    def __await__(self) -> Generator[Any, None, Memory]:
+        return self._open().__await__()
+
+    async def __aenter__(self) -> Memory:
+        self._entered.append(await self._open())
+        return self._entered[-1]
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._entered.pop().close()
+
+    async def _open(self) -> Memory:
+        return Memory(await opening.start(self._options, Clock()), self._scope)
+
+
+def open(
+    path: str | os.PathLike[str] = NOT_GIVEN,
+    *,
+    log: str | None = None,
+    namespace: str = "default",
+    timeout: float = 10.0,
+    consistency: Consistency = "fresh",
+    embedder: Callable[[list[str]], Any] | None = None,
+    reranker: Callable[..., Any] | None = None,
+    projections: Sequence[Projection | type[Projection]] = (),
+    create: bool = True,
+    fold: bool = True,
+    partitions: int | None = None,
+    progress: Progress | None = None,
+    **security: Unpack[KafkaSecurity],
+) -> Opening:
+    """Open the store in the folder `path`, or a throwaway one if no path is passed.
+
+    `log` is `kafka://HOST:PORT[,...]/TOPIC`; without it the log is embedded in the folder.
+    docs/api.md describes each option.
+    """
+    if unknown := security.keys() - KafkaSecurity.__annotations__.keys():
+        raise InvalidInput(f"open has no option {min(unknown)!r}; check its spelling")
+    if log is None and any(value is not None for value in security.values()):
+        raise InvalidInput("TLS and SASL settings need log=kafka://...; is a variable unset?")
+    if isinstance(projections, list | tuple):
+        projections = [each() if isinstance(each, type) else each for each in projections]
+    options = Options(
+        path=None if path is NOT_GIVEN else checked_path(path),
+        address=None if log is None else address.parse(log),
+        security={} if log is None else address.checked_security(security),
+        timeout=timeout,
+        consistency=consistency,
+        embedder=embedder,
+        reranker=reranker,
+        projections=projections,  # type: ignore[arg-type]
+        create=create,
+        fold=fold,
+        partitions=partitions,
+        progress=progress,
+    )
+    return Opening(options, Scope(check_name(namespace, "namespace")))

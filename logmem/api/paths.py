@@ -1,0 +1,119 @@
+"""Reading and changing one place inside a named value. A path is a list of keys and indexes."""
+
+import asyncio
+import inspect
+import random
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any, Literal
+
+from logmem.api import arguments
+from logmem.api.arguments import Duration
+from logmem.api.state import NamedState, entry_after
+from logmem.engine.options import Consistency
+from logmem.timing import deadline_in, seconds_until
+from logmem_projections import edits
+from logmem_projections.edits import MISSING, Path
+from logmem_projections.errors import Conflict, InvalidInput
+from logmem_projections.events import Edited
+from logmem_projections.rows import Entry
+from logmem_projections.values import check_name, check_path
+
+_FIRST_BACKOFF = 0.002
+_LONGEST_BACKOFF = 0.05
+
+
+class Paths(NamedState):
+    async def fetch_at(
+        self, key: str, path: Path, default: Any = None, *, consistency: Consistency | None = None
+    ) -> Any:
+        steps = check_path(path)
+        found = edits.value_at(await self.fetch_named(key, MISSING, consistency=consistency), steps)
+        return default if found is MISSING else found
+
+    async def set_at(
+        self,
+        key: str,
+        path: Path,
+        value: Any,
+        *,
+        if_version: int | None = None,
+        ttl: Duration | None = None,
+    ) -> Entry:
+        """Objects on the way are created. Returns the whole entry as it stood right after."""
+        event = self._edited(key, "set", path, value, if_version, ttl)
+        return await self._decide(event, lambda outcome, whole: entry_after(event, outcome, whole))
+
+    async def increment(
+        self, key: str, path: Path = (), amount: float = 1, *, ttl: Duration | None = None
+    ) -> Any:
+        """Return the new number. A missing one counts as 0."""
+        event = self._edited(key, "increment", path, amount, None, ttl)
+        return await self._decide(event, lambda _, number: number)
+
+    async def append_at(
+        self, key: str, path: Path, value: Any, *, ttl: Duration | None = None
+    ) -> int:
+        """Return the list's new length. A missing list counts as empty."""
+        event = self._edited(key, "append", path, value, None, ttl)
+        return await self._decide(event, lambda _, length: int(length))
+
+    async def update_at(
+        self,
+        key: str,
+        path: Path,
+        function: Callable[[Any], Any],
+        *,
+        default: Any = None,
+        ttl: Duration | None = None,
+    ) -> Any:
+        """Store `function(old)` and return it. `old` is `default` if there is none.
+
+        The function may be async. It runs again whenever another writer got in first, until the
+        handle's timeout brings `Conflict`.
+        """
+        steps = check_path(path)
+        if not callable(function):
+            raise InvalidInput("update_at needs a function of the old value; or use set_at")
+        deadline, backoff = deadline_in(self._engine.timeout), _FIRST_BACKOFF
+        while True:
+            entry = await self.fetch_entry(key, consistency="fresh")
+            old = edits.value_at(MISSING if entry is None else entry.value, steps)
+            new = function(deepcopy(default) if old is MISSING else old)
+            new = await new if inspect.isawaitable(new) else new
+            event = self._edited(key, "set", steps, new, entry.version if entry else 0, ttl)
+            try:
+                return await self._decide(event, lambda _, whole: edits.value_at(whole, steps))
+            except Conflict:
+                if seconds_until(deadline) < backoff:
+                    raise Conflict(
+                        f"other writers kept changing {key!r} until the timeout; increment, "
+                        "append_at and update_named never conflict, so prefer them"
+                    ) from None
+            await asyncio.sleep(random.uniform(0, backoff))
+            backoff = min(backoff * 2, _LONGEST_BACKOFF)
+
+    def _edited(
+        self,
+        key: str,
+        op: Literal["set", "increment", "append"],
+        path: Path,
+        operand: Any,
+        if_version: int | None,
+        ttl: Duration | None,
+    ) -> Edited:
+        steps = check_path(path)
+        edits.check_operand(op, steps, operand)
+        time, intent = self._engine.clock.stamp()
+        return Edited(
+            1,
+            time,
+            self._scope,
+            check_name(key, "key"),
+            op,
+            steps,
+            operand,
+            intent=intent,
+            if_version=if_version,
+            expires=arguments.expiry(time, ttl),
+        )

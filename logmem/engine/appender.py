@@ -1,0 +1,172 @@
+"""Group commit. Writes that arrive during one append share the next, and a lone one never waits."""
+
+import asyncio
+from collections import deque
+
+from msgspec import Struct
+
+from logmem.logs.base import RECORD_OVERHEAD, Appended, Log
+from logmem.timing import seconds_until
+from logmem.worker import settle
+from logmem_projections.errors import LogmemError, OutcomeUnknown, Unavailable
+from logmem_projections.projection import Cursors
+
+QUEUE_BYTES = 32 * 1024 * 1024
+_ROUND_BYTES = 16 * 1024 * 1024
+_RECENT_APPENDS = 64
+_RECENT_BYTES = 64 * 1024
+
+
+class _Write(Struct, eq=False):
+    partition: int
+    values: list[bytes]
+    size: int
+    deadline: float
+    done: "asyncio.Future[int]"
+
+
+def size_of(values: list[bytes]) -> int:
+    return sum(map(len, values)) + RECORD_OVERHEAD * len(values)
+
+
+class Appender:
+    def __init__(self, log: Log, timeout: float) -> None:
+        # For each partition, the offset after this handle's last acknowledged write.
+        self.acknowledged: Cursors = (0,) * log.header.partitions
+        # The last few small appends, which can be folded without reading them back.
+        self.recent: deque[tuple[int, int, list[bytes]]] = deque(maxlen=_RECENT_APPENDS)
+        self.queued_bytes = self.appended = self.commits = 0
+        self._log = log
+        # A write with less time than this would put all that share its commit in doubt.
+        self._too_late = timeout / 20
+        self._loop = asyncio.get_running_loop()
+        self._queue: list[_Write] = []
+        self._sending: list[_Write] = []
+        self._round_deadline = 0.0
+        self._trouble = "the log is taking writes more slowly than they arrive"
+        self._wake = self._loop.create_future()
+        self._room = asyncio.Event()
+        self._closing = False
+        self._task = self._loop.create_task(self._run(), name="logmem-append")
+
+    async def wait_for_room(self, deadline: float) -> None:
+        try:
+            async with asyncio.timeout_at(deadline):
+                while self.queued_bytes >= QUEUE_BYTES:
+                    self._room.clear()
+                    await self._room.wait()
+        except TimeoutError:
+            raise self._not_sent() from None
+
+    def submit(self, partition: int, values: list[bytes], deadline: float) -> "asyncio.Future[int]":
+        """Append `values` together. The future gives the offset of the first."""
+        if self._closing:
+            raise Unavailable("this handle is closed; open the store again")
+        write = _Write(partition, values, size_of(values), deadline, self._loop.create_future())
+        self._queue.append(write)
+        self.queued_bytes += write.size
+        if deadline < self._round_deadline:
+            self._loop.call_at(deadline, self._expire, write)
+        if not self._wake.done():
+            self._wake.set_result(None)
+        return write.done
+
+    async def close(self, timeout: float) -> None:
+        """Finish what was submitted."""
+        self._closing = True
+        settle(self._wake, None)
+        if (await asyncio.wait([self._task], timeout=timeout))[1]:
+            self._task.cancel()
+            await asyncio.wait([self._task], timeout=1)
+
+    async def _run(self) -> None:
+        try:
+            while self._queue or not self._closing:
+                if not self._queue:
+                    self._wake = self._loop.create_future()
+                    await self._wake
+                if batches := self._take():
+                    self._report(batches, await self._append(batches))
+                self._room.set()
+        finally:
+            self._closing = True
+            for write in self._sending:
+                settle(write.done, None, OutcomeUnknown("the handle closed during the write"))
+            for write in self._queue:
+                settle(write.done, None, Unavailable("the handle closed before the write was sent"))
+
+    def _take(self) -> dict[int, list[bytes]]:
+        """Fill one round. What does not fit keeps its place in its partition's order."""
+        batches: dict[int, list[bytes]] = {}
+        sizes: dict[int, int] = {}
+        queue, self._queue = self._queue, []
+        limit, total = self._log.batch_limit, 0
+        cutoff = self._loop.time() + self._too_late
+        for write in queue:
+            partition = write.partition
+            if write.done.done() or write.deadline < cutoff:
+                self.queued_bytes -= write.size
+                settle(write.done, None, self._not_sent())
+                continue
+            size = sizes[partition] = sizes.get(partition, 0) + write.size
+            if total > _ROUND_BYTES or (size > limit and partition in batches):
+                self._queue.append(write)
+            else:
+                total += write.size
+                self._sending.append(write)
+                batches.setdefault(partition, []).extend(write.values)
+        return batches
+
+    async def _append(self, batches: dict[int, list[bytes]]) -> Appended:
+        self._round_deadline = min([write.deadline for write in self._sending])
+        try:
+            return await self._log.append(batches, self._round_deadline)
+        except Exception as error:
+            return dict.fromkeys(batches, OutcomeUnknown(f"the append failed with {error!r}"))
+
+    def _report(self, batches: dict[int, list[bytes]], results: Appended) -> None:
+        self.commits += 1
+        acknowledged = list(self.acknowledged)
+        for partition, result in results.items():
+            if isinstance(result, LogmemError):
+                self._trouble = str(result)
+                continue
+            values = batches[partition]
+            acknowledged[partition] = max(acknowledged[partition], result + len(values))
+            self.appended += len(values)
+            if size_of(values) <= _RECENT_BYTES:
+                self.recent.append((partition, result, values))
+        self.acknowledged = tuple(acknowledged)
+        sent, self._sending = self._sending, []
+        again = []
+        for write in sent:
+            result = results[write.partition]
+            if isinstance(result, int):
+                results[write.partition] = result + len(write.values)
+                settle(write.done, result)
+            elif self._deserves_another_round(write, result):
+                again.append(write)
+                continue
+            else:
+                settle(write.done, None, type(result)(*result.args))
+            self.queued_bytes -= write.size
+        self._queue[:0] = again
+        self._round_deadline = 0.0
+
+    def _deserves_another_round(self, write: _Write, error: LogmemError) -> bool:
+        """It was not written, and it was another write's time that ran out."""
+        return (
+            isinstance(error, Unavailable)
+            and seconds_until(self._round_deadline) < 3 * self._too_late
+            and seconds_until(write.deadline) > 3 * self._too_late
+        )
+
+    def _expire(self, write: _Write) -> None:
+        if write not in self._sending:
+            settle(write.done, None, self._not_sent())
+
+    def _not_sent(self) -> Unavailable:
+        return Unavailable(
+            f"the write could not be sent in time, so nothing was written: {self._trouble}; "
+            "try again, or raise timeout="
+        )

@@ -1,0 +1,96 @@
+"""The folder that a handle opens: `log/` if the log is embedded, and `projection/`.
+
+Everything here blocks, and runs on one worker thread.
+"""
+
+import os
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+
+from logmem_projections.errors import InvalidInput
+from logmem_projections.storage import registry
+from logmem_projections.storage.files import explained
+from logmem_projections.storage.store import GATE_FILE, Store
+
+CORE = "core"
+_LEFT_BY_SYSTEMS = {"lost+found", ".DS_Store", ".gitkeep", ".gitignore"}
+
+
+def checked_path(path: object, what: str = "path") -> Path:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise InvalidInput(f"{what} must name a folder, not {path!r}; is a variable unset?")
+    if "://" in text:
+        raise InvalidInput(f"{what} is a folder, not a URL; pass a Kafka address as log=")
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+class Folder:
+    """With no path, a throwaway that is removed when released."""
+
+    def __init__(self, path: Path | None, timeout: float) -> None:
+        self.path = path or Path(tempfile.mkdtemp(prefix="logmem-"))
+        self.log = self.path / "log"
+        self.projection = self.path / "projection"
+        self._timeout = timeout
+        self._stores: dict[str, Store] = {}
+        self._remove = None if path else weakref.finalize(self, _remove, self.path, os.getpid())
+
+    def has_log(self) -> bool:
+        return _is_store(self.log)
+
+    def has_core(self) -> bool:
+        return _is_store(self.projection / CORE)
+
+    def check_is_ours(self) -> None:
+        try:
+            # Listed first, so that a process that is creating the store cannot confuse us.
+            strangers = _names_in(self.path) - {self.log.name, self.projection.name}
+            strangers |= _names_in(self.log) | (_names_in(self.projection) - {CORE})
+            if strangers and not self.has_log() and not self.has_core():
+                raise InvalidInput(
+                    f"{self.path} is not a logmem folder: it holds {min(strangers)!r}; "
+                    "choose a new or empty folder"
+                )
+        except NotADirectoryError as error:
+            raise InvalidInput(
+                f"{error.filename} is a file or lies under one; choose a folder"
+            ) from None
+        except OSError as error:
+            raise explained(error, self.path) from None
+
+    def derived(self, name: str) -> Store:
+        if name not in self._stores:
+            path = self.projection / name
+            self._stores[name] = registry.attach(path, durable=False, timeout=self._timeout)
+        return self._stores[name]
+
+    def derived_names(self) -> list[str]:
+        return sorted(name for name in _names_in(self.projection) if self._holds(name))
+
+    def release(self) -> None:
+        while self._stores:
+            registry.detach(self._stores.popitem()[1], self._timeout)
+        if self._remove is not None:
+            self._remove()
+
+    def _holds(self, name: str) -> bool:
+        return _is_store(self.projection / name)
+
+
+def _is_store(path: Path) -> bool:
+    return os.path.exists(path / GATE_FILE) or os.path.isfile(path / "current")
+
+
+def _names_in(path: Path) -> set[str]:
+    try:
+        return set(os.listdir(path)) - _LEFT_BY_SYSTEMS
+    except FileNotFoundError:
+        return set()
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child's exit must not remove its parent's store.
+        shutil.rmtree(path, ignore_errors=True)

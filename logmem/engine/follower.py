@@ -1,0 +1,209 @@
+"""Keeps one projection level with the log, and wakes whoever waits for it to get somewhere."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+
+from logmem.logs.base import Log, Tail
+from logmem.timing import Pause
+from logmem.worker import Worker, settle
+from logmem_projections.errors import Corrupt, LogmemError, Unavailable
+from logmem_projections.events import Batch
+from logmem_projections.projection import Cursors, Projection, reached
+from logmem_projections.storage.files import STORAGE_ERRORS, explained
+from logmem_projections.storage.locks import Busy
+from logmem_projections.storage.store import Store
+
+# A hop to a thread costs more than folding this much.
+_INLINE_RECORDS = 512
+_INLINE_BYTES = 256 * 1024
+_SLOW_SECONDS = 0.01
+# Whoever holds the lock is probably folding the same records, so look again soon.
+_LOCK_PATIENCE = 0.02
+_RETRY_SECONDS = 0.5
+
+logger = logging.getLogger("logmem.follower")
+
+
+class Follower:
+    """With `folds` off, it only watches the cursors that another process moves."""
+
+    def __init__(
+        self, projection: Projection, store: Store, log: Log, *, folds: bool, timeout: float
+    ) -> None:
+        self.projection = projection
+        self.store = store
+        self.cursors: Cursors = (0,) * log.header.partitions
+        self.folded = 0
+        self.error: LogmemError | None = None
+        self._folds = folds
+        self._timeout = timeout
+        self._loop = asyncio.get_running_loop()
+        self._waiters: list[tuple[Cursors, asyncio.Future[None]]] = []
+        self._worker = Worker("logmem-fold")
+        self._slow = False
+        self._changed = asyncio.Event()
+        self._pause = Pause()
+        self._tail: Tail = log.tail() if folds else _Onlooker()
+        self._task = self._loop.create_task(self._run(), name="logmem-follow")
+
+    @property
+    def is_folding(self) -> bool:
+        return self.store.write_lock.in_process.locked() and self.error is None
+
+    def look(self) -> Cursors:
+        """Read the cursors, which any process may have moved."""
+        try:
+            with self.store.read() as txn:
+                cursors = self.projection.cursors(txn)
+        except STORAGE_ERRORS as error:
+            raise explained(error, self.store.folder) from None
+        self._moved(cursors)
+        return cursors
+
+    async def reach(self, target: Cursors, deadline: float) -> None:
+        if reached(self.cursors, target):
+            return
+        if self._task.done():
+            raise Unavailable("this handle is closed; open the store again")
+        waiter = self._loop.create_future()
+        self._waiters.append((target, waiter))
+        self._tail.hurry()
+        self._pause.cut_short()
+        timer = self._loop.call_at(deadline, self._give_up, waiter)
+        try:
+            await waiter
+        finally:
+            timer.cancel()
+
+    async def wait_for_change(self, deadline: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                self._changed.clear()
+                await self._changed.wait()
+
+    def fold_if_quick(self, batches: Sequence[Batch]) -> bool:
+        """Fold on the event loop, if that is short and the lock is free."""
+        if self._slow or not self._folds or not _is_small(batches):
+            return False
+        try:
+            self._moved(self._apply(batches, 0))
+        except LogmemError:
+            return False  # The thread meets the same error, and deals with it.
+        return True
+
+    async def start_over(self) -> None:
+        damaged = self.store.live
+        logger.warning("%s is damaged, and will be rebuilt from the log", self.store.folder)
+        await self._worker.run(lambda: self.store.start_over(damaged, self._timeout))
+        self.look()
+
+    async def close(self, timeout: float) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task], timeout=timeout)
+        self._tail.close()
+        self._changed.set()
+        self._fail_waiters(Unavailable("this handle was closed; open the store again"))
+        await self._worker.close(timeout)
+
+    async def _run(self) -> None:
+        while True:
+            try:
+                await self._step()
+                self.error = None
+            except Busy as error:
+                self.error = error
+            except Exception as raised:
+                self._failed(raised)
+                await self._pause.wait(_RETRY_SECONDS)
+
+    async def _step(self) -> None:
+        try:
+            cursors = self.look()
+        except Corrupt:
+            return await self.start_over()
+        batches = await self._tail.next(cursors)
+        try:
+            if batches and self._has_news(batches) and not self.fold_if_quick(batches):
+                self._moved(await self._worker.run(lambda: self._apply(batches, _LOCK_PATIENCE)))
+        except Busy:
+            self._tail.hurry()
+            raise
+        except Corrupt:
+            await self.start_over()
+            raise Unavailable(f"{self.store.folder} was damaged, and is being rebuilt") from None
+
+    def _has_news(self, batches: Sequence[Batch]) -> bool:
+        cursors = self.look()
+        return any(batch.start <= cursors[batch.partition] < batch.end for batch in batches)
+
+    def _apply(self, batches: Sequence[Batch], patience: float) -> Cursors:
+        began = self._loop.time()
+        cursors = self.projection.apply(batches, patience)
+        # A few patches to a huge value are slow too, which only timing them shows.
+        self._slow = self._loop.time() - began > _SLOW_SECONDS
+        self.folded += sum([len(batch.records) for batch in batches])
+        return cursors
+
+    def _moved(self, cursors: Cursors) -> None:
+        if cursors != self.cursors:
+            self.cursors = cursors
+            self._changed.set()
+        if self._waiters:
+            for target, waiter in self._waiters:
+                if reached(cursors, target):
+                    settle(waiter, None)
+            self._waiters = [entry for entry in self._waiters if not entry[1].done()]
+            if self._waiters:
+                self._tail.hurry()
+
+    def _failed(self, raised: Exception) -> None:
+        error = raised if isinstance(raised, LogmemError) else LogmemError(repr(raised))
+        if str(error) != str(self.error):
+            logger.warning("cannot follow the log: %s", error, exc_info=error is not raised)
+        self.error = error
+        if not isinstance(error, Unavailable):
+            with suppress(LogmemError):
+                self.look()  # Those who need only what came before the fault can go on.
+            self._fail_waiters(error)
+
+    def _fail_waiters(self, error: LogmemError) -> None:
+        waiters, self._waiters = self._waiters, []
+        for _, waiter in waiters:
+            settle(waiter, None, type(error)(*error.args))
+
+    def _give_up(self, waiter: "asyncio.Future[None]") -> None:
+        if not self._folds:
+            cause = "fold=False leaves folding to the daemon; check that it runs on this folder"
+        else:
+            cause = str(self.error or "it is still folding; try again, or raise timeout=")
+        settle(waiter, None, Unavailable(f"the projection did not catch up in time: {cause}"))
+
+
+def _is_small(batches: Sequence[Batch]) -> bool:
+    if sum([len(batch.records) for batch in batches]) > _INLINE_RECORDS:
+        return False
+    values = [record.value for batch in batches for record in batch.records]
+    # One `cleared` event can drop any number of rows.
+    return sum(map(len, values)) <= _INLINE_BYTES and b'"cleared"' not in b"".join(values)
+
+
+class _Onlooker:
+    """A tail that reads nothing, and returns sooner while someone is waiting."""
+
+    def __init__(self) -> None:
+        self._pause = Pause()
+        self._hurried = False
+
+    async def next(self, cursors: Cursors) -> list[Batch]:
+        hurried, self._hurried = self._hurried, False
+        await (asyncio.sleep(0.001) if hurried else self._pause.wait(_RETRY_SECONDS))
+        return []
+
+    def hurry(self) -> None:
+        self._hurried = True
+        self._pause.cut_short()
+
+    def close(self) -> None:
+        pass

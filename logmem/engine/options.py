@@ -1,0 +1,54 @@
+"""The checked arguments of `open`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import isfinite
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from logmem.logs.address import Address
+from logmem_projections.custom import Projection, check_projections
+from logmem_projections.errors import InvalidInput
+from logmem_projections.values import is_number
+
+Consistency: TypeAlias = Literal["fresh", "local"]
+# Called with the events done so far, and their total.
+Progress: TypeAlias = Callable[[int, int], object]
+
+
+def check_consistency(consistency: object) -> None:
+    if consistency not in ("fresh", "local"):
+        raise InvalidInput(f'consistency must be "fresh" or "local", not {consistency!r:.60}')
+
+
+@dataclass(frozen=True)
+class Options:
+    path: Path | None
+    address: Address | None = None
+    security: dict[str, Any] = field(default_factory=dict, repr=False)
+    timeout: float = 10.0
+    consistency: Consistency = "fresh"
+    embedder: Callable[..., Any] | None = None
+    reranker: Callable[..., Any] | None = None
+    projections: Sequence[Projection] = ()
+    create: bool = True
+    fold: bool = True
+    partitions: int | None = None
+    progress: Progress | None = None
+
+    def __post_init__(self) -> None:
+        if not is_number(self.timeout) or not (0 < self.timeout < 1e9 and isfinite(self.timeout)):
+            raise InvalidInput(
+                f"timeout must be a positive number of seconds, not {self.timeout!r}"
+            )
+        check_consistency(self.consistency)
+        for name in ("embedder", "reranker", "progress"):
+            if (given := getattr(self, name)) is not None and not callable(given):
+                raise InvalidInput(f"{name} must be a function, not {type(given).__name__}")
+        if self.partitions is not None and (
+            type(self.partitions) is not int or not 1 <= self.partitions <= 1024
+        ):
+            raise InvalidInput("partitions must be a whole number from 1 to 1,024")
+        if self.path is None and not self.fold:
+            raise InvalidInput("fold=False needs the path of a folder that a daemon folds into")
+        check_projections(self.projections)

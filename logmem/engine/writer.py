@@ -1,0 +1,225 @@
+"""One call's events: appending them, learning their outcome, and finishing the call after a doubt.
+
+An error promises that nothing was written, unless it is `OutcomeUnknown`. That carries a retry,
+which sends the same events again. Their ids make the fold apply them once.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec.structs import replace
+
+from logmem.engine import history
+from logmem.engine.appender import QUEUE_BYTES, size_of
+from logmem.logs.base import RECORD_OVERHEAD
+from logmem_projections import codec, outcomes
+from logmem_projections.edits import MISSING
+from logmem_projections.errors import InvalidInput, LogmemError, OutcomeUnknown
+from logmem_projections.events import Edited, Event, Intent, Patched
+from logmem_projections.outcomes import Outcome, Verdict
+from logmem_projections.values import MAX_EVENT_BYTES
+
+if TYPE_CHECKING:
+    from logmem.engine.engine import Engine
+
+_T = TypeVar("_T")
+Events = Mapping[int, Sequence[Event]]
+_Encoded = dict[int, list[bytes]]
+# Turns an outcome and its answer (a patched value, a new number) into the call's result.
+Interpret = Callable[[Outcome, Any], _T]
+
+# What `retry_since` adds to an event.
+_RETRY_BYTES = 40
+_HOW_TO_RETRY = "`await error.retry()` finishes the call, and applies it at most once"
+
+
+class Writer:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._deciding = 0
+        self._quiet = asyncio.Event()
+
+    async def store(self, events: Events, result: _T, *, atomic: bool = False) -> _T:
+        """For events that are safe to repeat as they are, and have no outcome to learn."""
+        deadline = self._deadline()
+        if self._engine.appender.queued_bytes >= QUEUE_BYTES:
+            await self._engine.appender.wait_for_room(deadline)
+        encoded = self._encode(events, atomic)
+        try:
+            await self._append(encoded, deadline)
+        except OutcomeUnknown as doubt:
+
+            async def again() -> _T:
+                await self._append(encoded, self._deadline())
+                return result
+
+            raise _resumable(doubt, again) from None
+        return result
+
+    async def decide(
+        self, events: Events, interpret: Interpret[_T], *, certain: bool = False
+    ) -> _T:
+        """For an intent, which comes first in each partition given.
+
+        A `certain` one cannot be refused, so the call need not wait for the fold.
+        """
+        engine = self._engine
+        deadline = self._deadline()
+        if engine.appender.queued_bytes >= QUEUE_BYTES:
+            await engine.appender.wait_for_room(deadline)
+        encoded = self._encode(events, atomic=True)
+        before = engine.follower.cursors, engine.appender.acknowledged
+        offsets = None
+        try:
+            offsets = await self._append(encoded, deadline)
+            if certain:
+                return interpret(Outcome(Verdict.APPLIED, max(offsets.values()) + 1), MISSING)
+            decision = await self._learn(events, offsets, deadline)
+        except OutcomeUnknown as doubt:
+            since = tuple(map(max, *before))
+
+            async def again() -> tuple[Outcome, Any]:
+                deadline = self._deadline()
+                landed = offsets or await self._append(_as_retry(encoded, since), deadline)
+                return await self._learn(events, landed, deadline)
+
+            raise _resumable(doubt, again, lambda decision: _told(interpret, *decision)) from None
+        return _told(interpret, *decision)
+
+    async def wait_for_calls(self, timeout: float) -> None:
+        """Let calls whose intents have landed learn their outcomes."""
+        await asyncio.sleep(0)
+        if self._deciding:
+            self._quiet.clear()
+            waiting = asyncio.ensure_future(self._quiet.wait())
+            await asyncio.wait([waiting], timeout=timeout)
+            waiting.cancel()
+
+    def _deadline(self) -> float:
+        engine = self._engine
+        engine.check_usable()
+        if frozen_at := engine.log.header.frozen_at:
+            raise InvalidInput(
+                f"this store is read-only: it shows the log as of {frozen_at.isoformat()}; "
+                "write to the live store"
+            )
+        return engine.loop.time() + engine.timeout
+
+    def _encode(self, events: Events, atomic: bool) -> _Encoded:
+        room = self._engine.log.batch_limit - _RETRY_BYTES
+        limit = min(MAX_EVENT_BYTES, room - RECORD_OVERHEAD)
+        encoded = {}
+        for partition, group in events.items():
+            values = encoded[partition] = [codec.encode(event, limit) for event in group]
+            if atomic and len(values) > 1 and size_of(values) > room:
+                raise InvalidInput(
+                    f"these events are {size_of(values):,} bytes together, and one atomic write "
+                    f"holds at most {room:,}; write them in smaller groups"
+                )
+        return encoded
+
+    async def _append(self, encoded: _Encoded, deadline: float) -> dict[int, int]:
+        """Returns each partition's first offset."""
+        appender, limit = self._engine.appender, self._engine.log.batch_limit
+        if len(encoded) == 1:
+            ((partition, values),) = encoded.items()
+            if len(values) == 1:
+                return {partition: await appender.submit(partition, values, deadline)}
+        offsets: dict[int, int] = {}
+        # A partition's next chunk waits for the last, so that a failure leaves no hole.
+        for chunks in zip_longest(*[_chunks(values, limit) for values in encoded.values()]):
+            sent = {p: chunk for p, chunk in zip(encoded, chunks, strict=True) if chunk}
+            failure: BaseException | None = None
+            try:
+                futures = [appender.submit(p, chunk, deadline) for p, chunk in sent.items()]
+                results = await asyncio.gather(*futures, return_exceptions=True)
+            except LogmemError as closed:
+                results = [closed] * len(sent)
+            for partition, result in zip(sent, results, strict=True):
+                if isinstance(result, int):
+                    offsets.setdefault(partition, result)
+                elif not isinstance(failure, OutcomeUnknown):
+                    failure = result
+            if failure is not None:
+                raise OutcomeUnknown(f"only part has landed: {failure}") if offsets else failure
+        return offsets
+
+    async def _learn(
+        self, events: Events, offsets: dict[int, int], deadline: float
+    ) -> tuple[Outcome, Any]:
+        """The outcome of intents that have landed. Of several partitions', the worst."""
+        target = [0] * self._engine.partitions
+        for partition, offset in offsets.items():
+            target[partition] = offset + 1
+        self._deciding += 1
+        try:
+            await self._engine.reach(tuple(target), deadline)
+            decisions = [await self._look_up(events[p][0], p, at) for p, at in offsets.items()]
+        except LogmemError as error:
+            raise OutcomeUnknown(f"the write is in the log, but {error}") from None
+        finally:
+            self._deciding -= 1
+            if not self._deciding:
+                self._quiet.set()
+        return decisions[0] if len(decisions) == 1 else max(decisions, key=lambda d: d[0].verdict)
+
+    async def _look_up(self, event: Event, partition: int, offset: int) -> tuple[Outcome, Any]:
+        assert isinstance(event, Intent)
+        wants_answer = isinstance(event, Patched | Edited)
+        with self._engine.store.read() as txn:
+            first = outcomes.first_offset(txn, partition, event.intent)
+            outcome = None if first is None else outcomes.outcome_at(txn, partition, first)
+            if outcome is not None and first is not None:
+                if outcome.verdict != Verdict.APPLIED or not wants_answer:
+                    return outcome, MISSING
+                if (answer := outcomes.answer_at(txn, partition, first)) is not MISSING:
+                    return outcome, answer
+        # The records are bounded, and others have pushed ours out. The log still has it.
+        return await history.decide_again(self._engine, event, partition, offset)
+
+
+def _told(interpret: Interpret[_T], outcome: Outcome, answer: Any) -> _T:
+    if outcome.verdict == Verdict.TOO_LATE:
+        raise OutcomeUnknown(
+            "the retry was not applied: a purge or too many writes have passed to tell whether "
+            "the first attempt landed; read the state, and write again if need be"
+        )
+    return interpret(outcome, answer)
+
+
+def _resumable(
+    doubt: LogmemError,
+    again: Callable[[], Awaitable[Any]],
+    finish: Callable[[Any], Any] = lambda result: result,
+) -> OutcomeUnknown:
+    async def resume() -> Any:
+        try:
+            result = await again()
+        except LogmemError as error:
+            # Whatever became of the retry, the first attempt is still in doubt.
+            raise _resumable(error, again, finish) from None
+        return finish(result)
+
+    return OutcomeUnknown(f"the write may or may not have landed: {doubt}. {_HOW_TO_RETRY}", resume)
+
+
+def _as_retry(encoded: _Encoded, since: tuple[int, ...]) -> _Encoded:
+    """The first attempt, if it landed, is at or after `since`."""
+    return {
+        p: [codec.encode_json(replace(codec.decode(first), retry_since=since[p])), *rest]  # type: ignore[misc]
+        for p, (first, *rest) in encoded.items()
+    }
+
+
+def _chunks(values: list[bytes], limit: int) -> list[list[bytes]]:
+    chunks: list[list[bytes]] = []
+    room = 0
+    for value in values:
+        room -= len(value) + RECORD_OVERHEAD
+        if room < 0:
+            chunks.append([])
+            room = limit - len(value) - RECORD_OVERHEAD
+        chunks[-1].append(value)
+    return chunks

@@ -1,0 +1,134 @@
+"""Events as users see them: only those that took effect, and no content that is now forgotten."""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+
+from logmem_projections import memories, named, outcomes
+from logmem_projections.events import (
+    Changed,
+    Cleared,
+    Edited,
+    Envelope,
+    Forgotten,
+    Improved,
+    Intent,
+    Keyed,
+    Patched,
+    Remembered,
+    Restated,
+    Scoped,
+    Set,
+)
+from logmem_projections.outcomes import Verdict
+from logmem_projections.recall import is_alive
+from logmem_projections.rows import unpack_feedback
+from logmem_projections.scans import Transaction
+
+
+class Change(Struct, kw_only=True):
+    """An event that took effect. `data` holds what it carried, and is empty if `redacted`.
+
+    `value` is a key's whole value after the change, where `history` or a projection gives it.
+    `position` is where `watch` resumes from.
+    """
+
+    type: str
+    time: datetime
+    namespace: str
+    user: str | None
+    agent: str | None
+    conversation: str | None
+    partition: int
+    offset: int
+    id: str | None = None
+    key: str | None = None
+    kind: str | None = None
+    data: dict[str, Any] = {}
+    redacted: bool = False
+    version: int | None = None
+    value: Any = None
+    position: str | None = None
+
+
+def describe(event: Scoped, partition: int, offset: int, *, redacted: bool = False) -> Change:
+    scope = event.scope
+    return Change(
+        type=str(event.__struct_config__.tag),
+        time=event.time,
+        namespace=scope.namespace,
+        user=scope.user,
+        agent=scope.agent,
+        conversation=scope.conversation,
+        partition=partition,
+        offset=offset,
+        id=event.id if isinstance(event, Remembered | Improved | Forgotten) else None,
+        key=event.key if isinstance(event, Keyed) else None,
+        kind=event.kind if isinstance(event, Remembered | Forgotten | Cleared) else None,
+        data={} if redacted else _carried(event),
+        redacted=redacted,
+        version=offset + 1 if isinstance(event, Changed) else None,
+    )
+
+
+def had_no_effect(
+    txn: Transaction, event: Envelope, partition: int, offset: int, cursor: int
+) -> bool:
+    """Whether rows that have reached `cursor` show that it was a repeat, or was refused.
+
+    Exact just after the event. Later it can miss one whose memory or outcome has gone.
+    """
+    if isinstance(event, Remembered):
+        item = memories.by_exact_id(txn, event.scope, event.id)[1]
+        return item.offset < offset if item else cursor == offset + 1
+    if isinstance(event, Improved):
+        first = _feedback_offset(txn, event)
+        return cursor == offset + 1 if first is None else first < offset
+    if not isinstance(event, Intent) or isinstance(event, Restated):
+        return True
+    outcome = outcomes.outcome_at(txn, partition, offset)
+    if outcome is None:
+        return cursor - offset <= outcomes.WINDOW
+    # A tombstone for something that had expired changes no read, but it does end a life.
+    return outcome.verdict not in (Verdict.APPLIED, Verdict.EXPIRED)
+
+
+def is_forgotten(txn: Transaction, event: Envelope, offset: int, now: datetime | None) -> bool:
+    """Whether what the event carried belongs to nothing that lives. With `now`, or has expired."""
+    if isinstance(event, Remembered | Improved):
+        item = memories.by_exact_id(txn, event.scope, event.id)[1]
+        if item is None or (now is not None and not is_alive(item, now)):
+            return True
+        held = item.offset if isinstance(event, Remembered) else _feedback_offset(txn, event)
+        return held != offset
+    if isinstance(event, Changed) or (isinstance(event, Restated) and event.version):
+        row = named.row_for(txn, event.scope, event.key)[1]
+        if now is not None:
+            row = named.alive(row, now)
+        return row is None or offset < row.born
+    return False
+
+
+def _feedback_offset(txn: Transaction, event: Improved) -> int | None:
+    key = memories.by_exact_id(txn, event.scope, event.id)[0]
+    row = txn.get(memories.feedback_key(key, event.feedback_id)) if key else None
+    return None if row is None else unpack_feedback(row).offset
+
+
+def _carried(event: Scoped) -> dict[str, Any]:
+    data: dict[str, Any] = {}
+    if isinstance(event, Remembered):
+        content = event.content if event.binary is None else event.binary
+        data = {"content": content, "metadata": event.metadata or {}, "at": event.at or event.time}
+    elif isinstance(event, Improved):
+        data = {"feedback_id": event.feedback_id, "weight": event.weight, "note": event.note}
+    elif isinstance(event, Set):
+        data = {"value": event.value if event.binary is None else event.binary}
+    elif isinstance(event, Patched):
+        data = {"patch": event.patch}
+    elif isinstance(event, Edited):
+        data = {"op": event.op, "path": event.path, "operand": event.operand}
+    if isinstance(event, Remembered | Changed) and event.expires:
+        data["expires"] = event.expires
+    return data
