@@ -55,15 +55,18 @@ class Matrix:
         self._in_graph = np.zeros(0, np.bool_)
         self._graph: Any = None
 
-    def outdated(self, table: Table) -> list[int]:
-        """The slots whose memory has changed since they were put."""
-        size = len(table.place)
+    def make_room(self, size: int) -> None:
         if size > len(self.places):
             room = size + size // 4 - len(self.places)
             self.vectors = np.pad(self.vectors, ((0, room), (0, 0)))
             self.places = np.pad(self.places, (0, room))
             self.filled = np.pad(self.filled, (0, room))
             self._in_graph = np.pad(self._in_graph, (0, room))
+
+    def outdated(self, table: Table) -> list[int]:
+        """The slots whose memory has changed since they were put."""
+        size = len(table.place)
+        self.make_room(size)
         for slot in np.flatnonzero(self.places[size:]).tolist():
             self.put(size + slot, 0, None)  # The index was rebuilt, with fewer slots.
         return list(np.flatnonzero(self.places[:size] != np.asarray(table.place)).tolist())

@@ -118,6 +118,8 @@ class _Writer:
         counts = Counter(terms_of(text))
         length = sum([count for term, count in counts.items() if term[0] != STOP])
         counts[f"{layout.DAY}{item.at.toordinal()}"] = 1
+        speaker = terms_of(speaker_of(text))[:1]
+        counts.update([layout.SPEAKER + term for term in speaker])
         block = slot // POSTING_SLOTS
         for term, count in counts.items():
             self._added[term, block][slot] = layout.posting_code(count, length)
@@ -130,7 +132,7 @@ class _Writer:
             before = self._tail(thread)
             self._tails[thread] = slot
             self._set(before, AFTER, slot)
-        traits = _traits(text, counts)
+        traits = _traits(text, counts, speaker)
         self._fill(slot, before, NOWHERE, thread, keys.micros(item.at), _place(item), traits, 0)
 
         expires = keys.micros(item.expires) if item.expires else None
@@ -229,10 +231,10 @@ def _thread_of(item: Item) -> int:
     return int.from_bytes(blake2b(names, digest_size=8).digest()) >> 1
 
 
-def _traits(text: str, terms: Counter[str]) -> int:
+def _traits(text: str, terms: Counter[str], speaker: list[str]) -> int:
     traits = layout.ASKS if "? " in text or "?\n" in text or "？" in text or text[-1:] == "?" else 0
     if not _TIME_TERMS.isdisjoint(terms):
         traits |= layout.TELLS_TIME
-    if speaker := terms_of(speaker_of(text)):
+    if speaker:
         traits |= layout.speaker_hash(speaker[0]) << layout.SPEAKER_SHIFT
     return traits

@@ -56,6 +56,8 @@ ASKS, TELLS_TIME, SPEAKER_SHIFT = 1, 2, 2
 FEEDBACK_UNIT = 1_000_000
 # A memory's day is indexed as a term: this mark, and the day's ordinal.
 DAY = "@"
+# So is its speaker, which tells a query whether any of its words names one.
+SPEAKER = ":"
 
 _LENGTH_STEP = 1.3
 _MAX_COUNT = 8

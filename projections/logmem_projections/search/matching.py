@@ -62,7 +62,7 @@ def match(txn: Transaction, index: bytes, head: Head, query: Query, budget: Budg
         [Match(weights[term] / total, strengths) for term, strengths in found.items() if strengths],
         Match(date_weight / total, dated),
         {slot for slot, share in rare.items() if share > 0.501},
-        {layout.speaker_hash(term) for term in found},
+        {layout.speaker_hash(term) for term in found if _is_speaker(txn, index, term)},
     )
 
 
@@ -76,6 +76,11 @@ def common_terms(snapshot: Snapshot, query: Query, budget: Budget) -> set[str]:
         for term in query.weights
         if sum(len(row) for _, row in rows_under(txn, layout.term_prefix(index, term))) > least
     }
+
+
+def _is_speaker(txn: Transaction, index: bytes, term: str) -> bool:
+    prefix, cursor = layout.term_prefix(index, layout.SPEAKER + term), txn.cursor()
+    return cursor.set_range(prefix) and cursor.key().startswith(prefix)
 
 
 def _rarity(head: Head, holders: int) -> float:

@@ -5,7 +5,7 @@ read from the core in order until enough have passed the filters. If too few do,
 round with more seeds, so a page is full whenever enough memories match.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 
 from msgspec import Struct
@@ -20,7 +20,7 @@ from logmem_projections.search.layout import Snapshot, Table
 from logmem_projections.search.query import Query
 from logmem_projections.search.scoring import Decay, Meaning, Scorer
 
-_SEEDS = 40
+_SEEDS = 24
 _GROWTH = 8
 
 
@@ -90,16 +90,24 @@ def _page(
     request: Request,
 ) -> list[Item]:
     page: list[Item] = []
-    for slot in _best(evidence, len(evidence), table):
+    for slot in _in_order(evidence, limit, table):
         score = scorer.score(evidence[slot])
-        if len(page) == limit or evidence[slot] < floor or score < request.min_score:
+        if evidence[slot] < floor or score < request.min_score:
             break
         if item := admitted(slot):
             item.score = score
             if request.explain:
                 item.explanation = scorer.explain(slot)
             page.append(item)
+            if len(page) == limit:
+                break
     return page
+
+
+def _in_order(values: dict[int, float], expected: int, table: Table) -> Iterator[int]:
+    """Sorts the rest only if more than `expected` are taken."""
+    yield from _best(values, expected, table)
+    yield from _best(values, len(values), table)[expected:]
 
 
 def _best(values: dict[int, float], count: int, table: Table) -> list[int]:

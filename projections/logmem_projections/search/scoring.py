@@ -7,8 +7,8 @@ score is 1 - exp(-evidence), stretched. Nothing is relative to the best result, 
 the same from query to query.
 """
 
-from collections.abc import Collection, Iterable, Sequence
-from math import exp, prod, tanh
+from collections.abc import Callable, Collection, Iterable
+from math import exp, tanh
 from typing import NamedTuple, Protocol
 
 from logmem_projections.search.layout import (
@@ -38,9 +38,6 @@ _NEAREST_FOR_CONVERSATIONS = 128
 _STRETCH = 1.3
 _STRETCH_WITH_MEANING = 0.9
 
-_SUMMANDS = ("keywords", "meaning", "neighbours", "conversation", "date", "exact")
-_FACTORS = ("speaker", "time", "feedback", "recency")
-
 
 class Meaning(Protocol):
     """How like the query each slot is, from 0 to 1. Slots without a vector are left out."""
@@ -55,12 +52,6 @@ class Decay(NamedTuple):
 
     now: int
     half_life: float
-
-
-class _Signal(NamedTuple):
-    share: float
-    strengths: dict[int, float]
-    threads: dict[int, float]
 
 
 class Scorer:
@@ -84,36 +75,39 @@ class Scorer:
         self._decay = decay
         self._stretch = _STRETCH if meaning is None else _STRETCH_WITH_MEANING
         # Enough to outweigh whatever meaning can give another memory.
-        self._exact = _EXACT + (0 if meaning is None else _MEANING * (1 + _CONVERSATION))
+        exact = _EXACT + (0 if meaning is None else _MEANING * (1 + _CONVERSATION))
+        self._exact = Match(exact, dict.fromkeys(matches.exact, 1.0))
+        self._similar = Match(_MEANING, {})
         thread_of = table.thread.__getitem__
-        self._signals = [
-            _Signal(share, strengths, dict.fromkeys(map(thread_of, strengths), 1.0))
-            for share, strengths in matches.terms
-        ]
-        self._similar: dict[int, float] = {}
-        if meaning is not None:
+        self._threads = [(share, set(map(thread_of, held))) for share, held in matches.terms]
+        self._most_similar: dict[int, float] = {}
+        if meaning is not None and context:
             nearest = meaning.nearest(_NEAREST_FOR_CONVERSATIONS)
-            best = {
-                thread_of(slot): nearest[slot] for slot in sorted(nearest, key=nearest.__getitem__)
-            }
-            self._signals.append(_Signal(_MEANING, self._similar, best))
+            for slot in sorted(nearest, key=nearest.__getitem__):
+                self._most_similar[thread_of(slot)] = nearest[slot]
 
     def direct(self, count: int) -> dict[int, float]:
-        """A quick estimate for every match, and for the `count` nearest in meaning."""
-        matches = [*self._matches.terms, self._matches.date]
-        matches.append(Match(self._exact, dict.fromkeys(self._matches.exact, 1.0)))
+        """A quick estimate for the `count` best matches at least, or for all if there are fewer."""
+        matches = [*self._matches.terms, self._matches.date, self._exact]
         if self._meaning is not None:
             matches.append(Match(_MEANING, self._meaning.nearest(count)))
-        (share, strengths), *rest = sorted(matches, key=lambda match: -len(match.strengths))
-        sums = {slot: share * strength for slot, strength in strengths.items()}
-        for share, strengths in rest:
-            for slot, strength in strengths.items():
-                sums[slot] = sums.get(slot, 0.0) + share * strength
-        if self._rated or self._decay:
+        matches = sorted([m for m in matches if m.strengths], key=lambda m: len(m.strengths))
+        scaled = self._rated or self._decay
+        sums: dict[int, float] = {}
+        for done, (share, strengths) in enumerate(matches):
+            slots: Iterable[int] = strengths
+            if not scaled and len(sums) >= count:
+                # A common word often cannot lift a memory that lacks the rarer ones far enough.
+                most = sum([m.share * max(m.strengths.values()) for m in matches[done:]])
+                if most < sorted(sums.values())[-count]:
+                    slots = sums.keys() & strengths.keys()
+            get = sums.get
+            sums |= {slot: get(slot, 0.0) + share * strengths[slot] for slot in slots}
+        if scaled:
             return {s: total * self._feedback(s) * self._recency(s) for s, total in sums.items()}
         return sums
 
-    def around(self, slots: Iterable[int]) -> set[int]:
+    def around(self, slots: Collection[int]) -> set[int]:
         """These slots, and those that take from them."""
         found = set(slots)
         if self._context:
@@ -123,65 +117,106 @@ class Scorer:
         found.discard(NOWHERE)
         return found
 
-    def evidence(self, slots: Collection[int]) -> dict[int, float]:
+    def evidence(self, slots: set[int]) -> dict[int, float]:
+        near = self.around(slots)
         if self._meaning is not None:
-            self._similar.update(self._meaning.of(self.around(slots)))
-        return {slot: sum(self._summands(slot)) * prod(self._factors(slot)) for slot in slots}
+            self._similar.strengths.update(self._meaning.of(near))
+        sums = self._from_conversation(slots)
+        for share, strengths in (*self._matches.terms, self._similar):
+            for slot, strength in self._spread(strengths, near).items():
+                if slot in sums:
+                    sums[slot] += share * strength
+        for share, strengths in (self._matches.date, self._exact):
+            for slot in strengths.keys() & slots:
+                sums[slot] += share * strengths[slot]
+        for factor in self._factors().values():
+            sums = {slot: total * factor(slot) for slot, total in sums.items()}
+        return sums
 
     def score(self, evidence: float) -> float:
         return 1 - exp(-self._stretch * evidence)
 
     def explain(self, slot: int) -> dict[str, float]:
         """The parts of a slot's score, which add up to it."""
-        summands = self._summands(slot)
-        evidence = sum(summands)
+
+        def own(*matches: Match) -> float:
+            return sum([share * strengths.get(slot, 0.0) for share, strengths in matches])
+
+        near, kept = self.around([slot]), self._kept(slot)
+        parts = {
+            "keywords": kept * own(*self._matches.terms),
+            "meaning": kept * own(self._similar),
+            "neighbours": sum(
+                share * (self._spread(held, near).get(slot, 0.0) - kept * held.get(slot, 0.0))
+                for share, held in (*self._matches.terms, self._similar)
+            ),
+            "conversation": self._from_conversation({slot})[slot],
+            "date": own(self._matches.date),
+            "exact": own(self._exact),
+        }
+        evidence = sum(parts.values())
         scale = self.score(evidence) / evidence if evidence else 0.0
-        parts = {name: part * scale for name, part in zip(_SUMMANDS, summands, strict=True)}
-        for name, factor in zip(_FACTORS, self._factors(slot), strict=True):
-            parts[name] = self.score(evidence * factor) - self.score(evidence)
-            evidence *= factor
+        parts = {name: part * scale for name, part in parts.items()}
+        for name, factor in self._factors().items():
+            parts[name] = self.score(evidence * factor(slot)) - self.score(evidence)
+            evidence *= factor(slot)
         return {name: part for name, part in parts.items() if part}
 
-    def _summands(self, slot: int) -> Sequence[float]:
-        table, context = self._table, self._context
-        before, after = (table.before[slot], table.after[slot]) if context else (NOWHERE, NOWHERE)
-        earlier, later, thread = table.before[before], table.after[after], table.thread[slot]
-        kept = _KEPT_BY_QUESTION if after and table.traits[slot] & ASKS else 1.0
-        lent = _FROM_QUESTION if table.traits[before] & ASKS else _FROM_PREVIOUS
-        keywords = meaning = neighbours = conversation = 0.0
-        for share, strengths, threads in self._signals:
-            get = strengths.get
-            own = get(slot, 0.0)
-            if strengths is self._similar:
-                meaning = share * own * kept
-            else:
-                keywords += share * own * kept
-            if not (before or after):
-                # Standing alone must cost a memory nothing, so it is its own conversation.
-                conversation += share * own
-                continue
-            conversation += share * threads.get(thread, own)
-            nearby = max(
-                lent * get(before, 0.0),
-                _FROM_SECOND_PREVIOUS * get(earlier, 0.0),
-                _FROM_NEXT * get(after, 0.0),
-                _FROM_SECOND_NEXT * get(later, 0.0),
-            )
-            if nearby > own * kept:
-                neighbours += share * (nearby - own * kept)
-        share, nearness = self._matches.date
-        date = share * nearness.get(slot, 0.0)
-        exact = self._exact if slot in self._matches.exact else 0.0
-        return keywords, meaning, neighbours, _CONVERSATION * conversation, date, exact
+    def _spread(self, strengths: dict[int, float], slots: set[int]) -> dict[int, float]:
+        """The most that each turn keeps or takes of what these slots hold."""
+        before, after, traits = self._table.before, self._table.after, self._table.traits
+        spread: dict[int, float] = {}
+        get = spread.get
+        for slot in strengths.keys() & slots:
+            strength = strengths[slot]
+            previous, following = before[slot], after[slot]
+            shares: tuple[tuple[int, float], ...] = ((slot, self._kept(slot)),)
+            if self._context and (previous or following):
+                shares += (
+                    (following, _FROM_QUESTION if traits[slot] & ASKS else _FROM_PREVIOUS),
+                    (after[following], _FROM_SECOND_PREVIOUS),
+                    (previous, _FROM_NEXT),
+                    (before[previous], _FROM_SECOND_NEXT),
+                )
+            for taker, share in shares:
+                if (taken := share * strength) > get(taker, 0.0):
+                    spread[taker] = taken
+        return spread
 
-    def _factors(self, slot: int) -> Sequence[float]:
-        traits = self._table.traits[slot]
-        return (
-            _SPEAKER if traits >> SPEAKER_SHIFT in self._matches.speakers else 1.0,
-            _TELLS_TIME if self._asks_when and traits & TELLS_TIME else 1.0,
-            self._feedback(slot) if self._rated else 1.0,
-            self._recency(slot) if self._decay else 1.0,
+    def _kept(self, slot: int) -> float:
+        answered = self._table.traits[slot] & ASKS and self._context and self._table.after[slot]
+        return _KEPT_BY_QUESTION if answered else 1.0
+
+    def _from_conversation(self, slots: set[int]) -> dict[int, float]:
+        """Standing alone must cost a memory nothing, so such a one is its own conversation."""
+        threads = list(map(self._table.thread.__getitem__, slots))
+        shares = dict.fromkeys(threads, 0.0)
+        for share, holders in self._threads:
+            for thread in holders & shares.keys():
+                shares[thread] += _CONVERSATION * share
+        sums = dict(zip(slots, map(shares.__getitem__, threads), strict=True))
+        if self._meaning is not None:
+            for slot, thread in zip(slots, threads, strict=True):
+                best = self._most_similar.get(thread) or self._similar.strengths.get(slot, 0.0)
+                sums[slot] += _CONVERSATION * _MEANING * best
+        return sums
+
+    def _factors(self) -> dict[str, Callable[[int], float]]:
+        """Only those that can matter to this query."""
+        factors = (
+            ("speaker", self._speaker, self._matches.speakers),
+            ("time", self._tells_time, self._asks_when),
+            ("feedback", self._feedback, self._rated),
+            ("recency", self._recency, self._decay),
         )
+        return {name: factor for name, factor, applies in factors if applies}
+
+    def _speaker(self, slot: int) -> float:
+        named = self._table.traits[slot] >> SPEAKER_SHIFT in self._matches.speakers
+        return _SPEAKER if named else 1.0
+
+    def _tells_time(self, slot: int) -> float:
+        return _TELLS_TIME if self._table.traits[slot] & TELLS_TIME else 1.0
 
     def _feedback(self, slot: int) -> float:
         return 1 + _FEEDBACK_RANGE * tanh(self._table.feedback[slot] / FEEDBACK_UNIT / 2)
