@@ -54,6 +54,10 @@ class Clock:
     def now(self) -> datetime:
         return _EPOCH + timedelta(0, 0, self._nanoseconds() // 1000)
 
+    def nonce(self) -> str:
+        """An id that any thread may ask for."""
+        return self._entropy(14).hex()
+
     def stamp(self) -> tuple[datetime, str]:
         """A time and an id, each later than the last, so one writer's events never tie."""
         micros = self._nanoseconds() // 1000

@@ -13,6 +13,8 @@ from logmem_projections.recall import EVERYTHING, Filter
 from logmem_projections.rows import Item, scope_of
 from logmem_projections.values import check_metadata, check_name, is_number
 
+_NO_FILTERS = (None,) * 6
+
 
 class Recalling(Handle):
     async def recall(
@@ -105,7 +107,7 @@ class Recalling(Handle):
         before: Item | None,
         after: Item | None,
     ) -> Filter:
-        if kind is where is since is until is before is after is None:
+        if (kind, where, since, until, before, after) == _NO_FILTERS:
             return EVERYTHING
         if where is not None:
             check_metadata(where, "where")

@@ -47,8 +47,8 @@ class Folder:
     def check_is_ours(self) -> None:
         try:
             # Listed first, so that a process that is creating the store cannot confuse us.
-            strangers = _names_in(self.path) - {self.log.name, self.projection.name}
-            strangers |= _names_in(self.log) | (_names_in(self.projection) - {CORE})
+            strangers = names_in(self.path) - {self.log.name, self.projection.name}
+            strangers |= names_in(self.log) | (names_in(self.projection) - {CORE})
             if strangers and not self.has_log() and not self.has_core():
                 raise InvalidInput(
                     f"{self.path} is not a logmem folder: it holds {min(strangers)!r}; "
@@ -68,7 +68,7 @@ class Folder:
         return self._stores[name]
 
     def derived_names(self) -> list[str]:
-        return sorted(name for name in _names_in(self.projection) if self._holds(name))
+        return sorted(name for name in names_in(self.projection) if self._holds(name))
 
     def release(self) -> None:
         while self._stores:
@@ -84,7 +84,7 @@ def _is_store(path: Path) -> bool:
     return os.path.exists(path / GATE_FILE) or os.path.isfile(path / "current")
 
 
-def _names_in(path: Path) -> set[str]:
+def names_in(path: Path) -> set[str]:
     try:
         return set(os.listdir(path)) - _LEFT_BY_SYSTEMS
     except FileNotFoundError:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,7 @@ from logmem_projections.events import (
 )
 from logmem_projections.fold import CoreFold
 from logmem_projections.outcomes import Outcome
-from logmem_projections.projection import event_in
+from logmem_projections.projection import events_in
 from logmem_projections.routing import key_partition
 from logmem_projections.scans import Budget, Transaction
 from logmem_projections.storage.generation import Generation
@@ -122,14 +123,11 @@ async def _refold(
     fold = CoreFold()
 
     def fold_batch(batch: Batch, txn: Transaction) -> None:
-        for record in batch.records:
-            try:
-                event = event_in(record.value, partition, engine.partitions)
-                if isinstance(event, Purging) or (isinstance(event, Scoped) and matters(event)):
+        for record, event in events_in(batch, engine.partitions):
+            if isinstance(event, Purging) or (isinstance(event, Scoped) and matters(event)):
+                with suppress(codec.Undecodable):
                     fold.apply(txn, event, partition, record.offset)
                     observe(txn, event, record.offset)
-            except codec.Undecodable:
-                continue
         fold.finish(txn, partition, batch.end)
 
     rows = await engine.worker.run(partial(Generation.scratch, engine.folder.projection))

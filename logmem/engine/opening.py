@@ -111,7 +111,7 @@ def _attach(folder: Folder, log: Log, options: Options) -> dict[str, tuple[Proje
     attached = {CORE: (Projection(store, CoreFold(), log.header, log.location), store)}
     for declared in options.projections:
         store = folder.derived(custom.folder_name(declared))
-        projection = custom.HaltingProjection(
+        projection: Projection = custom.HaltingProjection(
             store, custom.UserFold(declared), log.header, log.location
         )
         attached[declared.name] = projection, store

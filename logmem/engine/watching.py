@@ -6,11 +6,11 @@ from functools import partial
 from logmem.engine.engine import Engine
 from logmem.logs.base import scan
 from logmem.timing import deadline_in
-from logmem_projections import codec, effects
+from logmem_projections import effects
 from logmem_projections.effects import Change
 from logmem_projections.errors import InvalidInput, LogMismatch, Unavailable
 from logmem_projections.events import Batch, Cleared, Scope, Scoped
-from logmem_projections.projection import Cursors, event_in, reached
+from logmem_projections.projection import Cursors, events_in, reached
 from logmem_projections.routing import memory_partition
 from logmem_projections.scans import Budget, Transaction
 
@@ -74,11 +74,7 @@ async def _news(engine: Engine, seen: Cursors) -> Cursors:
 
 def _in_scope(batch: Batch, scope: Scope, partitions: int) -> list[tuple[int, Scoped]]:
     found: list[tuple[int, Scoped]] = []
-    for record in batch.records:
-        try:
-            event = event_in(record.value, batch.partition, partitions)
-        except codec.Undecodable:
-            continue
+    for record, event in events_in(batch, partitions):
         if isinstance(event, Cleared):
             # It stands in every partition, and is shown from one.
             shown_here = memory_partition(event.scope, partitions) == batch.partition

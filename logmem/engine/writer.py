@@ -208,7 +208,7 @@ def _resumable(
 def _as_retry(encoded: _Encoded, since: tuple[int, ...]) -> _Encoded:
     """The first attempt, if it landed, is at or after `since`."""
     return {
-        p: [codec.encode_json(replace(codec.decode(first), retry_since=since[p])), *rest]  # type: ignore[misc]
+        p: [codec.encode_json(replace(codec.decode(first), retry_since=since[p])), *rest]
         for p, (first, *rest) in encoded.items()
     }
 

@@ -34,6 +34,8 @@ class Log(Protocol):
     location: str
     # The most that one append may give one partition, counting RECORD_OVERHEAD.
     batch_limit: int
+    # Whether `remove` takes effect all at once. If not, a reader may meet any part of it.
+    removes_at_once: bool
 
     async def append(self, batches: Mapping[int, list[bytes]], deadline: float) -> Appended:
         """Durably add each partition's values, all or none, at consecutive offsets.

@@ -32,6 +32,7 @@ _IDLE_POLL = 0.2
 
 class EmbeddedLog:
     batch_limit = MAX_RECORD_BYTES + 1024
+    removes_at_once = True
 
     def __init__(self, store: Store, header: Created) -> None:
         self.store = store

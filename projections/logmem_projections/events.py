@@ -14,7 +14,14 @@ Time = Annotated[datetime, Meta(tz=True)]
 Offset = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
-class Scope(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, cache_hash=True):
+class Scope(
+    Struct,
+    frozen=True,
+    omit_defaults=True,
+    repr_omit_defaults=True,
+    forbid_unknown_fields=True,
+    cache_hash=True,
+):
     """Whose data it is. A field that is absent matches anything when the scope is a filter."""
 
     namespace: Name

@@ -10,6 +10,8 @@ newest answers (a patched value, a new number) that fit in ANSWER_BYTES.
     PURGES        partition           -> offset of the last `purging` event
 """
 
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from enum import IntEnum
 from typing import Any
@@ -120,6 +122,26 @@ def trim(txn: Transaction, partition: int, cursor: int) -> None:
         rows.delete()
         if txn.get(intent_key) == key[-OFFSET.size :]:
             txn.delete(intent_key)
+
+
+def without_old_answers(
+    rows: Iterable[tuple[bytes, bytes]], ends: tuple[int, ...]
+) -> Iterator[tuple[bytes, bytes]]:
+    """All rows but the answers from before `ends`, which may hold a forgotten key's values."""
+    dropped: Counter[bytes] = Counter()
+    totals = []
+    for key, row in rows:
+        if key.startswith(keys.RESULT_BYTES):
+            totals.append((key, OFFSET.unpack(row)[0]))
+            continue
+        if key.startswith(keys.RESULTS):
+            partition, offset = POSITION.unpack(key[len(keys.RESULTS) :])
+            if offset < ends[partition]:
+                dropped[keys.RESULT_BYTES + PARTITION.pack(partition)] += _cost(row)
+                continue
+        yield key, row
+    for key, total in totals:
+        yield key, OFFSET.pack(total - dropped[key])
 
 
 def _keep_answer(txn: Transaction, partition: int, position: bytes, answer: bytes) -> None:

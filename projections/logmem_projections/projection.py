@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from logmem_projections import codec, keys
 from logmem_projections.errors import LogMismatch
-from logmem_projections.events import Batch, Created, Event, Position
+from logmem_projections.events import Batch, Created, Event, Position, Record
 from logmem_projections.routing import owner
 from logmem_projections.rows import pack, unpack_any, unpacker
 from logmem_projections.scans import Transaction, rows_under
@@ -52,6 +52,11 @@ def source_of(txn: Transaction) -> Source | None:
     return None if row is None else _unpack_source(row)
 
 
+def stored_cursors(txn: Transaction) -> Cursors | None:
+    row = txn.get(_CURSORS)
+    return None if row is None else _unpack_cursors(row)
+
+
 def set_aside_count(txn: Transaction) -> int:
     row = txn.get(_SET_ASIDE_COUNT)
     return 0 if row is None else int(unpack_any(row))
@@ -74,6 +79,16 @@ def event_in(raw: bytes, partition: int, partitions: int) -> Event:
     return event
 
 
+def events_in(batch: Batch, partitions: int) -> Iterator[tuple[Record, Event]]:
+    """A batch's events, without the records that a fold sets aside."""
+    for record in batch.records:
+        try:
+            event = event_in(record.value, batch.partition, partitions)
+        except codec.Undecodable:
+            continue
+        yield record, event
+
+
 class Projection:
     def __init__(self, rows: Transactional, fold: Fold, header: Created, location: str) -> None:
         self.rows = rows
@@ -83,11 +98,10 @@ class Projection:
 
     def beside(self, rows: Transactional) -> "Projection":
         """The same fold of the same log, in other rows."""
-        return Projection(rows, self.fold, self.source.header, self.source.location)
+        return type(self)(rows, self.fold, self.source.header, self.source.location)
 
     def cursors(self, txn: Transaction) -> Cursors:
-        row = txn.get(_CURSORS)
-        return self._start if row is None else _unpack_cursors(row)
+        return stored_cursors(txn) or self._start
 
     def check_source(self, txn: Transaction) -> bool:
         """Whether this fold made the rows. Raises `LogMismatch` if they are of another log."""

@@ -30,6 +30,7 @@ _REMOVALS_PER_BATCH = 1000
 
 class KafkaLog:
     header: Created
+    removes_at_once = False
 
     def __init__(self, address: Address, security: dict[str, Any], timeout: float) -> None:
         self.location = address.url

@@ -25,6 +25,7 @@ from logmem_projections.storage.files import (
     explained,
     make_folder,
     read_text,
+    sync,
     write_atomically,
 )
 from logmem_projections.storage.generation import DATA_FILE, Generation
@@ -108,12 +109,16 @@ class Store:
         """Make `draft` live. `finish` brings it level, while writers wait."""
         draft.sync()  # The long sync, before anyone has to wait for it.
         with self.write_lock.held(timeout):
-            with suppress(Corrupt):
-                self.read().abort()
             finish()
-            draft.sync()
-            draft.close()
-            self._succeed(draft.path)
+            self.promote(draft)
+
+    def promote(self, draft: Generation) -> None:
+        """The last step of a switch. The caller holds the write lock."""
+        with suppress(Corrupt):
+            self.read().abort()
+        draft.sync()
+        draft.close()
+        self._succeed(draft.path)
 
     def start_over(self, damaged: Generation, timeout: float) -> None:
         """Replace a derived store's generation with an empty one, unless someone already has."""
@@ -257,3 +262,15 @@ class Store:
 def discard(draft: Generation) -> None:
     draft.close()
     shutil.rmtree(draft.path, ignore_errors=True)
+
+
+def plant(data_file: Path, folder: Path) -> None:
+    """Make a new store in `folder` from a copy of `data_file`."""
+    copy = folder / "restored" / DATA_FILE
+    make_folder(copy.parent)
+    copy.touch(0o600)
+    shutil.copyfile(data_file, copy)
+    sync(copy)
+    sync(copy.parent)
+    write_atomically(folder / _CURRENT, copy.parent.name)
+    write_atomically(folder / _STATE, integrity.closed_state(copy))

@@ -1,0 +1,24 @@
+"""Operating a store. Each call takes the handle that `open` returned, and covers all namespaces."""
+
+from logmem.admin.inspecting import ProjectionStatus, SetAside, Status, refresh_indexes, status
+from logmem.admin.purging import Purged, purge
+from logmem.admin.replaying import Replayed, Verified, replay, verify
+from logmem.admin.snapshots import restore, snapshot
+from logmem.admin.travelling import replay_until
+
+__all__ = [
+    "ProjectionStatus",
+    "Purged",
+    "Replayed",
+    "SetAside",
+    "Status",
+    "Verified",
+    "purge",
+    "refresh_indexes",
+    "replay",
+    "replay_until",
+    "restore",
+    "snapshot",
+    "status",
+    "verify",
+]

@@ -1,0 +1,138 @@
+"""Snapshots: a folder of LMDB files, and a manifest that says whose they are and checksums them."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Unpack
+
+import msgspec
+
+import logmem
+from logmem.admin.job import maintaining
+from logmem.admin.staging import staged
+from logmem.api.memory import Memory
+from logmem.engine.folder import CORE, checked_path
+from logmem.logs.address import KafkaSecurity
+from logmem.logs.embedded import EMBEDDED, EmbeddedLog
+from logmem.worker import Worker
+from logmem_projections import custom
+from logmem_projections.errors import Corrupt, InvalidInput, LogMismatch, NotFound
+from logmem_projections.events import FORMAT
+from logmem_projections.storage.files import explained, sync, write_atomically
+from logmem_projections.storage.generation import DATA_FILE, Generation
+from logmem_projections.storage.store import Store, discard, plant
+
+_MANIFEST = "snapshot.json"
+_LOG = "log"
+
+
+class _Manifest(msgspec.Struct):
+    format: int
+    log_id: str
+    location: str
+    time: datetime
+    sha256: dict[str, str]
+
+
+async def snapshot(mem: Memory, into: str | os.PathLike[str]) -> None:
+    """Copy the store, while it is in use, to the new folder `into`."""
+    with staged(checked_path(into, "into")) as stage:
+        async with maintaining(mem) as job:
+            engine, log = job.engine, job.engine.log
+            await engine.catch_up(None)
+            manifest = _Manifest(FORMAT, log.header.id, log.location, engine.clock.now(), {})
+            # Projections first, so that the log's copy holds all that they have folded.
+            for follower in engine.followers.values():
+                name, copy = follower.store.folder.name, partial(_copy_rows, follower.store)
+                manifest.sha256[name] = await job.run(_save, stage, name, copy)
+            if isinstance(log, EmbeddedLog):
+                copy_log = partial(log.copy_into, without=iter(()))
+                manifest.sha256[_LOG] = await job.run(_save, stage, _LOG, copy_log)
+            text = msgspec.json.format(msgspec.json.encode(manifest)).decode()
+            await job.run(write_atomically, stage / _MANIFEST, text)
+
+
+async def restore(
+    snapshot: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    *,
+    log: str | None = None,
+    timeout: float = 10.0,
+    **security: Unpack[KafkaSecurity],
+) -> None:
+    """Make a store in the new folder `path` from a snapshot, and fold what came after it."""
+    source = checked_path(snapshot, "snapshot")
+    manifest = _manifest_in(source)
+    if (log is None) != (manifest.location == EMBEDDED):
+        remedy = "pass that as its log" if log is None else "restore it with no log address"
+        raise LogMismatch(f"{source} is a snapshot of another log ({manifest.location}); {remedy}")
+    worker = Worker("logmem-admin")
+    with staged(checked_path(path)) as stage:
+        try:
+            await worker.run(partial(_unpack, source, manifest, stage))
+        finally:
+            await worker.close(timeout)
+        try:
+            await (await logmem.open(stage, log=log, timeout=timeout, **security)).close()
+        except LogMismatch as error:
+            raise LogMismatch(
+                f"{source} does not fit this log, and was not restored: {error}"
+            ) from None
+
+
+def _copy_rows(store: Store, copy: Generation) -> None:
+    with store.read() as txn:
+        copy.fill(txn.cursor().iternext())
+
+
+def _save(stage: Path, name: str, fill: Callable[[Generation], None]) -> str:
+    copy = Generation(stage / "draft", durable=False)
+    saved = stage / f"{name}.mdb"
+    try:
+        fill(copy)
+        os.rename(copy.path / DATA_FILE, saved)
+    finally:
+        discard(copy)
+    sync(saved)
+    return _checksum(saved)
+
+
+def _manifest_in(source: Path) -> _Manifest:
+    try:
+        manifest = msgspec.json.decode((source / _MANIFEST).read_bytes(), type=_Manifest)
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotFound(
+            f"{source} is not a snapshot: it has no {_MANIFEST}; "
+            "pass the folder that logmem snapshot wrote"
+        ) from None
+    except OSError as error:
+        raise explained(error, source) from None
+    except (msgspec.MsgspecError, UnicodeError):
+        raise _damaged(source, _MANIFEST) from None
+    if manifest.format > FORMAT:
+        raise InvalidInput(f"{source} is of format {manifest.format}; upgrade logmem to restore it")
+    needed = {CORE, _LOG} if manifest.location == EMBEDDED else {CORE}
+    others = manifest.sha256.keys() - needed
+    if needed - manifest.sha256.keys() or not all(map(custom.FOLDER_NAME.fullmatch, others)):
+        raise _damaged(source, _MANIFEST)
+    return manifest
+
+
+def _unpack(source: Path, manifest: _Manifest, stage: Path) -> None:
+    for name, checksum in manifest.sha256.items():
+        saved = source / f"{name}.mdb"
+        if not saved.is_file() or _checksum(saved) != checksum:
+            raise _damaged(source, saved.name)
+        plant(saved, stage / _LOG if name == _LOG else stage / "projection" / name)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _damaged(source: Path, name: str) -> Corrupt:
+    return Corrupt(f"the snapshot {source} is damaged: {name} is missing or changed; use another")
