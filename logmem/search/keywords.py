@@ -23,7 +23,7 @@ from logmem_projections.search.layout import Head, Snapshot, Table
 
 _T = TypeVar("_T")
 
-_ROWS_ON_THE_LOOP = 5000
+_ROWS_ON_THE_LOOP = 2000
 _ANY_NUMBER = 2**62
 _SLOTS_PER_ROW = 64
 _KEPT_SCOPES = 16_384

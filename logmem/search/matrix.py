@@ -24,6 +24,8 @@ _ASSUMED_MEAN = 0.1
 _ASSUMED_MEMORIES = 8
 # Keeps the order of what lies below the mean.
 _TAIL = 0.02
+# Equal vectors can differ by this much in a matrix product.
+_ROUNDING = 1e-6
 
 
 def unit_vectors(rows: Any, what: str) -> Vectors:
@@ -134,7 +136,7 @@ class Likeness:
             self._compared = self._compare(count)
         slots, cosines = self._compared
         if len(slots) > count:
-            best = np.argpartition(cosines, -count)[-count:]
+            best = cosines >= np.partition(cosines, -count)[-count] - _ROUNDING
             slots, cosines = slots[best], cosines[best]
         return dict(self._scaled(slots, cosines))
 

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
+# A query is parsed on the event loop.
+_QUERY_CHARACTERS = 10_000
+
 logger = logging.getLogger("logmem.search")
 
 
@@ -68,7 +71,7 @@ class Searcher:
         half_life: timedelta | None,
         explain: bool,
     ) -> list[Item]:
-        text, least = (query or "").strip(), min_score or 0.0
+        text, least = (query or "").strip()[:_QUERY_CHARACTERS], min_score or 0.0
         if limit == 0 or (not text and vector is None):
             return []
         seconds = None if half_life is None else half_life.total_seconds()

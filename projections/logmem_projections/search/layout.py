@@ -18,8 +18,9 @@ Packed numbers are in the machine's own byte order, as LMDB's files are.
 import struct
 from array import array
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from hashlib import blake2b
+from itertools import compress
 from math import log
 from typing import NamedTuple
 from zlib import crc32
@@ -111,6 +112,10 @@ class Table:
         self.place = cells[PLACE::FIELDS]
         self.traits = cells[TRAITS::FIELDS]
         self.feedback = cells[FEEDBACK::FIELDS]
+
+    @cached_property
+    def rated(self) -> list[int]:
+        return list(compress(range(len(self.feedback)), self.feedback))
 
 
 class Snapshot(NamedTuple):

@@ -40,7 +40,10 @@ _STRETCH_WITH_MEANING = 0.9
 
 
 class Meaning(Protocol):
-    """How like the query each slot is, from 0 to 1. Slots without a vector are left out."""
+    """How like the query each slot is, from 0 to 1. Slots without a vector are left out.
+
+    `nearest` gives more than `count` if others tie with the last.
+    """
 
     def nearest(self, count: int) -> dict[int, float]: ...
 
@@ -90,17 +93,17 @@ class Scorer:
         """A quick estimate for the `count` best matches at least, or for all if there are fewer."""
         matches = [*self._matches.terms, self._matches.date, self._exact]
         if self._meaning is not None:
-            matches.append(Match(_MEANING, self._meaning.nearest(count)))
+            matches.append(Match(_MEANING, self._promising(self._meaning, count)))
         matches = sorted([m for m in matches if m.strengths], key=lambda m: len(m.strengths))
         scaled = self._rated or self._decay
         sums: dict[int, float] = {}
+        bounds = [share * max(strengths.values()) for share, strengths in matches]
         for done, (share, strengths) in enumerate(matches):
             slots: Iterable[int] = strengths
-            if not scaled and len(sums) >= count:
-                # A common word often cannot lift a memory that lacks the rarer ones far enough.
-                most = sum([m.share * max(m.strengths.values()) for m in matches[done:]])
-                if most < sorted(sums.values())[-count]:
-                    slots = sums.keys() & strengths.keys()
+            # A common word often cannot lift a memory that lacks the rarer ones far enough.
+            common = not scaled and len(strengths) > len(sums) >= count
+            if common and sum(bounds[done:]) < sorted(sums.values())[-count]:
+                slots = sums.keys() & strengths.keys()
             get = sums.get
             sums |= {slot: get(slot, 0.0) + share * strengths[slot] for slot in slots}
         if scaled:
@@ -161,6 +164,11 @@ class Scorer:
             parts[name] = self.score(evidence * factor(slot)) - self.score(evidence)
             evidence *= factor(slot)
         return {name: part for name, part in parts.items() if part}
+
+    def _promising(self, meaning: Meaning, count: int) -> dict[int, float]:
+        """The nearest in meaning, and those that feedback or recency may lift past them."""
+        nearest = meaning.nearest(len(self._table.place) if self._decay else count)
+        return nearest | meaning.of(self._table.rated) if self._rated else nearest
 
     def _spread(self, strengths: dict[int, float], slots: set[int]) -> dict[int, float]:
         """The most that each turn keeps or takes of what these slots hold."""

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 _LABEL = re.compile(r"\s*(\w[\w .'-]{0,30}):\s")
-# In a chat message these hold plumbing, which nobody said.
-_PLUMBING = frozenset({"role", "name", "type", "id", "turn_id", "call_id", "tool_call_id"})
 
 
 def text_of(content: Any) -> str:
@@ -17,9 +15,9 @@ def text_of(content: Any) -> str:
     if isinstance(content, str):
         return content
     if isinstance(content, dict) and isinstance(content.get("role"), str):
-        said = "\n".join(_strings({k: v for k, v in content.items() if k not in _PLUMBING}))
-        name = content.get("name")
-        return f"{name if isinstance(name, str) else content['role']}: {said}"
+        label = "name" if isinstance(content.get("name"), str) else "role"
+        said = "\n".join(_strings([value for key, value in content.items() if key != label]))
+        return f"{content[label]}: {said}"
     return "\n".join(_strings(content))
 
 

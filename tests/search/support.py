@@ -1,0 +1,35 @@
+from zlib import crc32
+
+TOPICS = [("dog", "puppy", "hound"), ("car", "vehicle", "sedan"), ("tea", "drink", "beverage")]
+
+
+async def contents(scope, query=None, **options):
+    return [item.content for item in await scope.recall(query, **options)]
+
+
+def files_holding(folder, text):
+    raw = text.encode()
+    return [path for path in folder.rglob("*") if path.is_file() and raw in path.read_bytes()]
+
+
+class Synonyms:
+    """An embedder that knows a few synonyms, and keeps the texts that it was given."""
+
+    def __init__(self, shift=0):
+        self.shift = shift
+        self.seen = []
+        self.down = False
+
+    def __call__(self, texts):
+        if self.down:
+            raise ConnectionError("refused")
+        self.seen += texts
+        return [self.vector(text) for text in texts]
+
+    def vector(self, text):
+        vector = [0.0] * 256
+        for word in text.lower().split():
+            topic = next((n for n, words in enumerate(TOPICS) if word in words), None)
+            place = 3 + crc32(word.encode()) % 253 if topic is None else topic
+            vector[(place + self.shift) % 256] += 0.2 if topic is None else 1.0
+        return vector
