@@ -1,36 +1,49 @@
 """status, replay, verify, purge, snapshot and restore."""
 
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 import click
 import msgspec
 
-from logmem import Corrupt, admin
+from logmem import Corrupt, Halted, NotFound, Unavailable, admin
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
 from logmem.cli.store import CONSISTENCY, PROJECTION, Store
 
 
-@command(PROJECTION)
+@command(CONSISTENCY, PROJECTION)
 @json_option
 async def status(store: Store, as_json: bool) -> None:
     """Show the log, and how far each projection has folded it.
 
-    Fails if the log cannot be reached or a projection has halted.
+    Folds what is new first, unless --consistency is local. Fails if the log cannot be reached,
+    or a projection has halted.
 
     Examples:
       logmem status
       logmem status --projection projections:KindCounts --json
     """
-    async with store.open() as mem:
-        found = await admin.status(mem)
+    found = await _as_it_stands(store)
+    if store.consistency == "fresh" and any(any(each.lag or ()) for each in found.projections):
+        async with store.open() as mem:
+            for each in found.projections:
+                with suppress(NotFound, Halted, Unavailable):
+                    await mem.projection(each.name).get("any")  # waits for it to be level
+        found = await _as_it_stands(store)
     if as_json:
         output.say_json(found)
     else:
         _show_status(found)
     if found.log_error or any(projection.halted for projection in found.projections):
         raise click.exceptions.Exit(1)
+
+
+async def _as_it_stands(store: Store) -> admin.Status:
+    """Opened so that it folds nothing, and needs no broker."""
+    async with store.open(consistency="local", fold=False) as mem:
+        return await admin.status(mem)
 
 
 def _show_status(found: admin.Status) -> None:
@@ -143,7 +156,7 @@ async def purge(store: Store, as_json: bool) -> None:
     output.result(as_json, _fields(done), "\n".join(lines))
 
 
-@command(CONSISTENCY, PROJECTION)
+@command(PROJECTION)
 @click.argument("into", type=click.Path())
 @json_option
 async def snapshot(store: Store, into: str, as_json: bool) -> None:
@@ -167,9 +180,10 @@ async def restore(store: Store, snapshot: str, as_json: bool) -> None:
       logmem restore ./backup --path ./restored
       logmem restore ./backup --path /data/memory --log kafka://kafka:9092/memory
     """
-    await admin.restore(snapshot, store.path, log=store.log, **store.security)
-    async with store.open():
-        output.result(as_json, {"path": store.path}, f"Restored {snapshot} to {store.path}.")
+    await admin.restore(
+        snapshot, store.path, log=store.log, timeout=store.timeout, **store.security
+    )
+    output.result(as_json, {"path": store.path}, f"Restored {snapshot} to {store.path}.")
 
 
 def _fields(result: msgspec.Struct) -> dict[str, Any]:

@@ -73,10 +73,7 @@ def table(rows: Sequence[Mapping[str, object]], if_empty: str) -> None:
     indent = sum(widths) + 2 * len(widths)
     room = shutil.get_terminal_size().columns - indent if sys.stdout.isatty() else 0
     for *cells, last in grid:
-        padded = (
-            text + " " * (width - _width(text) + 2)
-            for text, width in zip(cells, widths, strict=True)
-        )
+        padded = "".join(map(_pad, cells, widths))
         parts = _wrap(last, room) if room >= _NARROWEST_LAST_COLUMN else [last]
         print(padded + ("\n" + " " * indent).join(parts) if last else padded.rstrip())
 

@@ -12,7 +12,6 @@ from logmem.cli.command import command, json_option
 from logmem.cli.memories import ttl_option, where_option
 from logmem.cli.store import CONSISTENCY, SCOPE, Store
 from logmem.transfer.exporting import payload_cell
-from logmem_projections.values import contains
 
 _key = click.argument("key", type=arguments.name)
 _if_version = click.option(
@@ -107,8 +106,10 @@ async def forget(store: Store, key: str, if_version: int | None, as_json: bool) 
 @command(*SCOPE, CONSISTENCY, name="list")
 @click.option("--prefix", type=arguments.text, default="", help="Only keys that begin with this.")
 @where_option
+@click.option("--limit", "-n", type=click.IntRange(min=0), metavar="N", help="At most this many.")
+@click.option("--after", type=arguments.name, metavar="KEY", help="The page after this key.")
 @json_option
-async def list_(store: Store, prefix: str, where: dict[str, Any] | None, as_json: bool) -> None:
+async def list_(store: Store, where: dict[str, Any] | None, as_json: bool, **how: Any) -> None:
     """List the keys of exactly this scope.
 
     Examples:
@@ -116,8 +117,7 @@ async def list_(store: Store, prefix: str, where: dict[str, Any] | None, as_json
       logmem state list --prefix task/ --where status=open --json
     """
     async with store.open() as scope:
-        entries = await scope.list_named(prefix=prefix)
-    entries = [entry for entry in entries if where is None or contains(entry.value, where)]
+        entries = await (scope.find_named(where, **how) if where else scope.list_named(**how))
     if as_json:
         for entry in entries:
             output.say_json(_for_programs(entry))

@@ -4,13 +4,14 @@ import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import click
 
 import logmem
 from logmem.cli import arguments, output, plugins
 from logmem.cli.arguments import Setting
+from logmem.engine.options import Consistency
 from logmem.logs.address import KafkaSecurity
 from logmem.transfer.columns import SCOPE_FIELDS
 from logmem_projections.events import Scope
@@ -79,7 +80,7 @@ class Store:
     user: str | None = None
     agent: str | None = None
     conversation: str | None = None
-    consistency: Literal["fresh", "local"] = "fresh"
+    consistency: Consistency = "fresh"
     embedder: str | None = None
     projection: Sequence[str] = ()
 
@@ -106,14 +107,13 @@ class Store:
         }
 
     @asynccontextmanager
-    async def open(self, *, create: bool = False) -> AsyncIterator[logmem.Memory]:
+    async def open(self, *, create: bool = False, **overrides: Any) -> AsyncIterator[logmem.Memory]:
         """A handle on the chosen scope."""
+        options = self.options() | overrides
         with output.progress("Catching up") as bar:
-            mem = await logmem.open(self.path, create=create, progress=bar, **self.options())
-        chosen = {
-            field: name for field in SCOPE_FIELDS if (name := getattr(self, field)) is not None
-        }
+            mem = await logmem.open(self.path, create=create, progress=bar, **options)
+        chosen = {field: name for field in SCOPE_FIELDS if (name := getattr(self, field))}
         try:
-            yield mem.scope(**chosen) if chosen else mem
+            yield mem.scope(**chosen)
         finally:
             await mem.close()

@@ -46,14 +46,14 @@ class Health:
 def _hindrance(status: Status, earlier: Status | None, following_error: str | None) -> str | None:
     if status.ends is None:
         return "the log is unreachable"
-    if following_error is not None:
-        return "following the log failed"
     # Under steady writes the lag is never nil, so the mark is where the log ended a moment ago.
     mark = earlier.ends if earlier and earlier.ends else status.ends
+    core, *others = status.projections
     # A halted projection stops only itself, so it must not take the host out of service.
-    if all(reached(each.cursors, mark) for each in status.projections if not each.halted):
+    needed = [core, *(each for each in others if not each.halted)]
+    if all(reached(each.cursors, mark) for each in needed):
         return None
-    return "catching up"
+    return "catching up" if following_error is None else "following the log is held up"
 
 
 def _verdict(problem: str | None, otherwise: str) -> tuple[HTTPStatus, str]:

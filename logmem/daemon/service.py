@@ -49,7 +49,7 @@ class _Jobs:
         self._health = health
         self._purge_every = purge_every
         self._failing: set[str] = set()
-        self._reported: set[tuple[object, ...]] = set()
+        self._set_aside = 0
 
     async def beat(self) -> None:
         while True:
@@ -58,9 +58,10 @@ class _Jobs:
 
     async def work(self, path: str, options: dict[str, Any]) -> None:
         mem = await self._open(path, options)
+        declared = {(each.name, each.version) for each in options["projections"]}
         try:
             jobs = [
-                self._repeat("status", lambda: self._observe(mem), _TICK_SECONDS),
+                self._repeat("status", lambda: self._observe(mem, declared), _TICK_SECONDS),
                 self._repeat("index", lambda: admin.refresh_indexes(mem), _TICK_SECONDS),
             ]
             if self._purge_every is not None:
@@ -98,13 +99,16 @@ class _Jobs:
                 self._succeeded(name)
                 await asyncio.sleep(pause)
 
-    async def _observe(self, mem: Memory) -> None:
+    async def _observe(self, mem: Memory, declared: set[tuple[str, int]]) -> None:
         health, before = self._health, self._health.not_ready
         try:
             status = await admin.status(mem)
         except Exception:
             health.not_ready = "the store cannot be read"
             raise
+        # The folder may hold projections that are other processes' to fold, or nobody's.
+        core, *others = status.projections
+        status.projections = [core, *(p for p in others if (p.name, p.version) in declared)]
         stats = mem.stats()
         health.observe(status, stats.folded, stats.following_error)
         if health.not_ready is None and before is not None:
@@ -112,19 +116,13 @@ class _Jobs:
         elif health.not_ready != before:
             cause = status.log_error or stats.following_error
             _log(logging.WARNING, "not ready", reason=health.not_ready, error=cause)
-        self._report_troubles(status)
+        self._report_set_aside(status)
 
-    def _report_troubles(self, status: admin.Status) -> None:
-        """Without the reason for a halt: a projection's own message may quote a memory."""
-        troubles: set[tuple[object, ...]] = set()
-        for each in status.projections:
-            if each.halted:
-                troubles.add(("projection halted", each.name, each.set_aside))
-            elif each.set_aside:
-                troubles.add(("records set aside", each.name, each.set_aside))
-        for message, name, set_aside in troubles - self._reported:
-            _log(logging.WARNING, str(message), projection=name, set_aside=set_aside)
-        self._reported = troubles
+    def _report_set_aside(self, status: admin.Status) -> None:
+        count = status.projections[0].set_aside
+        if count > self._set_aside:
+            _log(logging.WARNING, "records set aside", count=count)
+        self._set_aside = count
 
     async def _purge(self, mem: Memory) -> None:
         done = await admin.purge(mem)

@@ -2,15 +2,17 @@
 
 import csv
 from base64 import b64encode
-from collections.abc import Callable
-from typing import Any, Literal, TextIO
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any, Literal, TextIO, cast
 
 from logmem import Memory
 from logmem.admin.dump import dump
 from logmem.transfer.columns import COLUMNS_OF, MARKER, SCOPE_FIELDS
 from logmem.transfer.escapes import guard_cell, json_text
+from logmem_projections.contents import Content
 from logmem_projections.errors import InvalidInput
-from logmem_projections.events import Event, Improved, Remembered, Set
+from logmem_projections.events import Improved, Remembered, Set
 
 ExportFormat = Literal["jsonl", "csv"]
 
@@ -26,15 +28,17 @@ async def export_to(
 ) -> int:
     """Write a scope's live memories, feedback and named state. Returns the number of rows."""
     write, rows = _row_writer(out, format), 0
-    async for event in dump(memory):
-        write(event)
-        rows += 1
-        if progress:
-            progress(rows)
+    # Closed here and now, since it holds a read transaction that must not outlive the store.
+    async with aclosing(cast(AsyncGenerator[Content, None], dump(memory))) as events:
+        async for event in events:
+            write(event)
+            rows += 1
+            if progress:
+                progress(rows)
     return rows
 
 
-def _row_writer(out: TextIO, format: ExportFormat) -> Callable[[Event], object]:
+def _row_writer(out: TextIO, format: ExportFormat) -> Callable[[Content], object]:
     if format == "jsonl":
         return lambda event: out.write(json_text(row_of(event, typed=True)) + "\n")
     if format != "csv":
@@ -60,7 +64,7 @@ def payload_cell(field: str, value: Any, *, typed: bool = True) -> dict[str, Any
     return {f"{field}_json": json_text(value)}
 
 
-def row_of(event: Event, *, typed: bool = True) -> dict[str, Any]:
+def row_of(event: Content, *, typed: bool = True) -> dict[str, Any]:
     cells: dict[str, Any]
     match event:
         case Remembered():
@@ -71,8 +75,6 @@ def row_of(event: Event, *, typed: bool = True) -> dict[str, Any]:
         case Set():
             value = event.value if event.binary is None else event.binary
             what, cells = "state", payload_cell("value", value, typed=typed)
-        case _:
-            raise AssertionError(f"a dump holds no {type(event).__name__}")
     cells |= {name: getattr(event.scope, name) for name in SCOPE_FIELDS}
     cells["at"] = (event.at or event.time).isoformat()
     if expires := getattr(event, "expires", None):

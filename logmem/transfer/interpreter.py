@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from logmem.transfer import cells
 from logmem.transfer.columns import COLUMNS_OF, CONTENT_FIELDS, MARKER, SCOPE_FIELDS, Columns, plain
 from logmem.transfer.identities import Identities, fingerprint
 from logmem.transfer.times import Times
+from logmem_projections.contents import Content
 from logmem_projections.errors import InvalidInput
 from logmem_projections.events import Improved, Remembered, Scope, Set
 from logmem_projections.values import MAX_WEIGHT, check_json, check_metadata
 
-Imported: TypeAlias = Remembered | Improved | Set
 T = TypeVar("T")
 
 MESSAGE_KIND = "message"
@@ -90,13 +90,13 @@ class Interpreter:
     def close(self) -> None:
         self._identities.close()
 
-    def events(self, line: int, row: dict[str, Any]) -> list[Imported]:
+    def events(self, line: int, row: dict[str, Any]) -> list[Content]:
         """Empty for a row that repeats an earlier one, id and all."""
         # Each row is later than the last, so rows without a time are recalled in the file's order.
         self._now = max(datetime.now(UTC), self._now + timedelta(microseconds=1))
         return self._exported(line, row) if MARKER in row else self._foreign(line, row)
 
-    def _foreign(self, line: int, row: dict[str, Any]) -> list[Imported]:
+    def _foreign(self, line: int, row: dict[str, Any]) -> list[Content]:
         layout = self._columns.layout(tuple(row))
         if not self._typed:
             row = {column: cell for column, cell in row.items() if cell.strip()}
@@ -138,7 +138,7 @@ class Interpreter:
         self.notes.add(f"rows with a chat role are stored whole, with the kind {MESSAGE_KIND!r}")
         return True
 
-    def _exported(self, line: int, row: dict[str, Any]) -> list[Imported]:
+    def _exported(self, line: int, row: dict[str, Any]) -> list[Content]:
         what = row.pop(MARKER)
         if not isinstance(what, str) or what not in COLUMNS_OF:
             raise InvalidInput(f"{MARKER} must be one of {', '.join(COLUMNS_OF)}")
@@ -152,7 +152,7 @@ class Interpreter:
 
     def _memory(
         self, line: int, fields: _Fields, others: dict[str, Any], *, in_turn: bool
-    ) -> list[Imported]:
+    ) -> list[Content]:
         scope = self._scope_of(fields)
         content, binary = fields.payload("content")
         metadata = fields.get("metadata", cells.metadata) or {}
@@ -170,7 +170,7 @@ class Interpreter:
             memory_id = derive(scope, row)
         elif not self._identities.claim("id", scope, memory_id, row, line):
             return []
-        events: list[Imported] = [
+        events: list[Content] = [
             Remembered(
                 1, self._now, scope, memory_id, content, binary, kind, metadata or None,
                 at=at, expires=expires, vector=vector,
@@ -180,7 +180,7 @@ class Interpreter:
             events.append(Improved(1, self._now, scope, memory_id, "imported", weight))
         return events
 
-    def _feedback(self, line: int, fields: _Fields) -> list[Imported]:
+    def _feedback(self, line: int, fields: _Fields) -> list[Content]:
         scope, memory_id = self._scope_of(fields), fields.required_name("id")
         feedback_id = fields.required_name("feedback_id")
         weight, note = fields.get("weight", cells.weight), fields.values.get("note")
@@ -193,7 +193,7 @@ class Interpreter:
             return []
         return [Improved(1, self._now, scope, memory_id, feedback_id, weight, note, at)]
 
-    def _state(self, line: int, fields: _Fields) -> list[Imported]:
+    def _state(self, line: int, fields: _Fields) -> list[Content]:
         scope, key = self._scope_of(fields), fields.required_name("key")
         value, binary = fields.payload("value")
         at, expires = fields.get("at", self._times.read), self._expiry(fields)

@@ -3,27 +3,30 @@
 import os
 import sqlite3
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from typing import IO, Literal, TypeAlias, cast
+from typing import IO, Literal, NamedTuple, TypeAlias, cast, get_args
 
+from logmem.engine.options import Progress
 from logmem.transfer.columns import Columns
 from logmem.transfer.csv_rows import CsvRows
-from logmem.transfer.interpreter import Imported, Interpreter
+from logmem.transfer.interpreter import Interpreter
 from logmem.transfer.json_rows import JsonRows
 from logmem.transfer.source import Source, open_source
 from logmem.transfer.times import AmbiguousDate, Dates, Times
 from logmem_projections import codec
+from logmem_projections.contents import Content
 from logmem_projections.errors import InvalidInput, Unavailable
 from logmem_projections.events import Improved, Remembered, Scope
 from logmem_projections.values import MAX_EVENT_BYTES
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
-Progress: TypeAlias = Callable[[int, int], None]
 Format = Literal["json", "jsonl", "csv"]
 
 MOST_PROBLEMS_LISTED = 20
+# Writing gives an event its times, and keeps room for a retry.
+_ADDED_IN_WRITING = 96
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
@@ -41,7 +44,7 @@ class ReadOptions:
 
 @dataclass
 class Reading:
-    """How a file was read, and what it holds."""
+    """How a file was read, and what it holds. `added` is how many memories the scope gained."""
 
     format: str
     encoding: str
@@ -49,6 +52,7 @@ class Reading:
     memories: int = 0
     feedback: int = 0
     keys: int = 0
+    added: int = 0
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -56,16 +60,31 @@ class Reading:
         return self.memories + self.feedback + self.keys
 
 
+class _Largest(NamedTuple):
+    size: int = 0
+    line: int = 0
+
+
 class CheckedFile:
     """A file that has no bad row. Its events are spooled, so later edits to it change nothing."""
 
-    def __init__(self, reading: Reading, spool: IO[bytes]) -> None:
+    def __init__(self, reading: Reading, spool: IO[bytes], largest: _Largest) -> None:
         self.reading = reading
         self._spool = spool
+        self._largest = largest
 
-    def __iter__(self) -> Iterator[Imported]:
+    def check_fits(self, limit: int) -> None:
+        """A topic's own limit is known only once the store is open."""
+        size, line = self._largest
+        if size + _ADDED_IN_WRITING > limit:
+            raise InvalidInput(
+                f"nothing was imported: line {line} takes {size:,} bytes, and this log's limit is "
+                f"about {limit:,}; split the row, or raise the topic's max.message.bytes"
+            )
+
+    def __iter__(self) -> Iterator[Content]:
         self._spool.seek(0)
-        return (cast(Imported, codec.decode(line[:-1])) for line in self._spool)
+        return (cast(Content, codec.decode(line[:-1])) for line in self._spool)
 
 
 class _Problems:
@@ -88,23 +107,19 @@ class _Problems:
 
 @contextmanager
 def check_file(
-    file: File,
-    scope: Scope,
-    options: ReadOptions,
-    progress: Progress | None = None,
-    max_event_bytes: int = MAX_EVENT_BYTES,
+    file: File, scope: Scope, options: ReadOptions, progress: Progress | None = None
 ) -> Iterator[CheckedFile]:
     """Raise `InvalidInput`, listing bad rows by line, unless every row is good."""
     with tempfile.TemporaryFile() as spool:
         try:
             with open_source(file, options.encoding) as source:
-                checker = _Checker(source, scope, options, spool, progress, max_event_bytes)
+                checker = _Checker(source, scope, options, spool, progress)
                 reading = checker.check(options.dates)
         except (OSError, sqlite3.Error) as error:
             raise Unavailable(
                 f"nothing was imported: {error}; check the file, and that TMPDIR has room for it"
             ) from None
-        yield CheckedFile(reading, spool)
+        yield CheckedFile(reading, spool, checker.largest)
 
 
 @dataclass
@@ -114,7 +129,7 @@ class _Checker:
     options: ReadOptions
     spool: IO[bytes]
     progress: Progress | None
-    max_event_bytes: int
+    largest: _Largest = field(default_factory=_Largest)
 
     def check(self, dates: Dates | None) -> Reading:
         times, problems = Times(dates, self.options.timezone), _Problems()
@@ -147,7 +162,7 @@ class _Checker:
                 try:
                     if isinstance(cells, InvalidInput):
                         raise cells
-                    self._spool_events(interpreter.events(line, cells), reading)
+                    self._spool_events(line, interpreter.events(line, cells), reading)
                 except InvalidInput as error:
                     problems.add(line, error)
         self.spool.flush()
@@ -157,9 +172,12 @@ class _Checker:
             reading.notes.append("the file has no rows")
         return reading
 
-    def _spool_events(self, events: list[Imported], reading: Reading) -> None:
+    def _spool_events(self, line: int, events: list[Content], reading: Reading) -> None:
         for event in events:
-            self.spool.write(codec.encode(event, self.max_event_bytes) + b"\n")
+            raw = codec.encode(event, MAX_EVENT_BYTES - _ADDED_IN_WRITING)
+            self.spool.write(raw + b"\n")
+            if len(raw) > self.largest.size:
+                self.largest = _Largest(len(raw), line)
             if isinstance(event, Remembered):
                 reading.memories += 1
             elif isinstance(event, Improved):
@@ -169,7 +187,7 @@ class _Checker:
 
     def _rows(self, columns: Columns) -> JsonRows | CsvRows:
         chosen = self.options.format
-        if chosen not in (None, "json", "jsonl", "csv"):
+        if chosen not in (None, *get_args(Format)):
             raise InvalidInput("the format must be json, jsonl or csv")
         with self.source.text() as text:
             start = text.read(4096).lstrip(" \t\r\n\ufeff")[:2]

@@ -1,0 +1,95 @@
+"""Export then import loses nothing, and the export is safe to open."""
+
+import csv
+import io
+from datetime import UTC, datetime
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import logmem
+from logmem.transfer import export_to, import_file
+from logmem.transfer.columns import SCOPE_FIELDS
+from logmem.transfer.escapes import guard_cell, unguard_cell
+
+AWKWARD = [
+    *("=1+1", "+SUM(A1)", "-2", "@cmd", "\t=1", " =1", "'quoted", "'=1", '\'"a"', "", " "),
+    *("a;=b", 'say "hi"', "two\nlines", "cr\r\nlf", "\x1b[2J", "\x00", "null", "7", "会议 🎉"),
+]
+VALUES = [*AWKWARD, None, True, -7, 1.0, 2**70, [], {}, {"role": ["=x"]}, b"", b"\xf8\x00\xff"]
+EARLIER = datetime(1969, 7, 20, 20, 17, 40, 123456, UTC)
+
+
+async def fill(mem):
+    chat = mem.scope(user="=ana ", agent="bot", conversation="c\n1")
+    for number, value in enumerate(VALUES):
+        await chat.remember(value, at=EARLIER.replace(year=1969 - number), metadata={"=n": number})
+        await chat.set_named(f"-key {number}", value)
+    for text in filter(None, AWKWARD):
+        await mem.scope(user=text).remember("x", id=text, kind=text, at=EARLIER, ttl=3600)
+        await mem.scope(user=text).improve(text, weight=-0.5, note=text)
+    await mem.set_named("patched", {"a": 1}, ttl=3600)
+    await mem.update_named("patched", {"b": 2})
+    await mem.forget(await mem.remember("a secret"))
+
+
+async def answers(mem):
+    chat = mem.scope(user="=ana ", agent="bot", conversation="c\n1")
+    fields = ("id", "content", "kind", "metadata", "at", "feedback", "expires", *SCOPE_FIELDS)
+    found = []
+    for scope in (mem, chat):
+        items, entries = await scope.recall(limit=None), await scope.list_named()
+        found.append([[getattr(item, name) for name in fields] for item in items])
+        found.append([(entry.key, entry.value, entry.at, entry.expires) for entry in entries])
+    return repr(found)  # tells True from 1, and 1.0 from 1
+
+
+async def exported(mem, format="jsonl"):
+    out = io.StringIO(newline="")
+    await export_to(mem, out, format)
+    return out.getvalue()
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv"])
+async def test_a_store_moves_to_either_log_without_loss(embedded, mem, format):
+    await fill(embedded)
+    text = await exported(embedded, format)
+    assert "a secret" not in text
+    for added in (await embedded.count(), 0):
+        assert (await import_file(mem, io.BytesIO(text.encode()))).added == added
+        assert await answers(mem) == await answers(embedded)
+    assert sorted((await exported(mem, format)).split("\n")) == sorted(text.split("\n"))
+
+
+async def test_no_cell_is_a_formula_or_holds_an_escape_code(embedded):
+    await fill(embedded)
+    text = await exported(embedded, "csv")
+    cells = [cell for row in csv.reader(io.StringIO(text, newline="")) for cell in row]
+    assert "'=1+1" in cells
+    assert [cell for cell in cells if cell.lstrip().startswith(tuple("=+-@"))] == []
+    assert not set("".join(cells)) & set("\x1b\x00\r")
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.text() | st.text("'\"=\\a\r "))
+def test_a_guarded_cell_comes_back_as_it_was(text):
+    assert unguard_cell(guard_cell(text)) == text
+
+
+async def test_a_second_import_undoes_no_later_change(embedded):
+    await embedded.remember("old", id="a")
+    await embedded.set_named("key", "old")
+    data = (await exported(embedded)).encode()
+    await embedded.forget("a")
+    await embedded.set_named("key", "new")
+    await import_file(embedded, io.BytesIO(data))
+    assert (await embedded.count(), await embedded.fetch_named("key")) == (0, "new")
+
+
+async def test_a_scope_exports_and_imports_only_its_own(embedded):
+    await import_file(embedded, io.BytesIO(b"user,content\nana,hers\nbo,his\n"))
+    assert "his" not in await exported(embedded.scope(user="ana"))
+    with pytest.raises(logmem.InvalidInput, match="line 3"):
+        await import_file(embedded.scope(user="ana"), io.BytesIO(b"user,text\nana,a\nbo,b\n"))
+    assert await embedded.count() == 2
