@@ -1,0 +1,126 @@
+import asyncio
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+
+import logmem
+from logmem_projections import keys
+from logmem_projections.events import Scope
+
+PROJECTIONS = """
+class Counts:
+    name, version = "counts", 1
+
+    def fold(self, view, change):
+        view.put("events", view.get("events", 0) + 1)
+
+
+class Fussy:
+    name, version = "fussy", 1
+
+    def fold(self, view, change):
+        raise KeyError(change.data["content"])
+"""
+
+
+def with_engine(act):
+    """Reaches inside the store, to damage it."""
+
+    async def run():
+        async with logmem.open(".logmem") as mem:
+            await act(mem._engine)
+
+    asyncio.run(run())
+
+
+def test_replay_verify_and_status(cli_on_both):
+    cli = cli_on_both
+    cli("remember one")
+    cli("state set key 1")
+    (replayed,) = cli.rows("replay")
+    assert replayed["events"] >= 2
+    assert replayed["events_per_second"] > 0
+    assert "equals a fresh fold" in cli("verify").stdout
+    (status,) = cli.rows("status")
+    assert status["projections"][0]["cursors"] == status["ends"]
+    assert status["log_id"] in cli("status").stdout
+    assert cli.contents("recall") == ["one"]
+
+
+def test_verify_names_a_row_that_differs_and_replay_mends_it(cli):
+    cli("state set profile 1")
+
+    async def drop_the_key(engine):
+        row = keys.named_key(keys.tokens(Scope("default")).named, "profile")
+        assert engine.store.write(lambda txn: txn.delete(row), 5)
+
+    with_engine(drop_the_key)
+    result = cli("verify", status=1)
+    assert "profile" in result.stdout
+    assert "logmem replay" in result.stderr
+    assert cli.rows("verify", status=1)[0]["equal"] is False
+    cli("replay")
+    cli("verify")
+    assert cli("state get profile").stdout == "1\n"
+
+
+def test_status_shows_a_record_that_was_set_aside(cli):
+    cli("remember one")
+    with_engine(lambda engine: engine.log.append({1: [b"junk"]}, engine.loop.time() + 5))
+    assert cli("status").stdout.splitlines()[-1].split()[:4] == ["core", "1", "0", "not"]
+
+
+def test_projections_come_from_the_working_folder_and_halt_alone(cli):
+    Path("status_projections.py").write_text(PROJECTIONS)
+    cli("remember private")
+    both = "--projection status_projections:Counts --projection status_projections:Fussy"
+    (status,) = cli.rows(f"status {both}", status=1)
+    core, counts, fussy = status["projections"]
+    assert (counts["name"], counts["cursors"], counts["halted"]) == (
+        "counts",
+        core["cursors"],
+        None,
+    )
+    assert "KeyError" in fussy["halted"]
+    assert "private" not in cli(f"status {both}", status=1).output
+    assert "has no attribute" in cli("replay --projection status_projections:No", status=1).stderr
+
+
+def test_replay_until_gives_a_read_only_store_of_that_time(cli_on_both, monkeypatch):
+    cli = cli_on_both
+    cli("state set plan old")
+    then = datetime.now(UTC).isoformat()
+    cli("state set plan new")
+    cli("replay --into then --until", then)
+    cli("replay --into then --until", then, status=1)
+    monkeypatch.delenv("LOGMEM_LOG", raising=False)
+    assert cli("state get plan --raw --path then").stdout == "old"
+    cli("remember x --path then", status=1)
+
+
+def test_purge_erases_what_was_forgotten(cli_on_both):
+    cli = cli_on_both
+
+    def on_disk():
+        files = [path for path in Path(os.environ["LOGMEM_PATH"]).rglob("*") if path.is_file()]
+        return any(b"walnuts" in path.read_bytes() for path in files)
+
+    cli("remember 'allergic to walnuts' --id secret")
+    cli("remember kept")
+    cli("forget secret")
+    assert on_disk()
+    assert cli.rows("purge")[0]["removed"] >= 1
+    assert not on_disk()
+    assert cli.contents("recall") == ["kept"]
+
+
+def test_a_restored_snapshot_catches_up_if_the_log_is_shared(cli_on_both, site):
+    cli = cli_on_both
+    cli("remember before")
+    cli("snapshot backup")
+    cli("remember after")
+    cli("restore backup", status=1)
+    assert "not a snapshot" in cli("restore . --path new", status=1).stderr
+    cli("restore backup --path new")
+    assert cli.contents("recall --path new") == (["after", "before"] if site.log else ["before"])
+    assert cli.contents("recall") == ["after", "before"]
