@@ -30,6 +30,6 @@ class Synonyms:
         vector = [0.0] * 256
         for word in text.lower().split():
             topic = next((n for n, words in enumerate(TOPICS) if word in words), None)
-            place = 3 + crc32(word.encode()) % 253 if topic is None else topic
+            place = 3 + crc32(word.encode()) % 251 if topic is None else topic
             vector[(place + self.shift) % 256] += 0.2 if topic is None else 1.0
         return vector

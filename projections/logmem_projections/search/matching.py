@@ -1,6 +1,6 @@
 """Looking a query's terms and dates up in an index: BM25, as shares of the whole query."""
 
-from collections import Counter
+from collections import defaultdict
 from functools import lru_cache
 from math import log
 from typing import NamedTuple
@@ -37,14 +37,14 @@ class Matches(NamedTuple):
 
 
 def match(txn: Transaction, index: bytes, head: Head, query: Query, budget: Budget) -> Matches:
-    strength_of = _strengths(round(max(head.total_length / head.live, 1), 1)).__getitem__
+    strength_of = _strengths(round(max(head.total_length / head.live, 1), 1))
     found: dict[str, dict[int, float]] = {}
     for term in query.weights:
         strengths: dict[int, float] = {}
         for _, row in rows_under(txn, layout.term_prefix(index, term)):
             budget.spend(1 + len(row) // POSTING_BYTES // _POSTINGS_PER_ROW)
             slots, codes = layout.split_postings(row)
-            strengths.update(zip(slots, map(strength_of, codes), strict=True))
+            strengths.update(zip(slots, layout.pick(strength_of, codes), strict=True))
         budget.spend(1)
         if strengths or term not in query.date_terms:
             found[term] = strengths
@@ -53,11 +53,11 @@ def match(txn: Transaction, index: bytes, head: Head, query: Query, budget: Budg
     date_weight = _DATE_WEIGHT * _rarity(head, len(dated)) if dated else 0.0
     total = sum(weights.values()) + date_weight or 1.0
 
-    rare: Counter[int] = Counter()
+    rare: defaultdict[int, float] = defaultdict(float)
     for term, strengths in found.items():
         if len(strengths) <= _RARE_MEMORIES:
-            share = 1.0 if term in query.identifiers else weights[term] / total
-            rare.update(dict.fromkeys(strengths, share))
+            for slot in strengths:
+                rare[slot] += 1.0 if term in query.identifiers else weights[term] / total
     return Matches(
         [Match(weights[term] / total, strengths) for term, strengths in found.items() if strengths],
         Match(date_weight / total, dated),

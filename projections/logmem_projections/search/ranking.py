@@ -5,6 +5,7 @@ read from the core in order until enough have passed the filters. If too few do,
 round with more seeds, so a page is full whenever enough memories match.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from datetime import datetime
 
@@ -20,7 +21,8 @@ from logmem_projections.search.layout import Snapshot, Table
 from logmem_projections.search.query import Query
 from logmem_projections.search.scoring import Decay, Meaning, Scorer
 
-_SEEDS = 24
+_SEEDS = 20
+_ROWS_PER_SEED = 4
 _GROWTH = 8
 
 
@@ -64,13 +66,11 @@ def rank(
 
     limit = head.live if request.limit is None else request.limit
     count = max(_SEEDS, 2 * limit)
-    evidence: dict[int, float] = {}
     while True:
         direct = scorer.direct(count)
         seeds = _best(direct, count, table)
-        unscored = scorer.around(seeds) - evidence.keys()
-        budget.spend(len(unscored))
-        evidence |= scorer.evidence(unscored)
+        budget.spend(_ROWS_PER_SEED * len(seeds))
+        evidence = scorer.evidence(seeds)
         last_round = len(direct) < count or count >= head.live
         # Below this, a memory that is not yet a seed might do better.
         floor = 0.0 if last_round else direct[seeds[-1]]
@@ -112,10 +112,10 @@ def _in_order(values: dict[int, float], expected: int, table: Table) -> Iterator
 
 def _best(values: dict[int, float], count: int, table: Table) -> list[int]:
     """Best first. Equals go newest first, whichever slots this host happened to give them."""
-    slots = list(values)
+    slots = sorted(values, key=values.__getitem__, reverse=True)
     if len(slots) > count:
-        least = sorted(values.values())[-count]
-        slots = [slot for slot, value in values.items() if value >= least]
+        least = values[slots[count - 1]]
+        del slots[bisect_right(slots, -least, count, key=lambda slot: -values[slot]) :]
     for column in (table.place, table.time, values):
         slots.sort(key=column.__getitem__, reverse=True)
     return slots[:count]

@@ -18,6 +18,7 @@ from logmem_projections.search.layout import (
     SPEAKER_SHIFT,
     TELLS_TIME,
     Table,
+    pick,
 )
 from logmem_projections.search.matching import Match, Matches
 
@@ -81,13 +82,12 @@ class Scorer:
         exact = _EXACT + (0 if meaning is None else _MEANING * (1 + _CONVERSATION))
         self._exact = Match(exact, dict.fromkeys(matches.exact, 1.0))
         self._similar = Match(_MEANING, {})
-        thread_of = table.thread.__getitem__
-        self._threads = [(share, set(map(thread_of, held))) for share, held in matches.terms]
+        self._threads = [(share, set(pick(table.thread, held))) for share, held in matches.terms]
         self._most_similar: dict[int, float] = {}
         if meaning is not None and context:
             nearest = meaning.nearest(_NEAREST_FOR_CONVERSATIONS)
             for slot in sorted(nearest, key=nearest.__getitem__):
-                self._most_similar[thread_of(slot)] = nearest[slot]
+                self._most_similar[table.thread[slot]] = nearest[slot]
 
     def direct(self, count: int) -> dict[int, float]:
         """A quick estimate for the `count` best matches at least, or for all if there are fewer."""
@@ -110,18 +110,9 @@ class Scorer:
             return {s: total * self._feedback(s) * self._recency(s) for s, total in sums.items()}
         return sums
 
-    def around(self, slots: Collection[int]) -> set[int]:
-        """These slots, and those that take from them."""
-        found = set(slots)
-        if self._context:
-            for step in (self._table.before.__getitem__, self._table.after.__getitem__):
-                near = list(map(step, slots))
-                found.update(near, map(step, near))
-        found.discard(NOWHERE)
-        return found
-
-    def evidence(self, slots: set[int]) -> dict[int, float]:
-        near = self.around(slots)
+    def evidence(self, seeds: Collection[int]) -> dict[int, float]:
+        """For these slots, and for the turns that take from them."""
+        slots, near = self._around(seeds)
         if self._meaning is not None:
             self._similar.strengths.update(self._meaning.of(near))
         sums = self._from_conversation(slots)
@@ -145,7 +136,7 @@ class Scorer:
         def own(*matches: Match) -> float:
             return sum([share * strengths.get(slot, 0.0) for share, strengths in matches])
 
-        near, kept = self.around([slot]), self._kept(slot)
+        near, kept = self._around([slot])[0], self._kept(slot)
         parts = {
             "keywords": kept * own(*self._matches.terms),
             "meaning": kept * own(self._similar),
@@ -164,6 +155,20 @@ class Scorer:
             parts[name] = self.score(evidence * factor(slot)) - self.score(evidence)
             evidence *= factor(slot)
         return {name: part for name, part in parts.items() if part}
+
+    def _around(self, seeds: Collection[int]) -> tuple[set[int], set[int]]:
+        """The slots within two turns of the seeds, and those within four."""
+        inner, outer = set(seeds), set[int]()
+        if self._context:
+            for column in (self._table.before, self._table.after):
+                first = pick(column, seeds)
+                second = pick(column, first)
+                third = pick(column, second)
+                inner.update(first, second)
+                outer.update(third, pick(column, third))
+        inner.discard(NOWHERE)
+        outer.discard(NOWHERE)
+        return inner, inner | outer
 
     def _promising(self, meaning: Meaning, count: int) -> dict[int, float]:
         """The nearest in meaning, and those that feedback or recency may lift past them."""
@@ -197,7 +202,7 @@ class Scorer:
 
     def _from_conversation(self, slots: set[int]) -> dict[int, float]:
         """Standing alone must cost a memory nothing, so such a one is its own conversation."""
-        threads = list(map(self._table.thread.__getitem__, slots))
+        threads = pick(self._table.thread, slots)
         shares = dict.fromkeys(threads, 0.0)
         for share, holders in self._threads:
             for thread in holders & shares.keys():
