@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import logmem
 
-pytest_plugins = ["tests.support.brokers"]
+pytest_plugins = ["tests.support.brokers", "tests.support.clocks"]
 
 settings.register_profile(
     "seeded",

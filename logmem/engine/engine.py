@@ -81,7 +81,8 @@ class Engine:
         """Run `query` on the core projection: on the event loop, unless it proves long."""
         self.reads += 1
         try:
-            txn = self._begin_if_level(consistency or self.options.consistency)
+            wanted = self.options.consistency if consistency is None else consistency
+            txn = self._begin_if_level(wanted)
             if txn is None:
                 txn = await self._begin(consistency)
             try:

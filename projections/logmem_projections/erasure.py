@@ -101,7 +101,7 @@ def mark_dead(txn: Transaction, batch: Batch, partitions: int) -> None:
 
 
 def adrift(txn: Transaction, after: Adrift | None) -> Iterator[Adrift]:
-    start = after and _adrift_key(after.scope, after.key) + b"\x00"
+    start = None if after is None else _adrift_key(after.scope, after.key) + b"\x00"
     for _, row in rows_under(txn, _ADRIFT, start):
         if _is_adrift(txn, found := _unpack_adrift(row)):
             yield found

@@ -1,0 +1,27 @@
+"""A clock that tests move, so that they never sleep."""
+
+import time
+
+import pytest
+
+from logmem.api import opening
+from logmem.timing import Clock
+
+
+class MovableTime:
+    def __init__(self):
+        self._ahead = 0
+
+    def advance(self, seconds):
+        self._ahead += int(seconds * 1e9)
+
+    def nanoseconds(self):
+        return time.time_ns() + self._ahead
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """Governs every handle that a test opens in its own process."""
+    moved = MovableTime()
+    monkeypatch.setattr(opening, "Clock", lambda: Clock(moved.nanoseconds))
+    return moved
