@@ -95,7 +95,7 @@ def main() -> None:
 @click.command(cls=Command)
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
-    """Print the script that completes commands and options in a shell.
+    """Print a shell's completion script.
 
     Examples:
       eval "$(logmem completion bash)"

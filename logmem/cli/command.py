@@ -48,7 +48,8 @@ class StoreCommand(Command):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         apart = [*LOCATION, *security.OPTIONS]
-        own = [param for param in self.get_params(ctx) if param not in apart]
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        own = [each for each in options if each not in apart]
         for title, params in (("Options", own), ("Store", LOCATION), ("Kafka", security.OPTIONS)):
             with formatter.section(title):
                 formatter.write_dl([row for each in params if (row := each.get_help_record(ctx))])

@@ -83,9 +83,13 @@ async def _write(store: Store, checked: CheckedFile, as_json: bool) -> None:
         return
     for note in reading.notes:
         output.remark(f"Note: {note}.")
-    output.say(f"Imported {_contents(reading)}.")
-    if (skipped := reading.memories - reading.added) > 0:
-        output.say(f"{skipped:,} of the memories added nothing: the id is taken, or they expired.")
+    if reading.added == reading.memories:
+        output.say(f"Imported {_contents(reading)}.")
+    else:
+        output.say(
+            f"Read {_contents(reading)}. New memories: {reading.added:,}; "
+            "the others have an id that their scope has seen, or have expired."
+        )
 
 
 def _preview(checked: CheckedFile, as_json: bool) -> None:
@@ -128,7 +132,7 @@ def _contents(reading: Reading) -> str:
     help="Write a file that only you can read, whole or not at all.",
 )
 async def export(store: Store, format: ExportFormat | None, as_json: bool, file: str) -> None:
-    """Print a scope's memories, feedback and named state, for `import`.
+    """Print a scope's data in a form that `import` reads.
 
     Examples:
       logmem export --user ana > ana.jsonl

@@ -86,9 +86,10 @@ def _show_status(found: admin.Status) -> None:
 @click.option("--into", type=click.Path(), help="A new folder for that read-only store.")
 @json_option
 async def replay(store: Store, until: datetime | None, into: str | None, as_json: bool) -> None:
-    """Rebuild the projection from the log, while workers keep running.
+    """Rebuild the projection from the log.
 
-    With --until and --into, make a store as it stood at an earlier time instead.
+    Workers may keep running. With --until and --into, make a read-only store as it stood at an
+    earlier time instead.
 
     Examples:
       logmem replay
@@ -140,7 +141,7 @@ async def verify(store: Store, as_json: bool) -> None:
 @command(PROJECTION)
 @json_option
 async def purge(store: Store, as_json: bool) -> None:
-    """Erase what is forgotten or expired from the log and from this folder.
+    """Erase forgotten and expired data from the log and the disk.
 
     Examples:
       logmem forget --all --user ana && logmem purge
@@ -160,7 +161,9 @@ async def purge(store: Store, as_json: bool) -> None:
 @click.argument("into", type=click.Path())
 @json_option
 async def snapshot(store: Store, into: str, as_json: bool) -> None:
-    """Copy a live store into a new folder, with its log if that is embedded.
+    """Copy a live store into a new folder.
+
+    An embedded log is copied too.
 
     Examples:
       logmem snapshot ./backup
@@ -174,7 +177,9 @@ async def snapshot(store: Store, into: str, as_json: bool) -> None:
 @click.argument("snapshot", type=click.Path())
 @json_option
 async def restore(store: Store, snapshot: str, as_json: bool) -> None:
-    """Start a new folder from a snapshot, and fold what was logged since.
+    """Start a new folder from a snapshot.
+
+    On Kafka, it then folds what was logged since.
 
     Examples:
       logmem restore ./backup --path ./restored

@@ -41,6 +41,7 @@ SPELLINGS = {
 CONTENT_FIELDS = ("content", "content_json", "content_base64")
 
 
+@lru_cache(maxsize=4096)
 def plain(column: str) -> str:
     """`User ID`, `userId` and `user_id` are one name."""
     return re.sub(r"[\s_\-\ufeff]", "", unicodedata.normalize("NFKC", column)).casefold()

@@ -9,7 +9,7 @@ SAMPLE = Path(__file__).parents[2] / "examples" / "travel-desk.jsonl"
 def test_a_file_imported_twice_is_stored_once_and_in_order(cli_on_both):
     cli = cli_on_both
     assert [cli.rows("import", SAMPLE)[0]["added"] for _ in range(2)] == [12, 0]
-    assert "12 of the memories added nothing" in cli("import", SAMPLE).stdout
+    assert "Read 12 memories. New memories: 0;" in cli("import", SAMPLE).stdout
     assert cli("count").stdout == "12\n"
     ids = [row["id"] for row in cli.rows("recall --conversation lisbon --oldest-first")]
     assert ids == ["ana-1", "ana-2", "ana-3"]
@@ -43,9 +43,7 @@ def test_export_and_recall_print_what_import_reads(cli):
 def test_an_exported_file_is_private_and_whole(cli):
     cli("import", SAMPLE)
     cli("export -o all.csv")
-    assert Path("all.csv").read_bytes() == cli("export --format csv").stdout_bytes.replace(
-        b"\r\n", b"\n"
-    ).replace(b"\n", b"\r\n")
+    assert Path("all.csv").read_bytes() == cli("export --format csv").stdout_bytes
     assert stat.S_IMODE(os.stat("all.csv").st_mode) == 0o600
     assert "cannot write" in cli("export -o absent/all.csv", status=1).stderr
     assert sorted(os.listdir()) == [".logmem", "all.csv"]

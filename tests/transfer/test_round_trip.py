@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 from datetime import UTC, datetime
 
 import pytest
@@ -93,3 +94,18 @@ async def test_a_scope_exports_and_imports_only_its_own(embedded):
     with pytest.raises(logmem.InvalidInput, match="line 3"):
         await import_file(embedded.scope(user="ana"), io.BytesIO(b"user,text\nana,a\nbo,b\n"))
     assert await embedded.count() == 2
+
+
+async def test_a_row_past_a_topics_own_limit_stops_the_import_before_it_writes(embedded):
+    embedded._engine.log.batch_limit = 4096
+    rows = b"content\n" + b"small\n" * 2500 + b"x" * 4000
+    with pytest.raises(logmem.InvalidInput, match="line 2502 takes"):
+        await import_file(embedded, io.BytesIO(rows))
+    assert embedded.stats().appended == 0
+
+
+async def test_a_transcript_comes_back_in_its_order(embedded):
+    turns = [{"role": role, "content": "ok"} for role in ("user", "assistant") * 3]
+    await import_file(embedded, io.BytesIO(json.dumps({"id": "c", "messages": turns}).encode()))
+    for scope in (embedded, embedded.scope(conversation="c")):
+        assert [item.content for item in await scope.recall(oldest_first=True)] == turns
