@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import logmem
+from logmem import admin
 from logmem.search.keywords import Keywords
 from logmem_projections.search import indexing, layout
 from logmem_projections.storage import registry
@@ -24,19 +25,14 @@ def empty(folder):
     registry.detach(store, 5)
 
 
-async def purge_indexes(mem):
-    await mem.count()
-    await mem._engine.searcher.purge()
-
-
 async def test_writers_who_never_search_build_no_index(tmp_path):
     model = Synonyms()
     async with logmem.open(tmp_path, embedder=model) as mem:
         await mem.remember("dog")
         await mem.recall()
-        await mem._engine.searcher.refresh()
-        await purge_indexes(mem)
-    assert [path.name for path in (tmp_path / "projection").iterdir()] == ["core"]
+        await admin.refresh_indexes(mem)
+        await admin.purge(mem)
+    assert [path.name for path in (tmp_path / "projection").glob("*/")] == ["core"]
     assert not model.seen
 
 
@@ -81,13 +77,13 @@ async def test_an_index_kept_up_bit_by_bit_equals_a_new_one(tmp_path, seed, monk
             elif 0.75 <= roll < 0.77:
                 await chat.forget_all()
             elif 0.77 <= roll < 0.79:
-                await purge_indexes(mem)
+                await admin.purge(mem)
             else:
                 await rng.choice([mem, other]).scope(user="u").recall("dog")
         ana = mem.scope(user="u")
         kept_up = [await ana.recall(word, limit=None) for word in words]
         assert any(kept_up)
-        empty(tmp_path / "projection" / "keywords")
+        await admin.replay(mem)
         assert [await ana.recall(word, limit=None) for word in words] == kept_up
 
 
@@ -172,7 +168,7 @@ async def test_purge_erases_the_forgotten_and_embeds_nothing_again(tmp_path):
         await mallory.forget_all()
         assert traces() == [True, True]
         stored = await rows_of_vectors(mem)
-        await purge_indexes(mem)
+        await admin.purge(mem)
         assert traces() == [False, False]
         assert len(stored - await rows_of_vectors(mem)) == 2
     async with logmem.open(tmp_path, embedder=model) as mem:
@@ -190,7 +186,7 @@ async def test_a_memory_forgotten_while_it_is_embedded_is_not_stored(tmp_path):
     async def slow(texts):
         if "car" in texts:
             await mem.forget_all(everything=True)
-            await purge_indexes(mem)
+            await admin.purge(mem)
         return model(texts)
 
     async with logmem.open(tmp_path, embedder=slow) as mem:
@@ -213,10 +209,10 @@ async def test_refresh_does_the_next_search_s_work_for_scopes_that_were_searched
             await mem.scope(user="bob").remember("Never searched")
             await daemon.count()
             model.down = down
-            await daemon._engine.searcher.refresh()
+            await admin.refresh_indexes(daemon)
             assert (fact in model.seen) != down
         model.down = False
-        await daemon._engine.searcher.refresh()
+        await admin.refresh_indexes(daemon)
         assert "Reads" in model.seen
         assert "Never searched" not in model.seen
         monkeypatch.delattr(Keywords, "_step")

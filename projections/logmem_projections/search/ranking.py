@@ -22,6 +22,8 @@ from logmem_projections.search.query import Query
 from logmem_projections.search.scoring import Decay, Meaning, Scorer
 
 _SEEDS = 20
+# Every turn has some likeness to lend, so a good result lies further from the best matches.
+_SEEDS_WITH_MEANING = 48
 _ROWS_PER_SEED = 4
 _GROWTH = 8
 
@@ -65,7 +67,7 @@ def rank(
         return items[slot]
 
     limit = head.live if request.limit is None else request.limit
-    count = max(_SEEDS, 2 * limit)
+    count = max(_SEEDS if meaning is None else _SEEDS_WITH_MEANING, 2 * limit)
     while True:
         direct = scorer.direct(count)
         seeds = _best(direct, count, table)
