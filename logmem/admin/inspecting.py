@@ -10,7 +10,7 @@ from logmem.api.memory import Memory
 from logmem.engine.folder import CORE, Folder
 from logmem.timing import deadline_in
 from logmem_projections import custom, projection
-from logmem_projections.errors import LogmemError
+from logmem_projections.errors import LogmemError, Unavailable
 from logmem_projections.fold import CoreFold
 from logmem_projections.projection import Cursors
 from logmem_projections.storage.files import STORAGE_ERRORS, explained, size_of
@@ -56,7 +56,7 @@ async def status(mem: Memory) -> Status:
     except LogmemError as raised:
         error = str(raised)
     size, projections = await engine.worker.run(lambda: _survey(engine.folder, ends))
-    if error is None and engine.follower.error is not None and any(projections[0].lag or ()):
+    if not isinstance(engine.follower.error, Unavailable | None):
         projections[0].halted = str(engine.follower.error)
     return Status(
         header.id,

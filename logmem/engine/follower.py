@@ -161,7 +161,8 @@ class Follower:
     def _failed(self, raised: Exception) -> None:
         error = raised if isinstance(raised, LogmemError) else LogmemError(repr(raised))
         if str(error) != str(self.error):
-            logger.warning("cannot follow the log: %s", error, exc_info=error is not raised)
+            name = self.store.folder.name
+            logger.warning("cannot fold into %s: %s", name, error, exc_info=error is not raised)
         self.error = error
         if not isinstance(error, Unavailable):
             with suppress(LogmemError):

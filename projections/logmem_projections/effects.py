@@ -77,21 +77,17 @@ def had_no_effect(
 ) -> bool:
     """Whether rows that have reached `cursor` show that it was a repeat, or was refused.
 
-    Exact just after the event. Later it can miss one whose memory or outcome has gone.
+    Exact while its outcome is on record. After that, some such events pass as having applied.
     """
-    if isinstance(event, Remembered):
-        item = memories.by_exact_id(txn, event.scope, event.id)[1]
-        return item.offset < offset if item else cursor == offset + 1
-    if isinstance(event, Improved):
-        first = _feedback_offset(txn, event)
-        return cursor == offset + 1 if first is None else first < offset
-    if not isinstance(event, Intent) or isinstance(event, Restated):
+    if not isinstance(event, Scoped) or isinstance(event, Restated):
         return True
-    outcome = outcomes.outcome_at(txn, partition, offset)
-    if outcome is None:
-        return cursor - offset <= outcomes.WINDOW
-    # A tombstone for something that had expired changes no read, but it does end a life.
-    return outcome.verdict not in (Verdict.APPLIED, Verdict.EXPIRED)
+    if outcome := outcomes.outcome_at(txn, partition, offset):
+        # A tombstone for something that had expired changes no read, but it does end a life.
+        return outcome.verdict not in (Verdict.APPLIED, Verdict.EXPIRED)
+    if cursor - offset <= outcomes.WINDOW:
+        return isinstance(event, Intent)
+    held = _held_at(txn, event) if isinstance(event, Remembered | Improved) else None
+    return held is not None and held < offset
 
 
 def is_forgotten(txn: Transaction, event: Envelope, offset: int, now: datetime | None) -> bool:
@@ -100,8 +96,7 @@ def is_forgotten(txn: Transaction, event: Envelope, offset: int, now: datetime |
         item = memories.by_exact_id(txn, event.scope, event.id)[1]
         if item is None or (now is not None and not is_alive(item, now)):
             return True
-        held = item.offset if isinstance(event, Remembered) else _feedback_offset(txn, event)
-        return held != offset
+        return _held_at(txn, event) != offset
     if isinstance(event, Changed) or (isinstance(event, Restated) and event.version):
         row = named.row_for(txn, event.scope, event.key)[1]
         if now is not None:
@@ -110,9 +105,12 @@ def is_forgotten(txn: Transaction, event: Envelope, offset: int, now: datetime |
     return False
 
 
-def _feedback_offset(txn: Transaction, event: Improved) -> int | None:
-    key = memories.by_exact_id(txn, event.scope, event.id)[0]
-    row = txn.get(memories.feedback_key(key, event.feedback_id)) if key else None
+def _held_at(txn: Transaction, event: Remembered | Improved) -> int | None:
+    """The offset of the stored memory or feedback that has this event's id."""
+    key, item = memories.by_exact_id(txn, event.scope, event.id)
+    if item is None or isinstance(event, Remembered):
+        return None if item is None else item.offset
+    row = txn.get(memories.feedback_key(key, event.feedback_id))
     return None if row is None else unpack_feedback(row).offset
 
 

@@ -41,7 +41,7 @@ class CoreFold(threading.local):
             case Remembered():
                 memories.add(txn, event, partition, offset, self._changed)
             case Improved():
-                memories.improve(txn, event, offset, self._changed)
+                memories.improve(txn, event, partition, offset, self._changed)
             case Purging():
                 outcomes.note_purge(txn, partition, offset)
             case Created():

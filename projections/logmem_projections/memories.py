@@ -14,7 +14,7 @@ from logmem_projections import keys
 from logmem_projections.codec import in_utc
 from logmem_projections.events import Cleared, Forgotten, Improved, Remembered, Scope
 from logmem_projections.keys import OFFSET, PARTITION, POSITION, TIMED_POSITION, token, tokens
-from logmem_projections.outcomes import Verdict
+from logmem_projections.outcomes import Verdict, record_no_effect
 from logmem_projections.rows import Feedback, Item, pack, scope_of, unpack_any, unpack_item
 from logmem_projections.scans import Transaction, drop_under, rows_under, streams
 
@@ -31,7 +31,7 @@ def add(
     stream, by_user, by_agent, id_head, owner = _prefixes(scope, event.kind)
     key = stream + OFFSET.pack(offset)
     if not txn.put(id_head + token(event.id) + owner, key, overwrite=False):
-        return
+        return record_no_effect(txn, partition, offset)
     content = event.content if event.binary is None else event.binary
     # A tuple in the order of Item's fields packs to the same bytes, and faster.
     row = (
@@ -50,16 +50,19 @@ def add(
         txn.put(keys.VECTORS + key, pack(event.vector))
 
 
-def improve(txn: Transaction, event: Improved, offset: int, changed: list[bytes]) -> None:
+def improve(
+    txn: Transaction, event: Improved, partition: int, offset: int, changed: list[bytes]
+) -> None:
     at = in_utc(event.at or event.time)
     key, item = by_exact_id(txn, event.scope, event.id)
     if item is None or event.target not in (None, item.offset):
-        return
+        return record_no_effect(txn, partition, offset)
     feedback = Feedback(event.feedback_id, event.weight, event.note, at, offset)
-    if txn.put(feedback_key(key, event.feedback_id), pack(feedback), overwrite=False):
-        item.feedback += event.weight
-        txn.put(key, pack(item))
-        changed.append(key)
+    if not txn.put(feedback_key(key, event.feedback_id), pack(feedback), overwrite=False):
+        return record_no_effect(txn, partition, offset)
+    item.feedback += event.weight
+    txn.put(key, pack(item))
+    changed.append(key)
 
 
 def forget(txn: Transaction, event: Forgotten, partition: int, changed: list[bytes]) -> Verdict:

@@ -111,6 +111,11 @@ def record(
         _keep_answer(txn, partition, position, pack(answer))
 
 
+def record_no_effect(txn: Transaction, partition: int, offset: int) -> None:
+    """For a memory or feedback that was a repeat. Those that apply, nearly all, cost no row."""
+    txn.put(keys.OUTCOMES + POSITION.pack(partition, offset), pack(Outcome(Verdict.NO_EFFECT)))
+
+
 def trim(txn: Transaction, partition: int, cursor: int) -> None:
     if cursor <= WINDOW:
         return

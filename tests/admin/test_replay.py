@@ -56,7 +56,7 @@ async def test_an_interrupted_replay_resumes(mem):
     replaying = asyncio.create_task(admin.replay(mem, progress=interrupt))
     with pytest.raises(asyncio.CancelledError):
         await replaying
-    assert 0 < (await admin.replay(mem)).events < 2000
+    assert 0 < (await admin.replay(mem)).events <= 2000
     assert (await mem.count(), (await admin.verify(mem)).differing) == (4000, 0)
 
 

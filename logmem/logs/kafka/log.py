@@ -26,6 +26,7 @@ _POLL_MS = 500
 # A re-created topic upsets the long poll. This covers a process that slept through that.
 _TRUST_SECONDS = 3.0
 _REMOVALS_PER_BATCH = 1000
+_WORTH_WAITING_SECONDS = 10
 
 
 class KafkaLog:
@@ -89,13 +90,13 @@ class KafkaLog:
         return _Tail(self)
 
     async def check_removable(self, deadline: float) -> None:
-        settings = await self.cluster.persist(lambda: topic.settings_of(self.cluster), deadline)
-        topic.check_compacts(self.cluster.topic, settings)
+        topic.check_compacts(self.cluster.topic, await self._settings(deadline))
 
     async def remove(self, records: Iterable[tuple[int, Record]], timeout: float) -> None:
         """A null value under a record's key has the broker's cleaner drop that record."""
         producer = Producer(self.cluster, self.ready)
         records = iter(records)
+        touched: set[int] = set()
         try:
             while chunk := list(islice(records, _REMOVALS_PER_BATCH)):
                 nulls: dict[int, list[Message]] = {}
@@ -103,6 +104,13 @@ class KafkaLog:
                     if record.key is not None:
                         nulls.setdefault(partition, []).append((record.key, None))
                 _raise_any(await producer.send(nulls, deadline_in(timeout)))
+                touched |= nulls.keys()
+            # The cleaner sees only closed segments, and only a later write closes one.
+            roll = topic.seconds_to_roll(await self._settings(deadline_in(timeout)))
+            if touched and roll <= _WORTH_WAITING_SECONDS:
+                await asyncio.sleep(roll + 0.01)
+                nudges = {partition: [(self._new_key(), None)] for partition in touched}
+                _raise_any(await producer.send(nudges, deadline_in(timeout)))
         finally:
             self.cluster.close_lane(producer)
 
@@ -112,9 +120,14 @@ class KafkaLog:
             await asyncio.wait([self._asker], timeout=timeout)
         self.cluster.close()
 
+    async def _settings(self, deadline: float) -> dict[str, str]:
+        return await self.cluster.persist(lambda: topic.settings_of(self.cluster), deadline)
+
+    def _new_key(self) -> bytes:
+        return b"%b-%x" % (self._key_prefix, next(self._key_numbers))
+
     def _keyed(self, values: list[bytes]) -> list[Message]:
-        prefix, numbers = self._key_prefix, self._key_numbers
-        return [(b"%b-%x" % (prefix, next(numbers)), value) for value in values]
+        return [(self._new_key(), value) for value in values]
 
     def _trusted(self, seconds: float) -> bool:
         return self._upsets_seen == self.cluster.upsets and (

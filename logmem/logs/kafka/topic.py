@@ -14,7 +14,7 @@ _SETTINGS = {
     # So that nothing is lost even if someone adds the `delete` policy.
     "retention.ms": "-1",
     "retention.bytes": "-1",
-    # The active segment is never compacted. This rolls it, so that erasure ends within a day.
+    # The active segment is never compacted. This closes it at the first write after a day.
     "max.compaction.lag.ms": str(24 * 3600 * 1000),
     # An 8 MiB event, and its framing.
     "max.message.bytes": str(9 * 1024 * 1024),
@@ -58,6 +58,11 @@ def check_keeps_events(topic: str, settings: dict[str, str]) -> None:
             f"the settings of topic {topic} would drop events; change them with: kafka-configs.sh "
             f"--alter --topic {topic} --add-config {','.join(changes)}"
         )
+
+
+def seconds_to_roll(settings: dict[str, str]) -> float:
+    """The age at which the next write closes a segment."""
+    return min(int(settings["segment.ms"]), int(settings["max.compaction.lag.ms"])) / 1000
 
 
 def check_compacts(topic: str, settings: dict[str, str]) -> None:
