@@ -72,7 +72,9 @@ async def status(mem: Memory) -> Status:
 
 async def refresh_indexes(mem: Memory) -> None:
     """Bring the search indexes that exist level, so that the next query need not."""
-    await engine_of(mem).searcher.refresh()
+    engine = engine_of(mem)
+    await engine.level("local")
+    await engine.searcher.refresh()
 
 
 def _survey(folder: Folder, ends: Cursors | None) -> tuple[int, list[ProjectionStatus]]:

@@ -31,7 +31,8 @@ def add(
     stream, by_user, by_agent, id_head, owner = _prefixes(scope, event.kind)
     key = stream + OFFSET.pack(offset)
     if not txn.put(id_head + token(event.id) + owner, key, overwrite=False):
-        return record_no_effect(txn, partition, offset)
+        record_no_effect(txn, partition, offset)
+        return
     content = event.content if event.binary is None else event.binary
     # A tuple in the order of Item's fields packs to the same bytes, and faster.
     row = (
@@ -56,10 +57,12 @@ def improve(
     at = in_utc(event.at or event.time)
     key, item = by_exact_id(txn, event.scope, event.id)
     if item is None or event.target not in (None, item.offset):
-        return record_no_effect(txn, partition, offset)
+        record_no_effect(txn, partition, offset)
+        return
     feedback = Feedback(event.feedback_id, event.weight, event.note, at, offset)
     if not txn.put(feedback_key(key, event.feedback_id), pack(feedback), overwrite=False):
-        return record_no_effect(txn, partition, offset)
+        record_no_effect(txn, partition, offset)
+        return
     item.feedback += event.weight
     txn.put(key, pack(item))
     changed.append(key)
