@@ -1,0 +1,172 @@
+"""What a partition's events should come to, in plain dictionaries. It shares no code with the fold."""
+
+import copy
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+from logmem_projections import events, outcomes
+
+ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Memory:
+    content: Any
+    kind: str | None
+    at: datetime
+    expires: datetime | None
+    offset: int
+    feedback: dict = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Value:
+    value: Any
+    version: int
+    expires: datetime | None
+
+
+class Refused(Exception):
+    pass
+
+
+def lives(thing, now):
+    return thing is not None and (thing.expires is None or thing.expires > now)
+
+
+def within(scope, wider):
+    names = ("namespace", "user", "agent", "conversation")
+    return all(getattr(wider, name) in (None, getattr(scope, name)) for name in names)
+
+
+def merged(target, patch):
+    if not isinstance(patch, dict):
+        return patch
+    target = target if isinstance(target, dict) else {}
+    changed = {name: merged(target.get(name), v) for name, v in patch.items() if v is not None}
+    return {name: v for name, v in target.items() if name not in patch} | changed
+
+
+def edited(old, op, path, operand):
+    """For paths of keys. Returns the new value and the answer."""
+    if path:
+        old = {} if old is ABSENT else old
+        if not isinstance(old, dict):
+            raise Refused
+        member, answer = edited(old.get(path[0], ABSENT), op, path[1:], operand)
+        return old | {path[0]: member}, answer
+    if op == "increment" and (old is ABSENT or type(old) in (int, float)):
+        return (total := operand if old is ABSENT else old + operand), total
+    if op == "append" and (old is ABSENT or isinstance(old, list)):
+        return (longer := [operand] if old is ABSENT else [*old, operand]), len(longer)
+    if op == "set":
+        return operand, None
+    raise Refused
+
+
+class Model:
+    def __init__(self):
+        self.memories = {}
+        self.values = {}
+        self.barred = set()
+        self.clears = []
+        self.last_purge = -1
+        # For each intent: the offset where it was decided, and its result.
+        self.decided = {}
+
+    def frozen(self):
+        then = copy.copy(self)
+        then.memories, then.values = dict(self.memories), dict(self.values)
+        return then
+
+    def recall(self, scope, now):
+        """In log order."""
+        return [
+            (name, memory.content, memory.offset, sum(memory.feedback.values()))
+            for (owner, name), memory in self.memories.items()
+            if within(owner, scope) and lives(memory, now)
+        ]
+
+    def fetch(self, scope, key, now):
+        found = self.values.get((scope, key))
+        return (found.value, found.version) if lives(found, now) else None
+
+    def apply(self, event, offset):
+        if isinstance(event, events.Remembered):
+            name = (event.scope, event.id)
+            if name not in self.memories and name not in self.barred:
+                content = event.content if event.binary is None else event.binary
+                at = event.at or event.time
+                self.memories[name] = Memory(content, event.kind, at, event.expires, offset)
+        elif isinstance(event, events.Improved):
+            memory = self.memories.get((event.scope, event.id))
+            if memory and event.target in (None, memory.offset):
+                feedback = dict(memory.feedback)
+                feedback.setdefault(event.feedback_id, event.weight)
+                self.memories[event.scope, event.id] = replace(memory, feedback=feedback)
+        elif isinstance(event, events.Purging):
+            self.last_purge = offset
+        elif isinstance(event, events.Intent) and event.intent not in self.decided:
+            self.decided[event.intent] = offset, self._decide(event, offset)
+
+    def _decide(self, event, offset):
+        since = event.retry_since
+        if since is not None and (since <= self.last_purge or offset - since > outcomes.WINDOW):
+            return "too late"
+        if isinstance(event, events.Forgotten):
+            return self._forget(event)
+        if isinstance(event, events.Cleared):
+            return self._clear(event, offset)
+        if isinstance(event, events.Restated):
+            return None  # It must change nothing on a whole log.
+        name = (event.scope, event.key)
+        old = self.values[name] if lives(self.values.get(name), event.time) else None
+        if event.if_version not in (None, old.version if old else 0):
+            if isinstance(event, events.Unset) and not old:
+                self.values.pop(name, None)
+            return "conflict"
+        if isinstance(event, events.Unset):
+            self.values.pop(name, None)
+            return old is not None
+        try:
+            value, answer = self._changed(event, old.value if old else ABSENT)
+        except Refused:
+            return "refused"
+        kept = old.expires if old and not isinstance(event, events.Set) else None
+        self.values[name] = Value(value, offset + 1, event.expires or kept)
+        return (value, offset + 1) if answer is None else answer
+
+    def _changed(self, event, old):
+        if isinstance(event, events.Set):
+            return (event.value if event.binary is None else event.binary), None
+        if isinstance(old, bytes):
+            raise Refused
+        if isinstance(event, events.Patched):
+            return merged(old, event.patch), None
+        return edited(old, event.op, event.path, event.operand)
+
+    def _forget(self, event):
+        name = (event.scope, event.id)
+        memory = self.memories.get(name)
+        if event.target is not None and not (memory and memory.offset == event.target):
+            for scope, kind, offset in self.clears:
+                if (
+                    offset >= event.target
+                    and within(event.scope, scope)
+                    and kind in (None, event.kind)
+                ):
+                    return False
+        self.barred.add(name)
+        return lives(self.memories.pop(name, None), event.time)
+
+    def _clear(self, event, offset):
+        self.clears.append((event.scope, event.kind, offset))
+        self.memories = {
+            name: memory
+            for name, memory in self.memories.items()
+            if not (within(name[0], event.scope) and event.kind in (None, memory.kind))
+        }
+        if event.kind is None:
+            self.barred = {name for name in self.barred if not within(name[0], event.scope)}
+            self.values = {n: v for n, v in self.values.items() if not within(n[0], event.scope)}
