@@ -24,7 +24,7 @@ from logmem_projections.events import (
     Scoped,
 )
 from logmem_projections.fold import CoreFold
-from logmem_projections.outcomes import Outcome
+from logmem_projections.outcomes import Outcome, Verdict
 from logmem_projections.projection import events_in
 from logmem_projections.routing import key_partition
 from logmem_projections.scans import Budget, Transaction
@@ -86,9 +86,8 @@ async def decide_again(
     found: list[tuple[Outcome, Any]] = []
 
     def observe(txn: Transaction, event: Event, at: int) -> None:
-        if isinstance(event, Intent) and event.intent == intent.intent and not found:
-            outcome = outcomes.outcome_at(txn, partition, at)
-            assert outcome is not None
+        ours = isinstance(event, Intent) and event.intent == intent.intent
+        if ours and (outcome := outcomes.outcome_at(txn, partition, at)):
             found.append((outcome, outcomes.answer_at(txn, partition, at)))
 
     if isinstance(intent, Keyed):
@@ -98,7 +97,7 @@ async def decide_again(
     await _refold(engine, partition, offset + 1, matters, observe)
     if not found:
         raise Unavailable("it has been forgotten and purged since, so its outcome is lost")
-    return found[0]
+    return min(found, key=lambda decision: decision[0].verdict == Verdict.TOO_LATE)
 
 
 def _names(scope: Scope, key: str, event: Scoped) -> bool:

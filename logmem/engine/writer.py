@@ -170,8 +170,8 @@ class Writer:
         wants_answer = isinstance(event, Patched | Edited)
         with self._engine.store.read() as txn:
             first = outcomes.first_offset(txn, partition, event.intent)
-            outcome = None if first is None else outcomes.outcome_at(txn, partition, first)
-            if outcome is not None and first is not None:
+            first = offset if first is None else first
+            if outcome := outcomes.outcome_at(txn, partition, first):
                 if outcome.verdict != Verdict.APPLIED or not wants_answer:
                     return outcome, MISSING
                 if (answer := outcomes.answer_at(txn, partition, first)) is not MISSING:

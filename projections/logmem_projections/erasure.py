@@ -84,6 +84,8 @@ class NotingFold(CoreFold):
             if outcome is None:
                 first = outcomes.first_offset(txn, partition, event.intent)
                 txn.put(_FIRST + position, OFFSET.pack(first))
+                if txn.get(_VOID + POSITION.pack(partition, first)) is not None:
+                    txn.put(_VOID + position, b"")
             elif outcome.verdict == Verdict.TOO_LATE or (
                 isinstance(event, Restated) and outcome.verdict != Verdict.APPLIED
             ):

@@ -106,7 +106,9 @@ def record(
         outcome.key_hash = _key_hash(event)
     position = POSITION.pack(partition, offset)
     txn.put(keys.OUTCOMES + position, pack(outcome))
-    txn.put(_intent_key(partition, event.intent), OFFSET.pack(offset))
+    # A retry that came too late decides nothing, and purge may remove it as if it never came.
+    if outcome.verdict != Verdict.TOO_LATE:
+        txn.put(_intent_key(partition, event.intent), OFFSET.pack(offset))
     if answer is not MISSING:
         _keep_answer(txn, partition, position, pack(answer))
 

@@ -195,8 +195,8 @@ class Client:
 
     def _check_outcome(self, number, event, result, checks_result):
         partition = self.topic.partitions[number]
+        require(event.intent in partition.model.decided, f"{event} returned, and never applied")
         offset, expected = partition.model.decided[event.intent]
-        require(expected != "too late", f"{event} was never applied, and its call returned")
         if checks_result and offset >= partition.murky_until:
             got = (result.value, result.version) if isinstance(result, logmem.Entry) else result
             require(got == expected, f"{event} returned {got}, not {expected}")

@@ -1,4 +1,4 @@
-"""What a partition's events should come to, in plain dictionaries. It shares no code with the fold."""
+"""What a partition's events should come to, in plain dictionaries. No code is the fold's."""
 
 import copy
 from dataclasses import dataclass, field, replace
@@ -108,12 +108,11 @@ class Model:
         elif isinstance(event, events.Purging):
             self.last_purge = offset
         elif isinstance(event, events.Intent) and event.intent not in self.decided:
-            self.decided[event.intent] = offset, self._decide(event, offset)
+            since = event.retry_since
+            if since is None or (since > self.last_purge and offset - since <= outcomes.WINDOW):
+                self.decided[event.intent] = offset, self._decide(event, offset)
 
     def _decide(self, event, offset):
-        since = event.retry_since
-        if since is not None and (since <= self.last_purge or offset - since > outcomes.WINDOW):
-            return "too late"
         if isinstance(event, events.Forgotten):
             return self._forget(event)
         if isinstance(event, events.Cleared):
