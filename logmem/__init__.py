@@ -2,6 +2,7 @@
 
 import logging
 
+from logmem.agents import Session
 from logmem.api.memory import Memory, Stats
 from logmem.api.opening import open
 from logmem.api.remembering import NewMemory
@@ -36,6 +37,7 @@ __all__ = [
     "OutcomeUnknown",
     "Projection",
     "ScopeError",
+    "Session",
     "Stats",
     "Unavailable",
     "View",

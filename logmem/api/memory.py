@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 
 from msgspec import Struct
 
+from logmem.agents.sessions import Session, Sessions
 from logmem.api.paths import Paths
 from logmem.api.projected import Projected
 from logmem.api.remembering import Remembering
@@ -26,6 +27,25 @@ class Stats(Struct):
 
 class Memory(Remembering, Paths):
     """A scope of an open store. Get one from `logmem.open`, and narrower ones from `scope`."""
+
+    def session(self, id: str) -> Session:
+        """The conversation of that id, which its first message creates."""
+        return Sessions(self).session(id)
+
+    async def create_session(self, id: str | None = None) -> Session:
+        """A new, empty session. If one has this `id` already, it is returned as it is."""
+        return await Sessions(self).create(id)
+
+    async def get_session(self, id: str) -> Session:
+        """As `session`, but raises `NotFound` unless it exists."""
+        return await Sessions(self).get(id)
+
+    async def list_sessions(self, *, limit: int | None = None) -> list[Session]:
+        """The sessions in this scope and below, the most recently written first."""
+        return await Sessions(self).find(limit=limit)
+
+    async def latest_session(self) -> Session | None:
+        return await Sessions(self).latest()
 
     def watch(self, after: str | None = None, *, follow: bool = True) -> AsyncIterator[Change]:
         """This scope's changes: from now, from "start", or after a change's `position`.

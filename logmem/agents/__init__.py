@@ -1,0 +1,26 @@
+"""What an agent keeps, as thin layers on memories and named keys. Each takes a `Memory` first."""
+
+from logmem.agents.context import PromptContext
+from logmem.agents.documents import DocumentStore
+from logmem.agents.experiences import Experience
+from logmem.agents.retrieval import Snippet
+from logmem.agents.sessions import Session, Sessions
+from logmem.agents.stores import KeyValueStore, StateStore
+from logmem.agents.task_records import Task, TaskEvent
+from logmem.agents.tasks import Tasks
+from logmem.agents.tokens import count_tokens
+
+__all__ = [
+    "DocumentStore",
+    "Experience",
+    "KeyValueStore",
+    "PromptContext",
+    "Session",
+    "Sessions",
+    "Snippet",
+    "StateStore",
+    "Task",
+    "TaskEvent",
+    "Tasks",
+    "count_tokens",
+]

@@ -1,0 +1,107 @@
+"""What the layers' calls share: checks, ids, and keeping the engine's promises across steps.
+
+A call has one deciding write. `then` makes a doubt about it resume the whole call, and `tidying`
+keeps a later step's failure from claiming that nothing was written.
+"""
+
+import asyncio
+import inspect
+import logging
+import secrets
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from logmem.api import arguments
+from logmem.api.handle import Handle
+from logmem_projections.errors import InvalidInput, LogmemError, OutcomeUnknown
+
+if TYPE_CHECKING:
+    from logmem.api.memory import Memory
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+PAGE = 256
+
+logger = logging.getLogger("logmem.agents")
+
+
+def checked_memory(mem: "Memory") -> "Memory":
+    if not isinstance(mem, Handle):
+        raise InvalidInput(
+            f"the first argument must be an open Memory, not {type(mem).__name__}; "
+            "pass what `await logmem.open(...)` or scope() returns"
+        )
+    return mem
+
+
+def checked_size(value: int, what: str) -> int:
+    if value is None:
+        raise InvalidInput(f"{what} must be a whole number, 0 or more, not None")
+    arguments.check_count(value, what)
+    return value
+
+
+def checked_cap(value: int | None, what: str) -> int | None:
+    if value is not None and (type(value) is not int or value < 1):
+        raise InvalidInput(f"{what} must be 1 or more, or None for no cap, not {value!r:.60}")
+    return value
+
+
+def checked_function(function: _T, what: str) -> _T:
+    if not callable(function):
+        raise InvalidInput(f"{what} must be a function, not {type(function).__name__}")
+    return function
+
+
+def now(mem: "Memory") -> datetime:
+    return mem._engine.now()
+
+
+def new_id(mem: "Memory") -> str:
+    """Sorts by time."""
+    return f"{round(now(mem).timestamp() * 1e6):014x}{secrets.token_hex(7)}"
+
+
+async def then(write: Awaitable[_T], finish: Callable[[_T], Awaitable[_R]]) -> _R:
+    try:
+        result = await write
+    except OutcomeUnknown as doubt:
+        resume = doubt.resume
+        if resume is None:
+            raise
+        raise OutcomeUnknown(str(doubt), lambda: then(resume(), finish)) from None
+    return await finish(result)
+
+
+@contextmanager
+def tidying(what: str) -> Iterator[None]:
+    try:
+        yield
+    except LogmemError as error:
+        logger.warning("could not %s, which a later call will do: %s", what, error)
+
+
+async def for_each(step: Callable[[_T], Awaitable[_R]], things: Sequence[_T]) -> list[_R]:
+    """A page at a time, so that the writes share commits."""
+    results: list[_R] = []
+    for start in range(0, len(things), PAGE):
+        page = map(step, things[start : start + PAGE])
+        for result in await asyncio.gather(*page, return_exceptions=True):
+            if isinstance(result, LogmemError) and len(things) > 1:
+                # With no retry of its own: that would finish one step of many.
+                raise OutcomeUnknown(f"only part may be done: {result}. Repeat the call") from None
+            if isinstance(result, BaseException):
+                raise result
+            results.append(result)
+    return results
+
+
+async def call_hook(function: Callable[..., Any], *arguments: object) -> Any:
+    """Call a user's function, sync or async, without holding up the event loop."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*arguments)
+    answer = await asyncio.to_thread(function, *arguments)
+    return await answer if inspect.isawaitable(answer) else answer

@@ -1,0 +1,201 @@
+"""Building a prompt from the input, the last turns and retrieved snippets, within a budget."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from logmem.agents import calls, retrieval, windows
+from logmem.agents.messages import (
+    Message,
+    checked_message,
+    is_from_user,
+    said_in,
+    transcript_line,
+    turns_of,
+    without_tool_noise,
+)
+from logmem.agents.retrieval import Retriever, Snippet
+from logmem.agents.sessions import Session
+from logmem.agents.tokens import counting_with, tokens_in
+from logmem.agents.windows import Block
+from logmem.api import arguments
+from logmem.api.arguments import Duration
+from logmem_projections.errors import InvalidInput
+from logmem_projections.values import is_number
+
+if TYPE_CHECKING:
+    from logmem.api.memory import Memory
+
+
+class _Draft(Struct):
+    """A prompt's parts, in order. `steps` are what has followed the input: mostly tool use."""
+
+    system: list[Message]
+    earlier: list[Block]
+    snippets: list[Snippet]
+    input: Message
+    steps: list[Block]
+
+    def messages(self) -> list[Message]:
+        # As the user's, since a system message would lend the snippets its authority.
+        data = [{"role": "user", "content": retrieval.quoted(self.snippets)}]
+        return windows.joined(
+            [self.system, *self.earlier, data if self.snippets else [], [self.input], *self.steps]
+        )
+
+    def text(self) -> str:
+        sections = [
+            "".join(map(said_in, self.system)),
+            retrieval.quoted(self.snippets) if self.snippets else "",
+            _lines(windows.joined([*self.earlier, [self.input], *self.steps])),
+        ]
+        return "\n\n".join(filter(None, sections))
+
+
+class PromptContext:
+    """Retrieval is off until you pass `search_memory=True`, `retrievers`, or both.
+
+    `cleaner` takes the messages of one older turn and returns those to keep; None keeps all.
+    """
+
+    def __init__(
+        self,
+        mem: "Memory",
+        *,
+        system: str | None = None,
+        max_tokens: int = 4096,
+        turns: int = 10,
+        search_memory: bool = False,
+        retrievers: Sequence[Retriever] = (),
+        top: int = 5,
+        min_score: float = 0.4,
+        retriever_timeout: Duration = 10,
+        cleaner: Callable[[list[Message]], list[Message]] | None = without_tool_noise,
+        counter: Any = None,
+    ) -> None:
+        if not isinstance(system, str | None):
+            raise InvalidInput(f"system must be a string, not {type(system).__name__}")
+        if not isinstance(retrievers, list | tuple):
+            raise InvalidInput(f"retrievers must be a list, not {type(retrievers).__name__}")
+        if not (is_number(min_score) and 0 <= min_score <= 1):
+            raise InvalidInput(f"min_score must be a number from 0 to 1, not {min_score!r:.60}")
+        self._mem = calls.checked_memory(mem)
+        self._system = system
+        self._max_tokens = calls.checked_size(max_tokens, "max_tokens")
+        self._turns = calls.checked_size(turns, "turns")
+        self._search_memory = search_memory
+        self._retrievers = [calls.checked_function(each, "a retriever") for each in retrievers]
+        self._top = calls.checked_size(top, "top")
+        self._min_score = min_score
+        self._timeout = arguments.duration(retriever_timeout, "retriever_timeout").total_seconds()
+        self._clean = list if cleaner is None else calls.checked_function(cleaner, "cleaner")
+        self._count = counting_with(counter)
+
+    async def messages(
+        self, input: Message | str | None = None, *, session: Session | str | None = None
+    ) -> list[Message]:
+        """A prompt for a chat API. With no `input`, it carries on the session's last turn."""
+
+        def size(message: Message) -> int:
+            return tokens_in(message, self._count)
+
+        draft = await self._draft(input, session, size, lambda d: sum(map(size, d.messages())))
+        return draft.messages()
+
+    async def text(
+        self, input: Message | str | None = None, *, session: Session | str | None = None
+    ) -> str:
+        """The same as one text, with the turns as a transcript."""
+
+        def size(message: Message) -> int:
+            return self._count(transcript_line(message) + "\n")
+
+        return (await self._draft(input, session, size, lambda d: self._count(d.text()))).text()
+
+    async def _draft(
+        self,
+        input: Message | str | None,
+        session: Session | str | None,
+        size: Callable[[Message], int],
+        total: Callable[[_Draft], int],
+    ) -> _Draft:
+        """`size` guides the cuts, and `total` has the last word: a text is not its parts' sum."""
+        if session is not None and not isinstance(session, Session):
+            session = self._mem.session(session)
+        # One context may serve every user, and must then search only the session's.
+        searched = self._mem.scope(user=session.user) if session and session.user else self._mem
+        given = None if input is None else checked_message(input)
+        if given is not None and not is_from_user(given):
+            raise InvalidInput(
+                "the input must be the user's; add other messages to the session, "
+                "and then build with no input"
+            )
+        earlier, asked, steps = await self._history(given, session, size)
+        system = [{"role": "system", "content": self._system}] if self._system else []
+        draft = _Draft(system, [], [], asked, steps[-1:])
+        if (needed := total(draft)) > self._max_tokens:
+            raise InvalidInput(
+                f"the system text, the input and any newest tool result take {needed:,} tokens, "
+                f"and max_tokens is {self._max_tokens:,}; raise it, or shorten them"
+            )
+        room, optional = self._max_tokens - needed, earlier + steps[:-1]
+        # Snippets may take half of the room, or whatever more the history has no use for.
+        assured = windows.joined(windows.newest_within(optional, room // 2, size))
+        allowance = self._max_tokens - min(room // 2, sum(map(size, windows.joined(optional))))
+        for snippet in await self._retrieve(searched, asked, [*assured, *windows.joined(steps)]):
+            draft.snippets.append(snippet)
+            if total(draft) > allowance:
+                draft.snippets.pop()
+        kept = len(windows.newest_within(optional, self._max_tokens - total(draft), size))
+        for start in range(len(optional) - kept, len(optional) + 1):
+            draft.earlier, draft.steps = earlier[start:], steps[max(0, start - len(earlier)) :]
+            if total(draft) <= self._max_tokens:
+                break
+        return draft
+
+    async def _history(
+        self, given: Message | None, session: Session | None, size: Callable[[Message], int]
+    ) -> tuple[list[Block], Message, list[Block]]:
+        """The cleaned turns before the input, the input, and what has followed it."""
+        for limit in windows.growing_reads():
+            recent = [] if session is None else await session.messages(limit)
+            complete = len(recent) < limit
+            if given is not None:
+                repeated = recent and _says_the_same(recent[-1], given)
+                recent = [*(recent[:-1] if repeated else recent), given]
+            spoken = [index for index, message in enumerate(recent) if is_from_user(message)]
+            if not spoken:
+                if complete:
+                    raise InvalidInput("there is no input; pass one, or a session that has one")
+                continue
+            turns = turns_of(recent[: spoken[-1]])
+            last = turns[max(0, len(turns) - self._turns) :]
+            cleaned = windows.joined([*map(self._clean, last[:-1]), *last[-1:]])
+            # With the input after them, so that a call left unanswered counts as abandoned.
+            earlier = windows.blocks_of([*cleaned, recent[spoken[-1]]])[:-1]
+            full = len(windows.newest_within(earlier, self._max_tokens, size)) < len(earlier)
+            if complete or full or len(turns) > self._turns:
+                break
+        # A prompt is for sending, so a call that still waits for its result has no place in it.
+        steps = windows.blocks_of([*recent[spoken[-1] + 1 :], recent[spoken[-1]]])[:-1]
+        return earlier, recent[spoken[-1]], steps
+
+    async def _retrieve(self, mem: "Memory", asked: Message, shown: list[Message]) -> list[Snippet]:
+        retrievers = list(self._retrievers)
+        if self._search_memory:
+            retrievers.append(retrieval.memory_retriever(mem, self._min_score, [*shown, asked]))
+        if not (query := said_in(asked).strip()) or not self._top:
+            return []
+        return await retrieval.retrieve(
+            retrievers, query, self._top, self._min_score, self._timeout
+        )
+
+
+def _says_the_same(stored: Message, given: Message) -> bool:
+    """Whether the caller has put the input in the session already."""
+    return is_from_user(stored) and stored.get("content") == given.get("content")
+
+
+def _lines(messages: list[Message]) -> str:
+    return "\n".join(filter(None, map(transcript_line, messages)))

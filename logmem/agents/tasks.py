@@ -1,0 +1,301 @@
+"""Tasks: a record of work, a queue for workers, and the experiences that they leave."""
+
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, get_args
+
+from msgspec.structs import replace
+
+from logmem.agents import calls, experiences
+from logmem.agents.experiences import Experience, experience_of
+from logmem.agents.shelves import Shelf
+from logmem.agents.task_records import (
+    EXPERIENCE_KIND,
+    TASK_PREFIX,
+    Status,
+    Task,
+    TaskEvent,
+    event_of,
+    stored_form,
+    task_of,
+)
+from logmem.api import arguments
+from logmem.api.arguments import Duration
+from logmem_projections.errors import Conflict, InvalidInput, NotFound, Unavailable
+from logmem_projections.rows import Entry
+from logmem_projections.search.text import text_of
+from logmem_projections.values import check_json, check_metadata, check_name
+
+if TYPE_CHECKING:
+    from logmem.api.memory import Memory
+
+_CANDIDATES = 32
+_CLAIMS_PER_FULL_SCAN = 100
+
+
+class Tasks:
+    """The tasks of one exact scope. `distiller` turns a finished `Task` into text or JSON."""
+
+    def __init__(
+        self,
+        mem: "Memory",
+        *,
+        distiller: Callable[[Task], Any] = experiences.summarise,
+        max_tasks: int | None = None,
+        max_experiences: int | None = None,
+    ) -> None:
+        self._shelf = Shelf(mem, TASK_PREFIX)
+        self._mem = mem
+        self._distiller = calls.checked_function(distiller, "distiller")
+        self._max_tasks = calls.checked_cap(max_tasks, "max_tasks")
+        self._max_experiences = calls.checked_cap(max_experiences, "max_experiences")
+        # Where the unfinished tasks began when last seen, so that claims skip the rest.
+        self._frontier: str | None = None
+        self._claims = 0
+
+    async def create(
+        self, input: Any, *, id: str | None = None, metadata: dict[str, Any] | None = None
+    ) -> Task:
+        """Repeating an `id` with the same input returns that task, so a retry never duplicates."""
+        check_json(input, "input")
+        check_metadata(metadata := {} if metadata is None else metadata)
+        name = calls.new_id(self._mem) if id is None else id
+        key = self._shelf.key(name, "id")
+        task = Task(id=name, input=input, metadata=metadata, created_at=calls.now(self._mem))
+        surplus = await self._to_make_room(key)
+
+        async def created(_: Entry) -> Task:
+            with calls.tidying("remove old tasks"):
+                await calls.for_each(self._evict, surplus)
+            return task
+
+        try:
+            write = self._mem.set_named(key, stored_form(task), if_version=0)
+            return await calls.then(write, created)
+        except Conflict:
+            entry = await self._mem.fetch_entry(key, consistency="fresh")
+            if entry is not None and (earlier := self._task(entry)).input == input:
+                return earlier
+            raise Conflict(f"another task has the id {name!r:.80}; choose a new one") from None
+
+    async def get(self, id: str) -> Task | None:
+        entry = await self._mem.fetch_entry(self._shelf.key(id, "id"))
+        return None if entry is None else self._task(entry)
+
+    async def find(self, *, status: Status | None = None, limit: int | None = None) -> list[Task]:
+        """In the order of their ids, which is oldest first for generated ones."""
+        arguments.check_count(limit, "limit")
+        if status not in (None, *get_args(Status)):
+            raise InvalidInput(f"status must be one of {get_args(Status)}, not {status!r:.60}")
+        found: list[Task] = []
+        async for page in self._shelf.pages():
+            found += [task for task in map(self._task, page) if status in (None, task.status)]
+            if limit is not None and len(found) >= limit:
+                break
+        return found[:limit]
+
+    async def delete(self, task: Task | str) -> bool:
+        """Return whether it was there. Its experience stays."""
+        return await self._mem.forget_named(self._key(task))
+
+    async def claim(self, worker: str | None = None, *, lease: Duration = 60) -> Task | None:
+        """Take an open task for `lease` seconds, or return None if there is none."""
+        worker = None if worker is None else check_name(worker, "worker")
+        span = arguments.duration(lease, "lease")
+        self._claims += 1
+        # A task can arrive behind the frontier: its id may be the caller's, or from a slow clock.
+        if self._frontier is not None and self._claims % _CLAIMS_PER_FULL_SCAN:
+            task = await self._claim_after(self._frontier, worker, span)
+            if task is not None:
+                return task
+        return await self._claim_after(None, worker, span)
+
+    async def renew(self, task: Task, *, lease: Duration = 60) -> Task:
+        """Keep a claim for `lease` seconds from now."""
+        span = arguments.duration(lease, "lease")
+        return await self._as_holder(task, lambda entry: self._patch(entry, self._lease(span)))
+
+    async def release(self, task: Task) -> Task:
+        """Give a claim up, so that another worker need not wait for the lease."""
+        patch = {"status": "open", "worker": None, "lease_ends": None}
+        return await self._as_holder(task, lambda entry: self._patch(entry, patch))
+
+    async def complete(self, task: Task | str, output: Any = None) -> Task:
+        """Record the output. Raises `Conflict` if it has finished, or was claimed since."""
+        check_json(output, "output")
+        return await self._finish(task, status="completed", output=output)
+
+    async def fail(self, task: Task | str, error: str | BaseException) -> Task:
+        """As `complete`, for a task that will not be tried again."""
+        reason = f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else error
+        if not isinstance(reason, str):
+            raise InvalidInput(f"error must be text or an exception, not {type(error).__name__}")
+        check_json(reason, "error")
+        return await self._finish(task, status="failed", error=reason)
+
+    async def distil(self, task: Task | str) -> Experience | None:
+        """Store a finished task's experience, once. None if the distiller returns None."""
+        finished = self._task(await self._entry(task))
+        if finished.finished_at is None:
+            raise InvalidInput(
+                f"the task {finished.id!r:.80} is not finished; call complete or fail first"
+            )
+        name = experiences.memory_id(finished)
+
+        async def stored(_: object = None) -> Experience | None:
+            item = await self._mem.get(name, consistency="fresh")
+            return None if item is None else experience_of(item)
+
+        async def distilled(_: str) -> Experience | None:
+            experience = await stored()
+            with calls.tidying("remove old experiences"):
+                await self._cap_experiences()
+            return experience
+
+        if earlier := await stored():
+            return earlier
+        lesson = await calls.call_hook(self._distiller, finished)
+        if lesson is None:
+            return None
+        check_json(lesson, "the distiller's result")
+        # A distiller is slow, and its task's owner may have been forgotten meanwhile.
+        await self._entry(task)
+        write = self._mem.remember(
+            experiences.content_of(finished, lesson),
+            id=name,
+            kind=EXPERIENCE_KIND,
+            metadata=experiences.metadata_of(finished),
+        )
+        return await calls.then(write, distilled)
+
+    async def similar(
+        self, input: Any, *, limit: int = 5, min_score: float | None = None
+    ) -> list[Experience]:
+        """Experiences of tasks like this input, best first, from this scope and below."""
+        input = input.input if isinstance(input, Task) else input
+        check_json(input, "input")
+        query = text_of(input)
+        items = await self._mem.recall(
+            query, kind=EXPERIENCE_KIND, limit=limit, min_score=min_score
+        )
+        return [experience_of(item) for item in items]
+
+    def watch(self, after: str | None = None, *, follow: bool = True) -> AsyncIterator[TaskEvent]:
+        """Lifecycle events in this scope and below, with the options of `Memory.watch`."""
+        changes = self._mem.watch(after, follow=follow)
+        return (event async for change in changes if (event := event_of(change)))
+
+    def _key(self, task: Task | str) -> str:
+        return self._shelf.key(task.id if isinstance(task, Task) else task, "the task's id")
+
+    def _task(self, entry: Entry) -> Task:
+        return task_of(entry, calls.now(self._mem))
+
+    def _lease(self, span: Duration) -> dict[str, Any]:
+        ends = arguments.expiry(calls.now(self._mem), span)
+        return {"status": "claimed", "lease_ends": ends and ends.isoformat()}
+
+    async def _entry(self, task: Task | str) -> Entry:
+        entry = await self._mem.fetch_entry(self._key(task), consistency="fresh")
+        if entry is None:
+            name = task.id if isinstance(task, Task) else task
+            raise NotFound(f"this scope has no task {name!r:.80}; check the id and the scope")
+        return entry
+
+    async def _claim_after(
+        self, start: str | None, worker: str | None, span: Duration
+    ) -> Task | None:
+        after = start
+        while page := await self._mem.find_named(
+            {"finished": False},
+            prefix=TASK_PREFIX,
+            after=after,
+            limit=_CANDIDATES,
+            consistency="fresh",
+        ):
+            if after == start:
+                self._frontier = page[0].key[:-1]  # Just before it.
+            candidates = [entry for entry in page if self._task(entry).status == "open"]
+            if not candidates:
+                after = page[-1].key
+                continue
+            # The oldest first. After a lost race any other, or the losers would all meet again.
+            for entry in (candidates[0], *random.sample(candidates[1:], len(candidates) // 2)):
+                claim = {"worker": worker, "attempts": entry.value["attempts"] + 1}
+                try:
+                    return await self._patch(entry, claim | self._lease(span))
+                except Conflict:
+                    continue
+        return None
+
+    async def _patch(self, entry: Entry, patch: dict[str, Any]) -> Task:
+        write = self._mem.update_named(entry.key, patch, if_version=entry.version)
+        return await calls.then(write, self._written)
+
+    async def _written(self, entry: Entry) -> Task:
+        return self._task(entry)
+
+    async def _finish(self, task: Task | str, **outcome: Any) -> Task:
+        async def end(entry: Entry) -> Task:
+            now = calls.now(self._mem)
+            ended = replace(self._task(entry), lease_ends=None, finished_at=now, **outcome)
+            write = self._mem.set_named(entry.key, stored_form(ended), if_version=entry.version)
+            return await calls.then(write, self._written)
+
+        return await self._as_holder(task, end)
+
+    async def _as_holder(self, task: Task | str, step: Callable[[Entry], Awaitable[Task]]) -> Task:
+        """Take the step, unless the task has finished or changed hands since `task` was read."""
+        while True:
+            entry = await self._entry(task)
+            _check_holder(task, self._task(entry))
+            try:
+                return await step(entry)
+            except Conflict:
+                continue  # Perhaps only the holder's own renewal. The check tells.
+
+    async def _to_make_room(self, key: str) -> list[Entry]:
+        """The finished tasks that must go for `key` to fit under the cap."""
+        if self._max_tasks is None:
+            return []
+        entries = await self._mem.list_named(TASK_PREFIX)
+        excess = len(entries) + 1 - self._max_tasks
+        if excess <= 0 or any(entry.key == key for entry in entries):
+            return []
+        finished = [entry for entry in entries if self._task(entry).finished_at is not None]
+        if len(finished) < excess:
+            raise Unavailable(
+                f"{len(entries) - len(finished):,} tasks are unfinished, and max_tasks is "
+                f"{self._max_tasks:,}; finish or delete some, or raise the cap"
+            )
+        return sorted(finished, key=lambda entry: entry.at)[:excess]
+
+    async def _evict(self, entry: Entry) -> None:
+        with suppress(Conflict):
+            await self._mem.forget_named(entry.key, if_version=entry.version)
+
+    async def _cap_experiences(self) -> None:
+        if self._max_experiences is None:
+            return
+        mem = self._mem
+        own = [
+            item
+            for item in await mem.recall(kind=EXPERIENCE_KIND, limit=None)
+            if (item.user, item.agent, item.conversation) == (mem.user, mem.agent, mem.conversation)
+        ]
+        await calls.for_each(mem.forget, own[self._max_experiences :])
+
+
+def _check_holder(given: Task | str, current: Task) -> None:
+    name = f"the task {current.id!r:.80}"
+    if current.finished_at is not None:
+        raise Conflict(f"{name} has already {current.status}; get it to see the result")
+    if not isinstance(given, Task):
+        if current.attempts:
+            raise Conflict(f"{name} has been claimed; pass the Task that claim returned")
+    elif (given.created_at, given.attempts) != (current.created_at, current.attempts):
+        raise Conflict(
+            f"{name} has been claimed by another since; drop this work, and next time renew the "
+            "lease before it runs out"
+        )
