@@ -1,0 +1,288 @@
+"""Checkpoints as named keys. Nothing here knows LangGraph's types or its serializer.
+
+    langgraph.checkpoint.THREAD.NAMESPACE.ID       -> a Row, compressed
+    langgraph.writes.THREAD.NAMESPACE.ID.TASK      -> one list of Writes for each call, compressed
+    langgraph.chunk.THREAD.NAME                    -> part of a large value, compressed
+
+A checkpoint shares the chunks that its parent has too, so a list that grows is stored once. Chunks
+are written before their row, and new ones get a new name, so pruning never takes one from a run
+that is under way. A row whose chunks are gone was being deleted, and counts as absent.
+"""
+
+import os
+import re
+import zlib
+from base64 import b64decode, b64encode
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from functools import partial
+from hashlib import blake2b
+from typing import NamedTuple
+
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+from logmem import Entry, Memory
+from logmem.integrations.langgraph.together import together
+from logmem.integrations.names import digest
+
+# A serializer's name for a format, and the bytes.
+Typed = tuple[str, bytes]
+
+_ROWS, _WRITES, _CHUNKS = "langgraph.checkpoint.", "langgraph.writes.", "langgraph.chunk."
+_CHUNK_BYTES = 2048
+# A list's length is written at its start, so those bytes are kept out of the chunks.
+_HEAD_BYTES = 8
+_DIGEST_BYTES, _NONCE_BYTES = 12, 4
+_PAGE = 200
+_PLAIN = re.compile(r"[\w-]{0,40}", re.ASCII)
+
+
+class Place(NamedTuple):
+    thread: str
+    namespace: str
+    id: str
+
+
+class _Value(Struct, array_like=True):
+    format: str
+    head: bytes
+    chunks: list[bytes]
+    tail: bytes
+
+
+class Row(Struct, array_like=True):
+    """`shell` is the checkpoint without its channels' values."""
+
+    place: Place
+    parent: str | None
+    shell: Typed
+    metadata: Typed
+    values: dict[str, _Value] = {}
+
+
+class _Writes(Struct, array_like=True):
+    task: str
+    path: str
+    values: list[tuple[int, str, _Value]]
+
+
+class Write(NamedTuple):
+    """The fields are in the order in which LangGraph applies writes."""
+
+    path: str
+    task: str
+    number: int
+    channel: str
+    value: Typed
+
+
+class Loaded(NamedTuple):
+    row: Row
+    values: dict[str, Typed]
+    writes: list[Write]
+
+
+async def put(mem: Memory, row: Row, values: dict[str, Typed]) -> None:
+    chunks = _Chunks(mem, row.place.thread)
+    if row.parent and any(len(data) >= _CHUNK_BYTES for _, data in values.values()):
+        parent = await _row_at(mem, row.place._replace(id=row.parent))
+        await chunks.share(parent.values.values() if parent else ())
+    row = replace(row, values={channel: chunks.split(value) for channel, value in values.items()})
+    await chunks.write()
+    await mem.set_named(_row_key(row.place), _pack(row))
+
+
+async def put_writes(
+    mem: Memory, place: Place, task: str, path: str, values: Sequence[tuple[int, str, Typed]]
+) -> None:
+    chunks = _Chunks(mem, place.thread)
+    call = _Writes(task, path, [(n, channel, chunks.split(value)) for n, channel, value in values])
+    await chunks.write()
+    await mem.append_at(_key(_WRITES, *place) + _token(task), (), b64encode(_pack(call)).decode())
+
+
+async def get(mem: Memory, place: Place) -> Loaded | None:
+    """With no id, the latest."""
+    if place.id:
+        row = await _row_at(mem, place)
+        return None if row is None else await load(mem, row)
+    async for row in _rows(mem, _key(_ROWS, place.thread, place.namespace), page=1):
+        if loaded := await load(mem, row):
+            return loaded
+    return None
+
+
+async def load(mem: Memory, row: Row) -> Loaded | None:
+    """`row` was read at the handle's consistency, so the rest is read without asking the log."""
+    chunks = _Chunks(mem, row.place.thread)
+    writes: dict[tuple[str, int], Write] = {}
+    try:
+        values = {channel: await chunks.join(value) for channel, value in row.values.items()}
+        for call in _calls(await _write_entries(mem, row.place)):
+            for number, channel, value in call.values:
+                # A repeated write changes nothing, but an error or an interrupt is the latest.
+                if number < 0 or (call.task, number) not in writes:
+                    write = Write(call.path, call.task, number, channel, await chunks.join(value))
+                    writes[call.task, number] = write
+    except _Deleted:
+        return None
+    return Loaded(row, values, sorted(writes.values()))
+
+
+async def select(
+    mem: Memory,
+    thread: str | None,
+    namespace: str | None,
+    admits: Callable[[Row], bool],
+    limit: int | None = None,
+) -> list[Row]:
+    """Newest first. None stands for any thread, or any namespace."""
+    ordered = thread is not None and namespace is not None
+    known = () if thread is None else (thread,) if namespace is None else (thread, namespace)
+    found: list[Row] = []
+    async for row in _rows(mem, _key(_ROWS, *known), min(limit or _PAGE, _PAGE)):
+        if namespace in (None, row.place.namespace) and admits(row):
+            found.append(row)
+            if ordered and len(found) == limit:
+                break
+    return sorted(found, key=lambda row: row.place.id, reverse=True)[:limit]
+
+
+async def delete_thread(mem: Memory, thread: str) -> None:
+    for root in (_ROWS, _WRITES, _CHUNKS):
+        async for page in _pages(mem, _key(root, thread)):
+            await together(mem.forget_named(entry.key) for entry in page)
+
+
+async def delete(mem: Memory, thread: str, choose: Callable[[list[Row]], list[Row]]) -> None:
+    """Delete the rows that `choose` picks. They go last, so that a repeat finishes the job."""
+    rows = await select(mem, thread, None, lambda _: True)
+    doomed = {row.place for row in choose(rows)}
+    values = [v for row in rows if row.place in doomed for v in row.values.values()]
+    kept = {n for row in rows if row.place not in doomed for n in _names(row.values.values())}
+    writes = [entry for place in doomed for entry in await _write_entries(mem, place)]
+    values += [value for call in _calls(writes) for *_, value in call.values]
+    for keys in (
+        [_key(_CHUNKS, thread) + name.hex() for name in _names(values) - kept],
+        [entry.key for entry in writes],
+        [*map(_row_key, doomed)],
+    ):
+        await together(map(mem.forget_named, keys))
+
+
+async def copy_thread(mem: Memory, source: str, target: str) -> None:
+    """The rows are read first and written last, so each finds all that it needs."""
+    rows = await select(mem, source, None, lambda _: True)
+    for root in (_CHUNKS, _WRITES):
+        old, new = _key(root, source), _key(root, target)
+        async for page in _pages(mem, old):
+            await together(mem.set_named(new + e.key.removeprefix(old), e.value) for e in page)
+    copies = [replace(row, place=row.place._replace(thread=target)) for row in reversed(rows)]
+    await together(mem.set_named(_row_key(row.place), _pack(row)) for row in copies)
+
+
+class _Deleted(Exception):
+    """A chunk is gone."""
+
+
+class _Chunks:
+    def __init__(self, mem: Memory, thread: str) -> None:
+        self._mem = mem
+        self._prefix = _key(_CHUNKS, thread)
+        self._nonce = os.urandom(_NONCE_BYTES)
+        self._names: dict[bytes, bytes] = {}
+        self._new: dict[bytes, bytes] = {}
+
+    async def share(self, values: Iterable[_Value]) -> None:
+        for name in _names(values):
+            if await self._fetch(name) is not None:
+                self._names[name[:_DIGEST_BYTES]] = name
+
+    def split(self, value: Typed) -> _Value:
+        format, data = value
+        starts = range(_HEAD_BYTES, len(data) - _CHUNK_BYTES + 1, _CHUNK_BYTES)
+        names = [self._name(data[start : start + _CHUNK_BYTES]) for start in starts]
+        tail = data[_HEAD_BYTES + len(names) * _CHUNK_BYTES :]
+        return _Value(format, data[:_HEAD_BYTES], names, tail)
+
+    async def write(self) -> None:
+        await together(
+            self._mem.set_named(self._prefix + name.hex(), zlib.compress(chunk))
+            for name, chunk in self._new.items()
+        )
+
+    async def join(self, value: _Value) -> Typed:
+        parts = [value.head]
+        for name in value.chunks:
+            if (chunk := await self._fetch(name)) is None:
+                raise _Deleted
+            parts.append(zlib.decompress(chunk))
+        return value.format, b"".join([*parts, value.tail])
+
+    def _name(self, chunk: bytes) -> bytes:
+        content = blake2b(chunk, digest_size=_DIGEST_BYTES).digest()
+        if content not in self._names:
+            self._names[content] = content + self._nonce
+            self._new[content + self._nonce] = chunk
+        return self._names[content]
+
+    async def _fetch(self, name: bytes) -> bytes | None:
+        fetch = partial(self._mem.fetch_named, self._prefix + name.hex())
+        # Its partition may have been folded less far than its row's.
+        chunk: bytes | None = await fetch(consistency="local") or await fetch(consistency="fresh")
+        return chunk
+
+
+def _names(values: Iterable[_Value]) -> set[bytes]:
+    return {name for value in values for name in value.chunks}
+
+
+def _token(name: str) -> str:
+    return name if _PLAIN.fullmatch(name) else f"#{digest(name)}"
+
+
+def _key(root: str, *names: str) -> str:
+    return root + "".join(f"{_token(name)}." for name in names)
+
+
+def _row_key(place: Place) -> str:
+    """The id stays as it is, since ids sort by time."""
+    return _key(_ROWS, place.thread, place.namespace) + place.id
+
+
+def _pack(record: Row | _Writes) -> bytes:
+    return zlib.compress(msgpack.encode(record))
+
+
+def _unpack_row(packed: bytes) -> Row:
+    return msgpack.decode(zlib.decompress(packed), type=Row)
+
+
+def _calls(entries: list[Entry]) -> list[_Writes]:
+    packed = [b64decode(call) for entry in entries for call in entry.value]
+    return [msgpack.decode(zlib.decompress(each), type=_Writes) for each in packed]
+
+
+async def _write_entries(mem: Memory, place: Place) -> list[Entry]:
+    return await mem.list_named(_key(_WRITES, *place), consistency="local")
+
+
+async def _row_at(mem: Memory, place: Place) -> Row | None:
+    packed = await mem.fetch_named(_row_key(place))
+    return None if packed is None else _unpack_row(packed)
+
+
+async def _rows(mem: Memory, prefix: str, page: int) -> AsyncIterator[Row]:
+    async for entries in _pages(mem, prefix, page):
+        for entry in entries:
+            yield _unpack_row(entry.value)
+
+
+async def _pages(mem: Memory, prefix: str, size: int = _PAGE) -> AsyncIterator[list[Entry]]:
+    """From the last key to the first."""
+    after = None
+    while page := await mem.list_named(prefix, limit=size, after=after, reverse=True):
+        yield page
+        if len(page) < size:
+            return
+        after = page[-1].key

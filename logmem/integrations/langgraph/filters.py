@@ -1,0 +1,70 @@
+"""A search's filter, compiled once into a test of values."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from logmem_projections.errors import InvalidInput
+
+Test = Callable[[Any], bool]
+
+_ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
+
+
+def compiled(fields: Mapping[str, Any]) -> Test:
+    """An object matches if each named field does. A missing field counts as None."""
+    if not isinstance(fields, Mapping):
+        raise InvalidInput(f"filter must be a dict, not {type(fields).__name__}")
+    tests = [(name, _field(wanted)) for name, wanted in fields.items()]
+
+    def matches(value: Any) -> bool:
+        if not isinstance(value, dict):
+            return False
+        for name, test in tests:  # noqa: SIM110 (three times as fast as `all`)
+            if not test(value.get(name)):
+                return False
+        return True
+
+    return matches
+
+
+def _field(wanted: Any) -> Test:
+    if isinstance(wanted, dict):
+        if not any(str(name).startswith("$") for name in wanted):
+            return compiled(wanted)
+        tests = [_operator(name, operand) for name, operand in wanted.items()]
+        return tests[0] if len(tests) == 1 else lambda value: all(test(value) for test in tests)
+    if isinstance(wanted, list | tuple):
+        members = [*map(_field, wanted)]
+        return lambda value: (
+            isinstance(value, list)
+            and len(value) == len(members)
+            and all(map(operator.call, members, value))
+        )
+    return _operator("$eq", wanted)
+
+
+def _operator(name: str, operand: Any) -> Test:
+    if name == "$eq":
+        return lambda value: bool(value == operand)
+    if name == "$ne":
+        return lambda value: bool(value != operand)
+    if name not in _ORDERS:
+        raise InvalidInput(
+            f"there is no filter operator {name!r}; use $eq, $ne, {', '.join(_ORDERS)}"
+        )
+    holds, bound = _ORDERS[name], _number(operand)
+    if bound is not None:
+        return lambda value: (number := _number(value)) is not None and holds(number, bound)
+    if not isinstance(operand, str):
+        raise InvalidInput(f"{name} needs a number or a string, not {type(operand).__name__}")
+    return lambda value: isinstance(value, str) and holds(value, operand)
+
+
+def _number(value: Any) -> float | None:
+    if isinstance(value, int | float):
+        return value
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return None

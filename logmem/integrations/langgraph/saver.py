@@ -1,0 +1,244 @@
+"""LangGraph's checkpointer. It serializes in the caller's thread; checkpoints.py does the rest."""
+
+import builtins
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    get_checkpoint_id,
+    get_checkpoint_metadata,
+)
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from logmem import InvalidInput, Memory
+from logmem.integrations.bridge import Bridge, Handle
+from logmem.integrations.langgraph import checkpoints
+from logmem.integrations.langgraph.checkpoints import Loaded, Place, Row, Typed
+from logmem_projections.values import check_json
+
+_Rows = list[Row]
+
+
+class LogmemSaver(BaseCheckpointSaver[int]):
+    def __init__(self, memory: Handle, *, serde: SerializerProtocol | None = None) -> None:
+        super().__init__(serde=serde)
+        self._bridge = Bridge(memory)
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        loaded = self._bridge.block(checkpoints.get, _place(config))
+        return loaded and self._tuple(loaded)
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        loaded = await self._bridge.run(checkpoints.get, _place(config))
+        return loaded and self._tuple(loaded)
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        for row in self._bridge.block(self._select, config, filter, before, limit):
+            if loaded := self._bridge.block(checkpoints.load, row):
+                yield self._tuple(loaded)
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        for row in await self._bridge.run(self._select, config, filter, before, limit):
+            if loaded := await self._bridge.run(checkpoints.load, row):
+                yield self._tuple(loaded)
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        row, values = self._row(config, checkpoint, metadata)
+        self._bridge.block(checkpoints.put, row, values)
+        return _config(row.place)
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        row, values = self._row(config, checkpoint, metadata)
+        await self._bridge.run(checkpoints.put, row, values)
+        return _config(row.place)
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        values = self._numbered(writes)
+        self._bridge.block(checkpoints.put_writes, _place(config), task_id, task_path, values)
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        values = self._numbered(writes)
+        await self._bridge.run(checkpoints.put_writes, _place(config), task_id, task_path, values)
+
+    def delete_thread(self, thread_id: str) -> None:
+        self._bridge.block(checkpoints.delete_thread, _thread(thread_id))
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await self._bridge.run(checkpoints.delete_thread, _thread(thread_id))
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        self._bridge.block(self._delete_for_runs, run_ids)
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        await self._bridge.run(self._delete_for_runs, run_ids)
+
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        source, target = _thread(source_thread_id), _thread(target_thread_id)
+        self._bridge.block(checkpoints.copy_thread, source, target)
+
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        source, target = _thread(source_thread_id), _thread(target_thread_id)
+        await self._bridge.run(checkpoints.copy_thread, source, target)
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        self._bridge.block(self._prune, thread_ids, strategy)
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        await self._bridge.run(self._prune, thread_ids, strategy)
+
+    def get_next_version(self, current: Any, channel: None) -> Any:
+        if isinstance(current, str):  # The thread was copied from one of LangGraph's own savers.
+            return f"{int(current.partition('.')[0]) + 1:032}"
+        return super().get_next_version(current, channel)
+
+    def _row(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
+    ) -> tuple[Row, dict[str, Typed]]:
+        dump, parent = self.serde.dumps_typed, _place(config)
+        row = Row(
+            parent._replace(id=checkpoint["id"]),
+            parent.id or None,
+            dump({**checkpoint, "channel_values": {}}),
+            dump(get_checkpoint_metadata(config, metadata)),
+        )
+        return row, {name: dump(value) for name, value in checkpoint["channel_values"].items()}
+
+    def _numbered(self, writes: Sequence[tuple[str, Any]]) -> builtins.list[tuple[int, str, Typed]]:
+        return [
+            (WRITES_IDX_MAP.get(channel, number), channel, self.serde.dumps_typed(value))
+            for number, (channel, value) in enumerate(writes)
+        ]
+
+    def _tuple(self, loaded: Loaded) -> CheckpointTuple:
+        load, row = self.serde.loads_typed, loaded.row
+        checkpoint = load(row.shell)
+        checkpoint["channel_values"] = {name: load(value) for name, value in loaded.values.items()}
+        return CheckpointTuple(
+            _config(row.place),
+            checkpoint,
+            load(row.metadata),
+            _config(row.place._replace(id=row.parent)) if row.parent else None,
+            [(write.task, write.channel, load(write.value)) for write in loaded.writes],
+        )
+
+    async def _select(
+        self,
+        mem: Memory,
+        config: RunnableConfig | None,
+        filter: dict[str, Any] | None,
+        before: RunnableConfig | None,
+        limit: int | None,
+    ) -> _Rows:
+        given = (config or {}).get("configurable", {})
+        thread = _thread(given["thread_id"]) if "thread_id" in given else None
+        only, end = given.get("checkpoint_id"), get_checkpoint_id(before) if before else None
+
+        def admits(row: Row) -> bool:
+            if (only and row.place.id != only) or (end and row.place.id >= end):
+                return False
+            metadata = self.serde.loads_typed(row.metadata) if filter else {}
+            return all(metadata.get(name) == value for name, value in (filter or {}).items())
+
+        if limit is not None and limit <= 0:
+            return []
+        return await checkpoints.select(mem, thread, given.get("checkpoint_ns"), admits, limit)
+
+    async def _delete_for_runs(self, mem: Memory, run_ids: Sequence[str]) -> None:
+        runs = set(map(str, _several(run_ids, "run_ids")))
+
+        def is_theirs(row: Row) -> bool:
+            run = self.serde.loads_typed(row.metadata).get("run_id")
+            return run is not None and str(run) in runs
+
+        found = await checkpoints.select(mem, None, None, is_theirs) if runs else []
+        for thread in {row.place.thread for row in found}:
+            await checkpoints.delete(mem, thread, lambda rows: [*filter(is_theirs, rows)])
+
+    async def _prune(self, mem: Memory, thread_ids: Sequence[str], strategy: str) -> None:
+        if strategy not in ("keep_latest", "delete"):
+            raise InvalidInput(f'strategy must be "keep_latest" or "delete", not {strategy!r:.60}')
+        for thread in [*map(_thread, _several(thread_ids, "thread_ids"))]:
+            if strategy == "delete":
+                await checkpoints.delete_thread(mem, thread)
+            else:
+                await checkpoints.delete(mem, thread, self._superseded)
+
+    def _superseded(self, rows: _Rows) -> _Rows:
+        """All but each namespace's latest, and the ancestors that its delta channels replay."""
+        load, left = self.serde.loads_typed, {row.place: row for row in rows}
+        for latest in {row.place.namespace: row for row in reversed(rows)}.values():
+            deltas = load(latest.metadata).get("counters_since_delta_snapshot") or {}
+            unseeded = deltas.keys() & load(latest.shell)["channel_versions"].keys()
+            row = left.pop(latest.place, None)
+            while row and row.parent and (unseeded := unseeded - row.values.keys()):
+                row = left.pop(row.place._replace(id=row.parent), None)
+        return [*left.values()]
+
+
+def _thread(thread_id: object) -> str:
+    if thread_id is None:
+        raise InvalidInput('there is no thread_id; pass {"configurable": {"thread_id": ...}}')
+    check_json(str(thread_id), "thread_id")
+    return str(thread_id)
+
+
+def _several(ids: Sequence[str], what: str) -> Sequence[str]:
+    if isinstance(ids, str):
+        raise InvalidInput(f"{what} must be a list of ids, not one string")
+    return ids
+
+
+def _place(config: RunnableConfig) -> Place:
+    given = config.get("configurable", {})
+    namespace, checkpoint_id = given.get("checkpoint_ns") or "", given.get("checkpoint_id") or ""
+    return Place(_thread(given.get("thread_id")), namespace, str(checkpoint_id))
+
+
+def _config(place: Place) -> RunnableConfig:
+    names = ("thread_id", "checkpoint_ns", "checkpoint_id")
+    return {"configurable": dict(zip(names, place, strict=True))}

@@ -1,0 +1,105 @@
+"""A session for the OpenAI Agents SDK. Its items are a conversation's messages."""
+
+import json
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from logmem import InvalidInput, Item, Memory, OutcomeUnknown
+from logmem.extras import require
+from logmem.integrations.bridge import Bridge, Handle
+from logmem.integrations.names import fitted
+
+require("agents.memory", "openai-agents")
+
+from agents import TResponseInputItem  # noqa: E402
+from agents.memory import (  # noqa: E402
+    SessionABC,
+    SessionSettings,
+    await_session_mutation,
+    coerce_session_settings,
+    resolve_session_limit,
+)
+
+__all__ = ["LogmemSession"]
+
+_KIND = "message"
+# An item, and the call that forgets it.
+_Claim = tuple[Item, Callable[[], Awaitable[bool]]]
+
+
+class LogmemSession(SessionABC):
+    """The conversation `session_id` of a handle's scope.
+
+    In a scope that has another conversation already, the items get the kind `message:ID`.
+    """
+
+    def __init__(
+        self,
+        session_id: str,
+        memory: Handle,
+        *,
+        session_settings: SessionSettings | dict[str, Any] | None = None,
+    ) -> None:
+        self._bridge = Bridge(memory)
+        if not isinstance(session_id, str) or not session_id:
+            raise InvalidInput(f"session_id must be a non-empty string, not {session_id!r:.60}")
+        self.session_id = session_id
+        self.session_settings = coerce_session_settings(session_settings or {})
+        self._conversation = memory.conversation or fitted(session_id)
+        is_own = self._conversation in (session_id, fitted(session_id))
+        self._kind = _KIND if is_own else fitted(f"{_KIND}:{session_id}")
+
+    async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
+        limit = resolve_session_limit(limit, self.session_settings)
+        # As in SQLite, a negative limit is no limit.
+        most = None if limit is None or limit < 0 else limit
+        found = await self._bridge.run(
+            lambda mem: self._in(mem).recall(kind=self._kind, limit=most)
+        )
+        return [item.content for item in reversed(found)]
+
+    async def add_items(self, items: list[TResponseInputItem]) -> None:
+        try:
+            plain = json.loads(json.dumps(list(items)))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidInput(f"items must be JSON, and these are not: {error}") from None
+        if plain:
+            await self._change(
+                lambda mem: self._in(mem).remember_many(plain, kind=self._kind, atomic=True)
+            )
+
+    async def pop_item(self) -> TResponseInputItem | None:
+        popped: TResponseInputItem | None = await self._change(self._pop)
+        return popped
+
+    async def clear_session(self) -> None:
+        await self._change(lambda mem: self._in(mem).forget_all(kind=self._kind))
+
+    def close(self) -> None:
+        """Does nothing, since the handle is its owner's to close. `SQLiteSession` has one."""
+
+    def _in(self, mem: Memory) -> Memory:
+        return mem.scope(conversation=self._conversation)
+
+    async def _change(self, work: Callable[[Memory], Awaitable[Any]]) -> Any:
+        # The runner counts on a cancelled call having ended, one way or the other.
+        return await await_session_mutation(self._bridge.run(work))
+
+    async def _pop(self, mem: Memory, claim: _Claim | None = None) -> Any:
+        """Of the workers that forget one item at once, only one is told that it was there."""
+        chat = self._in(mem)
+        while True:
+            if claim is None:
+                newest = await chat.recall(kind=self._kind, limit=1, consistency="fresh")
+                if not newest:
+                    return None
+                claim = newest[0], partial(chat.forget, newest[0])
+            item, forget = claim
+            try:
+                if await forget():
+                    return item.content
+            except OutcomeUnknown as doubt:
+                doubt.resume = doubt.resume and partial(self._pop, mem, (item, doubt.resume))
+                raise
+            claim = None

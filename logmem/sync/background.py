@@ -1,0 +1,114 @@
+"""The process's one background event loop, and waiting for a loop from outside it."""
+
+import asyncio
+import os
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from logmem_projections import errors
+from logmem_projections.errors import InvalidInput, Unavailable
+
+_T = TypeVar("_T")
+Job: TypeAlias = Callable[[], Awaitable[_T]]
+
+_loop: asyncio.AbstractEventLoop | None = None
+_starting = threading.Lock()
+# Collecting what a fork left behind would close files that the parent still uses.
+inherited: list[object] = []
+
+
+class OutcomeUnknown(errors.OutcomeUnknown):
+    """From a blocking call, so `retry()` blocks too."""
+
+    if TYPE_CHECKING:
+
+        def retry(self) -> Any: ...
+
+
+def loop() -> asyncio.AbstractEventLoop:
+    global _loop
+    if sys.is_finalizing():
+        raise Unavailable("Python is shutting down; make this call earlier, as from atexit")
+    if _loop is None:
+        with _starting:
+            if _loop is None:
+                new = asyncio.new_event_loop()
+                threading.Thread(target=_serve, args=(new,), name="logmem", daemon=True).start()
+                _loop = new
+    return _loop
+
+
+def is_running_here(loop: asyncio.AbstractEventLoop) -> bool:
+    return asyncio._get_running_loop() is loop
+
+
+def start(job: Job[_T], on: asyncio.AbstractEventLoop) -> Future[_T]:
+    async def run() -> _T:
+        return await job()
+
+    if is_running_here(on):
+        raise InvalidInput(
+            "a blocking call was made from a function that logmem itself is running, and would "
+            "wait for ever; make the call before or after, and pass its result in"
+        )
+    return asyncio.run_coroutine_threadsafe(run(), on)
+
+
+def block(
+    job: Job[_T], on: asyncio.AbstractEventLoop | None = None, patience: float | None = None
+) -> _T:
+    """Run `job` on a loop, by default the background one. Ctrl-C cancels it.
+
+    A user's loop may itself be waiting for this thread, so it has `patience` seconds to begin.
+    """
+    begun = threading.Lock()
+
+    async def unless_given_up() -> _T:
+        if not begun.acquire(blocking=False):
+            raise asyncio.CancelledError
+        return await job()
+
+    future = start(unless_given_up, on or loop())
+    try:
+        if patience and wait([future], patience).not_done and begun.acquire(blocking=False):
+            raise Unavailable(
+                f"the handle's event loop was blocked for {patience:g} s, perhaps waiting for "
+                "this thread; use the async method, or a handle from logmem.sync.open"
+            )
+        return future.result()
+    except errors.OutcomeUnknown as doubt:
+        message = str(doubt).replace("await error.retry()", "error.retry()")
+        resume: Any = doubt.resume and partial(block, doubt.resume, on, patience)
+        raise OutcomeUnknown(message, resume) from None
+    finally:
+        future.cancel()
+
+
+async def visit(job: Job[_T], on: asyncio.AbstractEventLoop) -> _T:
+    """Run `job` on another thread's loop, without blocking this one."""
+    try:
+        return await asyncio.wrap_future(start(job, on))
+    except errors.OutcomeUnknown as doubt:
+        doubt.resume = doubt.resume and partial(visit, doubt.resume, on)
+        raise
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # A user's function may raise these. Its caller gets them, and other callers go on.
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+
+
+def _leave_inherited() -> None:
+    global _loop, _starting
+    inherited.append(_loop)
+    _loop, _starting = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_leave_inherited)
