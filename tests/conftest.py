@@ -1,10 +1,8 @@
-from dataclasses import dataclass
-from pathlib import Path
-
 import pytest
 from hypothesis import HealthCheck, settings
 
 import logmem
+from tests.support.sites import Site
 
 pytest_plugins = ["tests.support.brokers", "tests.support.clocks"]
 
@@ -16,21 +14,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-
-@dataclass(frozen=True)
-class Site:
-    """A folder and its log: embedded if `log` is None."""
-
-    path: Path
-    log: str | None
-
-    def open(self, **options):
-        return logmem.open(self.path, log=self.log, **options)
-
-    def elsewhere(self, name="elsewhere"):
-        """Another host's folder on Kafka. An embedded log has only the one."""
-        return Site(self.path.with_name(name), self.log) if self.log else self
 
 
 @pytest.fixture(params=["embedded", "kafka"])
@@ -49,3 +32,13 @@ async def mem(site):
 async def embedded():
     async with logmem.open() as handle:
         yield handle
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run tests/proofs at full size")
+
+
+@pytest.fixture
+def sized(request):
+    """Picks the size for CI, or the one for `--long`."""
+    return lambda short, long: long if request.config.getoption("--long") else short

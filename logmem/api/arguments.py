@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias
 
 from logmem_projections.errors import InvalidInput
-from logmem_projections.values import check_json, is_number
+from logmem_projections.values import MAX_EVENT_BYTES, check_json, is_number
 
 Duration: TypeAlias = float | timedelta
 
@@ -17,6 +17,8 @@ _MAX_VECTOR_LENGTH = 65536
 def payload(value: Any, what: str) -> tuple[Any, bytes | None]:
     """The JSON part and the binary part, of which an event carries one."""
     if isinstance(value, bytes):
+        if len(value) > MAX_EVENT_BYTES:
+            raise InvalidInput(f"{what} is past the limit of 8 MiB; split it, or store a reference")
         return None, bytes(value)
     check_json(value, what)
     return value, None

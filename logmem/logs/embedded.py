@@ -128,8 +128,8 @@ class EmbeddedLog:
             raise self._explained(error) from None
 
     async def close(self, timeout: float) -> None:
+        self._worker.run(lambda: registry.detach(self.store, timeout))
         await self._worker.close(timeout)
-        await asyncio.to_thread(registry.detach, self.store, timeout)
 
     def _rewrite(self, without: Iterator[tuple[int, Record]], timeout: float) -> None:
         """LMDB leaves deleted bytes in its file, so the rest is copied to a new one."""

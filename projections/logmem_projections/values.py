@@ -12,7 +12,6 @@ MAX_WEIGHT = 1e6
 # Python may be set to parse no integer past 640 digits, and replicas must not disagree.
 MAX_INTEGER_BITS = 2048
 
-_ALWAYS_SHORT_ENOUGH = MAX_NAME_BYTES // 4
 _ADVICE = {
     "tuple": "use a list",
     "set": "use a list",
@@ -39,9 +38,9 @@ def check_name(name: object, what: str) -> str:
         raise InvalidInput(f"{what} must be a non-empty string, not {type(name).__name__}")
     if not name:
         raise InvalidInput(f"{what} is empty; pass a non-empty string")
-    check_json(name, what)
-    if len(name) > _ALWAYS_SHORT_ENOUGH and len(name.encode()) > MAX_NAME_BYTES:
+    if len(name[: MAX_NAME_BYTES + 1].encode(errors="replace")) > MAX_NAME_BYTES:
         raise InvalidInput(f"{what} is longer than {MAX_NAME_BYTES:,} bytes; use a shorter one")
+    check_json(name, what)
     return "".join(name)
 
 
@@ -50,7 +49,10 @@ def check_json(value: object, what: str, levels: int = MAX_DEPTH) -> None:
     try:
         _walk(value, levels, MAX_EVENT_BYTES)
     except _Refusal as refusal:
-        steps = [f"[{step!r:.40}]" for step in reversed(refusal.steps)]
+        steps = [
+            f"[{step[:40] if isinstance(step, str) else step!r}]"
+            for step in reversed(refusal.steps)
+        ]
         where = "".join(steps[:8]) + ("..." if len(steps) > 8 else "")
         raise InvalidInput(f"{what}{where} {refusal.problem}") from None
 

@@ -3,8 +3,10 @@
 import os
 import resource
 import shutil
+import threading
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -41,6 +43,7 @@ class Generation:
         # The newest transaction in which this generation was seen to have no successor.
         self.checked = -1
         self._writes = 0
+        self._growing = threading.Lock()
         try:
             make_folder(path)
             self.env = lmdb.open(
@@ -73,7 +76,10 @@ class Generation:
                 self._grow()
             except lmdb.ReadersFullError:
                 self.env.reader_check()
-            return self.env.begin()
+            except lmdb.InvalidParameterError:
+                pass  # Another thread is growing the map.
+            with self._growing:
+                return self.env.begin()
         except lmdb.Error as error:
             raise explained(error, self.path) from None
 
@@ -109,8 +115,11 @@ class Generation:
         self.env.close()
 
     def _grow(self) -> None:
-        self.env.set_mapsize(0)  # Adopts the size that another process has grown it to.
-        self.env.set_mapsize(2 * self.env.info()["map_size"])
+        with self._growing:
+            used = self.env.info()["map_size"]
+            with suppress(FileNotFoundError):  # Scratch rows have no name, and no other user.
+                used = max(used, (self.path / DATA_FILE).stat().st_size)
+            self.env.set_mapsize(2 * used)
 
 
 def _reserve() -> int:

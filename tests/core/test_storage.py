@@ -1,0 +1,52 @@
+"""LMDB's sharp edges, none of which may reach a user."""
+
+import asyncio
+
+import logmem
+from logmem_projections.storage import generation
+from tests.support.processes import begin, race, started
+from tests.support.sites import Site
+
+
+async def test_one_folder_opens_many_times_in_a_process_by_any_name(tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    paths = [tmp_path / "real", tmp_path / "link", f"{tmp_path}/real/../real/"] * 3
+    handles = await asyncio.gather(*map(logmem.open, paths))
+    for number, mem in enumerate(handles, 1):
+        assert await mem.increment("n") == number
+        await mem.close()
+
+
+async def write_much(mem, _):
+    await mem.remember_many(["x" * 1_000_000] * 12)
+    return await mem.count()
+
+
+async def test_the_map_grows_here_and_follows_growth_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.setattr(generation, "_RESERVE", 2**20)
+    site = Site(tmp_path, None)
+    async with site.open() as mem:
+        assert await write_much(mem, 0) == 12
+        for _ in range(3):
+            await race(site, "tests.core.test_storage:write_much", 1)
+        assert await mem.count() == 48
+        assert await write_much(mem, 0) == 60
+
+
+async def hold_readers(mem):
+    held = [mem._engine.store.read() for _ in range(300)]
+    print(len(held), flush=True)
+    await asyncio.Event().wait()
+
+
+async def test_reader_slots_are_many_and_a_killed_processs_are_cleared(tmp_path):
+    site = Site(tmp_path, None)
+    async with site.open() as mem:
+        async with started(site, "tests.core.test_storage:hold_readers") as holder:
+            await begin(holder)
+            assert await holder.stdout.readline() == b"300\n"
+            assert str(holder.pid) in mem._engine.store.live.env.readers().split()
+        for _ in range(300):
+            await mem.increment("n")
+        assert str(holder.pid) not in mem._engine.store.live.env.readers().split()

@@ -1,0 +1,19 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+import logmem
+
+
+@dataclass(frozen=True)
+class Site:
+    """A folder and its log: embedded if `log` is None."""
+
+    path: Path
+    log: str | None
+
+    def open(self, **options):
+        return logmem.open(self.path, log=self.log, **options)
+
+    def elsewhere(self, name="elsewhere"):
+        """Another host's folder on Kafka. An embedded log has only the one."""
+        return Site(self.path.with_name(name), self.log) if self.log else self
