@@ -11,6 +11,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from logmem.api import arguments
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
+_Step = Callable[[], Awaitable[object]]
 
 PAGE = 256
 
@@ -84,19 +86,35 @@ def tidying(what: str) -> Iterator[None]:
         logger.warning("could not %s, which a later call will do: %s", what, error)
 
 
-async def for_each(step: Callable[[_T], Awaitable[_R]], things: Sequence[_T]) -> list[_R]:
-    """A page at a time, so that the writes share commits."""
-    results: list[_R] = []
-    for start in range(0, len(things), PAGE):
-        page = map(step, things[start : start + PAGE])
-        for result in await asyncio.gather(*page, return_exceptions=True):
-            if isinstance(result, LogmemError) and len(things) > 1:
-                # With no retry of its own: that would finish one step of many.
-                raise OutcomeUnknown(f"only part may be done: {result}. Repeat the call") from None
-            if isinstance(result, BaseException):
-                raise result
-            results.append(result)
-    return results
+async def for_each(forget: Callable[[_T], Awaitable[object]], things: Sequence[_T]) -> int:
+    """Forget them a page at a time, so that the writes share commits. Counts the True results."""
+    return await _run([partial(forget, thing) for thing in things], [])
+
+
+async def _run(steps: list[_Step], done: list[object]) -> int:
+    for start in range(0, len(steps), PAGE):
+        page = steps[start : start + PAGE]
+        results = await asyncio.gather(*(step() for step in page), return_exceptions=True)
+        failed = [
+            pair for pair in zip(page, results, strict=True) if isinstance(pair[1], BaseException)
+        ]
+        done = done + [result for result in results if not isinstance(result, BaseException)]
+        if failed:
+            raise _failure(failed, steps[start + PAGE :], done)
+    return done.count(True)
+
+
+def _failure(
+    failed: list[tuple[_Step, Any]], rest: list[_Step], done: list[object]
+) -> BaseException:
+    errors: list[BaseException] = [error for _, error in failed]
+    if not done and not any(isinstance(error, OutcomeUnknown) for error in errors):
+        return errors[0]
+    again = [getattr(error, "resume", None) or step for step, error in failed]
+    return OutcomeUnknown(
+        f"only part may be done, and `await error.retry()` does the rest: {errors[0]}",
+        lambda: _run(again + rest, done),
+    )
 
 
 async def call_hook(function: Callable[..., Any], *arguments: object) -> Any:

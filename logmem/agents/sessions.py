@@ -7,6 +7,7 @@ imported transcript is a session, and `forget_all` on any scope leaves nothing b
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,13 @@ from logmem.agents.tokens import counting_with, tokens_in
 from logmem.api import arguments
 from logmem.api.arguments import Duration
 from logmem.api.remembering import NewMemory
-from logmem_projections.errors import InvalidInput, NotFound, ScopeError
+from logmem_projections.errors import (
+    InvalidInput,
+    NotFound,
+    OutcomeUnknown,
+    ScopeError,
+    Unavailable,
+)
 from logmem_projections.rows import Item
 from logmem_projections.search.text import text_of
 from logmem_projections.values import check_name
@@ -131,7 +138,14 @@ class Sessions:
         items = [item for item in await _items_of(chat, None) if item.user == newest.user]
         if not items or items[-1].at > newest.at:
             return False
-        await calls.for_each(chat.forget, items)
+        try:
+            await calls.for_each(chat.forget, items)
+        except OutcomeUnknown as doubt:
+            # Its retry would not finish the caller's own write, which has not begun.
+            raise Unavailable(
+                f"could not finish removing the old session {newest.conversation!r:.80}; "
+                "repeat the call"
+            ) from doubt
         return True
 
 
@@ -198,8 +212,12 @@ class Session:
         """Forget the session and its messages. Returns whether it was there."""
         await self._check_one_user()
         existed = await self.exists()
-        await calls.for_each(lambda kind: self.memory.forget_all(kind=kind), _KINDS)
-        return existed
+
+        async def deleted(_: int) -> bool:
+            return existed
+
+        forgetting = calls.for_each(lambda kind: self.memory.forget_all(kind=kind), _KINDS)
+        return await calls.then(forgetting, deleted)
 
     async def exists(self) -> bool:
         return bool(await _items_of(self.memory, 1)) and not await self._sessions._has_expired(self)
@@ -229,9 +247,11 @@ class Session:
             recent = await self.messages(limit)
             blocks = windows.blocks_of(recent)
             kept = windows.newest_within(blocks, max_tokens, lambda each: tokens_in(each, count))
+            kept = kept or blocks[-1:]
+            # The oldest block read may lack its beginning, so it must not be one of those kept.
             if len(kept) < len(blocks) or len(recent) < limit:
                 break
-        return windows.joined(kept or blocks[-1:])
+        return windows.joined(kept)
 
     async def _write(self, batch: list[NewMemory], starts: bool, *, replace: bool) -> list[str]:
         async def written(ids: list[str]) -> list[str]:
@@ -243,8 +263,11 @@ class Session:
 
     async def _after_write(self, starts: bool) -> None:
         with calls.tidying("remove an empty session's placeholder"):
-            for item in await self.memory.recall(kind=PLACEHOLDER_KIND, consistency="local"):
-                if (item.user, item.agent) == (self.user, self.agent):
+            recall = partial(self.memory.recall, consistency="local")
+            for item in await recall(kind=PLACEHOLDER_KIND):
+                own = (item.user, item.agent) == (self.user, self.agent)
+                # One with no message after it is from a later `clear`, and must stay.
+                if own and await recall(kind=MESSAGE_KIND, after=item, limit=1):
                     await self.memory.forget(item)
         if starts:
             await self._sessions._after_start(self)

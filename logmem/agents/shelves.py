@@ -42,7 +42,7 @@ class Shelf:
 
     async def clear(self) -> int:
         keys = [self.prefix + name for name in await self.names()]
-        return sum(await calls.for_each(self.mem.forget_named, keys))
+        return await calls.for_each(self.mem.forget_named, keys)
 
     def _fitting(self, tail: str, what: str) -> str:
         key = self.prefix + tail

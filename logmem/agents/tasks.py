@@ -114,7 +114,13 @@ class Tasks:
     async def renew(self, task: Task, *, lease: Duration = 60) -> Task:
         """Keep a claim for `lease` seconds from now."""
         span = arguments.duration(lease, "lease")
-        return await self._as_holder(task, lambda entry: self._patch(entry, self._lease(span)))
+
+        async def extend(entry: Entry) -> Task:
+            if entry.value["status"] != "claimed":
+                raise InvalidInput("that task has no lease to renew; claim it first")
+            return await self._patch(entry, self._lease(span))
+
+        return await self._as_holder(task, extend)
 
     async def release(self, task: Task) -> Task:
         """Give a claim up, so that another worker need not wait for the lease."""
