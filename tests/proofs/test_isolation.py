@@ -48,7 +48,8 @@ async def check_reads(scope, me, visible, tenants, shared):
         assert (await scope.get(f"id{number}") is not None) == (number in visible)
     assert [entry.value for entry in await scope.list_named()] == [f"secret {me}"]
     assert [change.value for change in await scope.history(shared)] == [f"secret {me}"]
-    carried = [[*c.data.values()][0] async for c in scope.watch("start", follow=False)]
+    changes = scope.watch("start", follow=False)
+    carried = [change.data.get("content") or change.data["value"] async for change in changes]
     assert numbers(carried) == sorted(visible * 2)
     await export_to(scope, exported := io.StringIO())
     rows = map(json.loads, exported.getvalue().splitlines())
