@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -30,6 +30,23 @@ class OutcomeUnknown(errors.OutcomeUnknown):
         def retry(self) -> Any: ...
 
 
+class _Threads(ThreadPoolExecutor):
+    """A thread for each job. A pool takes none once the main thread has ended."""
+
+    def submit(self, job: Callable[..., _T], /, *arguments: Any, **options: Any) -> Future[_T]:
+        future: Future[_T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job(*arguments, **options))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=run, name="logmem-job", daemon=True).start()
+        return future
+
+
 def loop() -> asyncio.AbstractEventLoop:
     global _loop
     if sys.is_finalizing():
@@ -38,6 +55,7 @@ def loop() -> asyncio.AbstractEventLoop:
         with _starting:
             if _loop is None:
                 new = asyncio.new_event_loop()
+                new.set_default_executor(_Threads())
                 threading.Thread(target=_serve, args=(new,), name="logmem", daemon=True).start()
                 _loop = new
     return _loop

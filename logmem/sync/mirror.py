@@ -22,33 +22,39 @@ twins: dict[type, type["Mirror"]] = {}
 class Mirror:
     """Subclass it with `of=` an async class, to get each of that class's public methods."""
 
-    original: ClassVar[type]
+    _original: ClassVar[type]
     _connection: Connection
     # The engine that the target uses, and the target.
     _bound: tuple[object, Any]
 
     def __init_subclass__(cls, of: type | None = None) -> None:
+        super().__init_subclass__()
         if of is None:
             return
-        cls.original, cls.__doc__, twins[of] = of, of.__doc__, cls
+        cls._original, cls.__doc__, twins[of] = of, of.__doc__, cls
         for name, member in inspect.getmembers(of, inspect.isfunction):
             if not name.startswith("_") and name not in vars(cls):
                 setattr(cls, name, _method(name, member))
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        made = _call(self.original, arguments, options)
+    def __init__(self, /, *arguments: Any, **options: Any) -> None:
+        made = _call(self._original, arguments, options)
+        if not isinstance(made, Mirror):
+            raise InvalidInput(
+                "this class needs a handle from logmem.sync.open; for an async handle, "
+                f"use logmem.agents.{self._original.__name__}"
+            )
         vars(self).update(vars(made))
 
     @classmethod
-    def around(cls, target: Any, connection: Connection) -> Self:
+    def around(cls, target: Any, connection: Connection, engine: object) -> Self:
         mirror = object.__new__(cls)
-        mirror._connection, mirror._bound = connection, (connection.current, target)
+        mirror._connection, mirror._bound = connection, (engine, target)
         return mirror
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return _mirrored(getattr(self._bound[1], name), self._connection)
+        return _mirrored(getattr(self._bound[1], name), self._connection, self._bound[0])
 
     def __repr__(self) -> str:
         return repr(self._bound[1]).replace("<logmem.", "<logmem.sync.", 1)
@@ -124,7 +130,7 @@ def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(original)
     threaded = [parameter for parameter in _ON_A_THREAD if parameter in signature.parameters]
 
-    def invoke(target: Any, *arguments: Any, **options: Any) -> Any:
+    def invoke(target: Any, /, *arguments: Any, **options: Any) -> Any:
         if threaded:
             given = signature.bind(target, *arguments, **options)
             for parameter in threaded:
@@ -142,11 +148,13 @@ def _call(function: Callable[..., Any], arguments: tuple[Any, ...], options: dic
     connection = next((each._connection for each in given if isinstance(each, Mirror)), None)
     positional = [*map(_unwrapped, arguments)]
     named = {name: _unwrapped(value) for name, value in options.items()}
+    engine = connection and connection.current
 
     async def finished(step: Callable[[], Any]) -> Any:
         try:
             result = step()
-            return _mirrored(await result if inspect.isawaitable(result) else result, connection)
+            result = await result if inspect.isawaitable(result) else result
+            return _mirrored(result, connection, engine)
         except OutcomeUnknown as doubt:
             doubt.resume = doubt.resume and partial(finished, doubt.resume)
             raise
@@ -161,12 +169,12 @@ def _unwrapped(argument: Any) -> Any:
     return list(argument) if isinstance(argument, GeneratorType | map | filter) else argument
 
 
-def _mirrored(result: Any, connection: Connection | None) -> Any:
+def _mirrored(result: Any, connection: Connection | None, engine: object) -> Any:
     if connection is not None:
         if type(result) in twins:
-            return twins[type(result)].around(result, connection)
+            return twins[type(result)].around(result, connection, engine)
         if type(result) is list and result and type(result[0]) in twins:
-            return [_mirrored(each, connection) for each in result]
+            return [_mirrored(each, connection, engine) for each in result]
     return Stream(result) if isinstance(result, AsyncGenerator) else result
 
 

@@ -2,19 +2,20 @@
 
 import operator
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from logmem_projections.errors import InvalidInput
 
-Test = Callable[[Any], bool]
+_Test = Callable[[Any], bool]
 
 _ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 
 
-def compiled(fields: Mapping[str, Any]) -> Test:
+def compiled(fields: Mapping[str, Any]) -> _Test:
     """An object matches if each named field does. A missing field counts as None."""
-    if not isinstance(fields, Mapping):
-        raise InvalidInput(f"filter must be a dict, not {type(fields).__name__}")
+    if not isinstance(fields, Mapping) or not all(isinstance(name, str) for name in fields):
+        raise InvalidInput("filter must be a dict, with field names as its keys")
     tests = [(name, _field(wanted)) for name, wanted in fields.items()]
 
     def matches(value: Any) -> bool:
@@ -28,7 +29,7 @@ def compiled(fields: Mapping[str, Any]) -> Test:
     return matches
 
 
-def _field(wanted: Any) -> Test:
+def _field(wanted: Any) -> _Test:
     if isinstance(wanted, dict):
         if not any(str(name).startswith("$") for name in wanted):
             return compiled(wanted)
@@ -44,11 +45,11 @@ def _field(wanted: Any) -> Test:
     return _operator("$eq", wanted)
 
 
-def _operator(name: str, operand: Any) -> Test:
+def _operator(name: str, operand: Any) -> _Test:
     if name == "$eq":
-        return lambda value: bool(value == operand)
+        return partial(operator.eq, operand)
     if name == "$ne":
-        return lambda value: bool(value != operand)
+        return partial(operator.ne, operand)
     if name not in _ORDERS:
         raise InvalidInput(
             f"there is no filter operator {name!r}; use $eq, $ne, {', '.join(_ORDERS)}"

@@ -5,21 +5,26 @@
 A label is never empty and has no dot, so a prefix matches whole labels only.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypedDict
 
 from langgraph.store.base import ListNamespacesOp, MatchCondition
+from msgspec import Raw, defstruct
 
 from logmem import Conflict, Entry, InvalidInput, Memory
-from logmem.integrations.langgraph.filters import Test
+from logmem.integrations.langgraph.filters import compiled
 from logmem.integrations.names import fitted, head
+from logmem_projections.keys import KEY_HEAD_BYTES
+from logmem_projections.rows import unpack_entry, unpacker
+from logmem_projections.scans import Budget, Transaction, rows_under
+from logmem_projections.values import check_json
 
 Namespace = tuple[str, ...]
 
 _ROOT = "langgraph.store."
-_LARGEST_PAGE = 1000
 
 
 def address(namespace: Namespace, key: str) -> str:
@@ -32,25 +37,35 @@ def written_at(entry: Entry) -> datetime:
 
 
 async def find(
-    mem: Memory, namespace: Namespace, test: Test | None, most: int | None
+    mem: Memory, namespace: Namespace, wanted: Mapping[str, Any] | None, most: int | None
 ) -> list[Entry]:
-    """The first `most` items that pass, in key order, reading little more than that takes."""
-    whole = _prefix(namespace)
-    prefix = head(whole)
-    found: list[Entry] = []
-    size = _LARGEST_PAGE if most is None else most if test is None else 4 * most
-    after = None
-    while most is None or len(found) < most:
-        size = min(size, _LARGEST_PAGE)
-        page = await _page(mem, prefix, after, size)
-        passed = page if test is None else [e for e in page if test(e.value["value"])]
-        if prefix != whole:
-            passed = [e for e in passed if _namespace(e)[: len(namespace)] == namespace]
-        found += passed
-        if len(page) < size:
-            break
-        after, size = page[-1].key, 3 * size
-    return found[:most]
+    """The first `most` items that pass the filter, in the order of their stored keys.
+
+    This reads rows itself, to decode only the fields that the filter names. Going through
+    `list_named` takes several times as long for each item that fails.
+    """
+    engine, whole = mem._engine, _prefix(namespace)
+    test = compiled(wanted) if wanted else None
+    peek = _peeker(tuple(wanted or ()))
+    check_json(list(namespace), "namespace")
+    start = mem._key_prefix + whole.encode()[:KEY_HEAD_BYTES]
+    is_exact = len(whole.encode()) <= KEY_HEAD_BYTES
+
+    def scan(txn: Transaction, budget: Budget) -> list[Entry]:
+        found: list[Entry] = []
+        for _, row in rows_under(txn, start):
+            budget.spend(1)
+            if test is None or test(peek(row).stored.value):
+                entry = unpack_entry(row)
+                if (entry.expires is None or entry.expires > engine.now()) and (
+                    is_exact or _namespace(entry)[: len(namespace)] == namespace
+                ):
+                    found.append(entry)
+                    if len(found) == most:
+                        break
+        return found
+
+    return [] if most == 0 else await engine.read(scan, None)
 
 
 async def namespaces(mem: Memory, op: ListNamespacesOp) -> list[Namespace]:
@@ -58,8 +73,8 @@ async def namespaces(mem: Memory, op: ListNamespacesOp) -> list[Namespace]:
     conditions = op.match_conditions or ()
     prefix = head(_prefix(max(map(_fixed_start, conditions), key=len, default=())))
     found = set()
-    after = None
-    while page := await _page(mem, prefix, after, 1):
+    page = await mem.list_named(prefix, limit=1)
+    while page:
         namespace, after = _namespace(page[0]), page[0].key
         # "/" follows "." in key order, so each of these lies just past a run of keys.
         past = _prefix(namespace) + "/"
@@ -69,6 +84,8 @@ async def namespaces(mem: Memory, op: ListNamespacesOp) -> list[Namespace]:
                 past = _prefix(shown)[:-1] + "/"
         if head(past) == past:
             after = max(after, past)
+        # The first read brought the projection level, so the others need not ask the log.
+        page = await mem.list_named(prefix, limit=1, after=after, consistency="local")
     return sorted(found)[op.offset : op.offset + op.limit]
 
 
@@ -88,11 +105,11 @@ async def write(mem: Memory, name: str, row: dict[str, Any] | None) -> None:
         await mem.set_named(name, row, ttl=60 * row["ttl"] if "ttl" in row else None)
 
 
-async def _page(mem: Memory, prefix: str, after: str | None, size: int) -> list[Entry]:
-    # The first page has brought the projection level, so the others need not ask the log.
-    return await mem.list_named(
-        prefix, limit=size, after=after, consistency=None if after is None else "local"
-    )
+@lru_cache(maxsize=256)
+def _peeker(fields: tuple[str, ...]) -> Callable[[bytes], Any]:
+    named = TypedDict("named", dict.fromkeys(fields, Any), total=False)  # type: ignore[misc]
+    stored = defstruct("Stored", [("value", named)], gc=False)
+    return unpacker(defstruct("Row", [("key", Raw), ("stored", stored)], array_like=True, gc=False))
 
 
 def _prefix(namespace: Sequence[str]) -> str:

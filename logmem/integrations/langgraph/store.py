@@ -25,7 +25,7 @@ from langgraph.store.base import (
 from logmem import Entry, InvalidInput, Memory
 from logmem.api.arguments import check_count
 from logmem.integrations.bridge import Bridge, Handle
-from logmem.integrations.langgraph import filters, items, ranking
+from logmem.integrations.langgraph import items, ranking
 from logmem.integrations.langgraph.together import together
 from logmem_projections.values import MAX_DEPTH, check_json, is_number
 
@@ -140,8 +140,7 @@ class _Batch:
 
     async def _search(self, mem: Memory, op: SearchOp) -> list[tuple[Entry, float | None]]:
         namespace, end = tuple(op.namespace_prefix), op.offset + op.limit
-        test = filters.compiled(op.filter) if op.filter else None
-        found = await items.find(mem, namespace, test, None if op.query else end)
+        found = await items.find(mem, namespace, op.filter, None if op.query else end)
         if not op.query:
             return [(entry, None) for entry in found[op.offset :]]
         rows = [entry.value for entry in found]

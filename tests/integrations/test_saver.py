@@ -1,0 +1,210 @@
+import asyncio
+import random
+from itertools import count
+
+import pytest
+from langgraph.checkpoint.conformance import checkpointer_test, validate
+from langgraph.checkpoint.conformance.test_utils import generate_checkpoint
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.types import INTERRUPT
+
+import logmem
+from logmem.integrations.langgraph import LogmemSaver, LogmemStore
+from scripts.benchmarks import checkpoints as growth
+from tests.integrations import graphs
+from tests.integrations.graphs import thread
+from tests.support.processes import race
+
+NOISE = random.Random(0).randbytes(20_000)
+
+
+async def save(saver, config, metadata=None, **values):
+    return await saver.aput(config, generate_checkpoint(channel_values=values), metadata or {}, {})
+
+
+async def values_in(saver, config):
+    found = await saver.aget(config)
+    return found and found["channel_values"]
+
+
+def said(state):
+    return [message.content for message in state["messages"]]
+
+
+async def test_the_conformance_suite_passes_whole(mem):
+    users = count()
+
+    @checkpointer_test("logmem")
+    async def saver():
+        yield LogmemSaver(mem.scope(user=str(next(users)), conversation="c"))
+
+    results = (await validate(saver)).results
+    assert len(results) == 8
+    assert [failure for each in results.values() for failure in each.failures] == []
+    assert all(each.passed and each.tests_passed for each in results.values())
+
+
+async def test_a_graph_interrupted_here_resumes_in_another_process(site, mem):
+    paused = await graphs.booking(mem).ainvoke({"messages": "Book it"}, thread("trip"))
+    assert paused["__interrupt__"][0].value == "Which seat?"
+
+    [messages] = await race(site.elsewhere(), "tests.integrations.graphs:resume_booking", 1)
+
+    assert messages == ["Book it", "Booked the window."]
+    assert (await LogmemStore(mem).aget(("users", "ana"), "seat")).value == {"seat": "window"}
+
+
+async def test_a_graph_runs_blocking_or_not_from_anywhere(either):
+    graph, config = graphs.chat(LogmemSaver(either)), thread("t")
+    await graph.ainvoke({"messages": "async"}, config)
+    await asyncio.to_thread(graph.invoke, {"messages": "thread"}, config)
+    await asyncio.to_thread(asyncio.run, graph.ainvoke({"messages": "other loop"}, config))
+    graph.invoke({"messages": "blocking this loop"}, config)
+    assert said((await graph.aget_state(config)).values)[::2] == [
+        *("async", "thread", "other loop", "blocking this loop")
+    ]
+
+
+def test_history_and_forks_match_langgraphs_own_saver(blocking):
+    def story(saver):
+        graph, config = graphs.chat(saver, ["long " * 1000, "short"]), thread("t")
+        for text in ("one", "two", "three"):
+            graph.invoke({"messages": text}, config)
+        graph.invoke({"messages": "fork"}, [*graph.get_state_history(config)][3].config)
+        return [(said(s.values), s.next, s.metadata) for s in graph.get_state_history(config)]
+
+    assert story(LogmemSaver(blocking)) == story(InMemorySaver())
+
+
+def test_a_thread_copied_from_another_saver_carries_on(blocking):
+    old, new = InMemorySaver(), LogmemSaver(blocking)
+    graphs.chat(old).invoke({"messages": "one"}, thread("t"))
+    latest = old.get_tuple(thread("t"))
+    new.put(latest.parent_config, latest.checkpoint, latest.metadata, {})
+    state = graphs.chat(new).invoke({"messages": "two"}, thread("t"))
+    assert said(state) == ["one", "Noted.", "two", "Noted."]
+
+
+@pytest.mark.parametrize("turns", range(1, 7))
+def test_pruning_keeps_what_a_delta_channel_replays(blocking, turns):
+    saver, config = LogmemSaver(blocking), thread("t")
+    graph = graphs.note_taker(saver)
+    for _ in range(turns):
+        state = graph.invoke({"notes": ["in"]}, config)
+    saver.prune(["t"])
+    assert graph.get_state(config).values == state
+    assert len(state["notes"]) == 2 * turns
+    assert len([*saver.list(config)]) <= 8
+
+
+async def test_awkward_names_stay_apart(embedded):
+    saver = LogmemSaver(embedded)
+    names = ["foo", "foobar", "foo.", "foo.bar", "john_doe", "john-doe", "", "#", "\0", "é" * 3000]
+    configs = [
+        {"configurable": {"thread_id": name, "checkpoint_ns": namespace}}
+        for name in names
+        for namespace in ("", "bar", "a:1|" * 500)
+    ]
+    for number, config in enumerate(configs):
+        await save(saver, config, number=number)
+    await saver.adelete_thread("foo")
+    for number, config in enumerate(configs):
+        assert await values_in(saver, config) == ({"number": number} if number > 2 else None)
+    listed = [each.config["configurable"]["thread_id"] async for each in saver.alist(None)]
+    assert listed == [name for name in reversed(names[1:]) for _ in range(3)]
+
+
+async def test_it_stays_in_its_scope_and_goes_with_it(embedded):
+    ana, bob = (embedded.scope(user=user, conversation="c") for user in ("ana", "bob"))
+    for scope in (ana, bob):
+        await save(LogmemSaver(scope), thread("t"), {"run_id": scope.user}, data=NOISE)
+    assert await LogmemSaver(embedded).aget(thread("t")) is None
+    await LogmemSaver(ana).adelete_for_runs(["bob"])
+    await ana.forget_all()
+    assert await ana.list_named() == []
+    assert await values_in(LogmemSaver(bob), thread("t")) == {"data": NOISE}
+
+
+async def test_deleting_takes_only_the_chunks_that_nothing_else_needs(embedded):
+    saver = LogmemSaver(embedded)
+    first = await save(saver, thread("t"), {"run_id": "1"}, kept=NOISE, dropped=NOISE[::-1])
+    await saver.aput_writes(first, [("big", NOISE[1:])], "task")
+    await save(saver, first, {"run_id": "2"}, kept=NOISE)
+    await saver.acopy_thread("t", "copy")
+
+    await saver.aprune(["t"])
+    await saver.adelete_for_runs(["1"])
+
+    for name in ("t", "copy"):
+        assert await values_in(saver, thread(name)) == {"kept": NOISE}
+    stored = sum(len(entry.value) for entry in await embedded.list_named())
+    assert stored < 2.1 * len(NOISE)
+    await saver.aprune(["t", "copy"], strategy="delete")
+    assert await embedded.list_named() == []
+
+
+async def test_a_checkpoint_cut_short_at_any_write_is_whole_or_absent(embedded, monkeypatch):
+    saver, set_named = LogmemSaver(embedded), logmem.Memory.set_named
+    first = await save(saver, thread("t"), data=b"old")
+    for allowed in count():
+        writes = count()
+
+        async def crashing(*arguments, writes=writes, allowed=allowed):
+            if next(writes) >= allowed:
+                raise logmem.Unavailable("the power went")
+            return await set_named(*arguments)
+
+        monkeypatch.setattr(logmem.Memory, "set_named", crashing)
+        try:
+            await save(saver, first, data=NOISE)
+            break
+        except (logmem.Unavailable, logmem.OutcomeUnknown):
+            assert await values_in(saver, thread("t")) == {"data": b"old"}
+    assert allowed > 2
+    assert await values_in(saver, thread("t")) == {"data": NOISE}
+
+
+async def test_pruning_during_a_run_loses_no_checkpoint(embedded):
+    saver = LogmemSaver(embedded)
+    config = await save(saver, thread("t"), data=NOISE)
+    for step in range(30):
+        data = NOISE[:: (-1) ** (step // 2)] + b"%d" % step
+        config, _ = await asyncio.gather(save(saver, config, data=data), saver.aprune(["t"]))
+        assert await values_in(saver, thread("t")) == {"data": data}
+
+
+async def test_a_state_may_be_larger_than_an_event(embedded):
+    saver, data = LogmemSaver(embedded), random.Random(0).randbytes(9 * 2**20)
+    await save(saver, thread("t"), data=data)
+    assert await values_in(saver, thread("t")) == {"data": data}
+
+
+async def test_writes_come_in_order_and_only_special_ones_are_replaced(embedded):
+    saver = LogmemSaver(embedded)
+    config = await save(saver, thread("t"))
+    await saver.aput_writes(config, [("x", 1), (INTERRUPT, "first")], "a", "path 2")
+    await saver.aput_writes(config, [("x", 2), (INTERRUPT, "second")], "a", "path 2")
+    await saver.aput_writes(config, [("x", 3)], "b", "path 1")
+    assert (await saver.aget_tuple(config)).pending_writes == [
+        *(("b", "x", 3), ("a", INTERRUPT, "second"), ("a", "x", 1))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda saver: saver.prune("thread"), "list of ids"),
+        (lambda saver: saver.delete_for_runs("run"), "list of ids"),
+        (lambda saver: saver.prune(["t"], strategy="oldest"), "strategy"),
+        (lambda saver: saver.get(thread(None)), "no thread_id"),
+        (lambda saver: LogmemSaver(logmem.open()), "await logmem.open"),
+    ],
+)
+def test_bad_calls_name_their_cause(blocking, call, cause):
+    with pytest.raises(logmem.InvalidInput, match=cause):
+        call(LogmemSaver(blocking))
+
+
+def test_a_chat_takes_less_room_than_in_sqlite(tmp_path):
+    sizes = growth.measure(growth.WORKLOADS["chat"], [40], tmp_path)[40]
+    assert sizes.log + sizes.projection < sizes.sqlite
