@@ -1,4 +1,6 @@
 import json
+import signal
+import subprocess
 import sys
 
 import pytest
@@ -40,6 +42,15 @@ async def test_the_command_serves_every_tool_over_stdio(site, mem):
         assert await call(client, "forget_named", key="profile") == {"forgotten": True}
         assert (await call(client, "fetch_named", key="profile"))["found"] is False
     assert [(item.id, item.user) for item in await mem.recall()] == [(seat["id"], "ana")]
+
+
+def test_ctrl_c_stops_the_command_while_its_input_is_open(tmp_path):
+    command = [sys.executable, "-m", "logmem", "mcp", "--path", tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as run:
+        run.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        assert json.loads(run.stdout.readline())["id"] == 1
+        run.send_signal(signal.SIGINT)
+        assert run.wait(30) == -signal.SIGINT
 
 
 async def test_no_argument_leaves_the_scope(embedded):

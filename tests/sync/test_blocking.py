@@ -22,9 +22,10 @@ ROOT = Path(__file__).parents[2]
 
 class Latest(logmem.Projection):
     name = "latest"
+    version = 1
 
     def fold(self, view, change):
-        view.set("type", change.type)
+        view.put("type", change.type)
 
 
 @dataclass
@@ -100,7 +101,8 @@ def test_operating_a_store(tmp_path):
         admin.snapshot(mem, tmp_path / "copy")
         assert admin.verify(mem).differing == 0
         assert isinstance(admin.status(mem), admin.Status)
-        assert transfer.export_to(mem, out := io.StringIO()) == 1
+        out = io.StringIO()
+        assert transfer.export_to(mem, out) == 1
     admin.restore(tmp_path / "copy", tmp_path / "restored")
     (tmp_path / "rows.jsonl").write_text(out.getvalue())
     with logmem.sync.open(tmp_path / "restored") as mem, logmem.sync.open() as other:

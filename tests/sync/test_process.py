@@ -10,7 +10,14 @@ import logmem.sync
 
 def started(code, *arguments):
     return subprocess.Popen(
-        [sys.executable, "-u", "-c", dedent(code), *map(str, arguments)],
+        [
+            sys.executable,
+            "-u",
+            "-Wignore::DeprecationWarning",
+            "-c",
+            dedent(code),
+            *map(str, arguments),
+        ],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -33,9 +40,10 @@ def test_what_was_made_before_a_fork_works_on_both_sides(site):
 
         class Count(logmem.Projection):
             name = "count"
+            version = 1
 
             def fold(self, view, change):
-                view.set("n", view.get("n", 0) + 1)
+                view.put("n", view.get("n", 0) + 1)
 
         mem = logmem.sync.open(sys.argv[1], log=sys.argv[2] or None, projections=[Count])
         ana, counted = mem.scope(user="ana"), mem.projection("count")

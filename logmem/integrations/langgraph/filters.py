@@ -17,11 +17,14 @@ def compiled(fields: Mapping[str, Any]) -> _Test:
     if not isinstance(fields, Mapping) or not all(isinstance(name, str) for name in fields):
         raise InvalidInput("filter must be a dict, with field names as its keys")
     tests = [(name, _field(wanted)) for name, wanted in fields.items()]
+    if len(tests) == 1:
+        [(only, passes)] = tests
+        return lambda value: isinstance(value, dict) and passes(value.get(only))
 
     def matches(value: Any) -> bool:
         if not isinstance(value, dict):
             return False
-        for name, test in tests:  # noqa: SIM110 (three times as fast as `all`)
+        for name, test in tests:  # noqa: SIM110 (faster than `all`)
             if not test(value.get(name)):
                 return False
         return True

@@ -47,6 +47,9 @@ async def find(
     engine, whole = mem._engine, _prefix(namespace)
     test = compiled(wanted) if wanted else None
     peek = _peeker(tuple(wanted or ()))
+    # A row that lacks the bytes of a wanted string need not be decoded at all.
+    strings = [each for each in (wanted or {}).values() if isinstance(each, str)]
+    needle = max(strings, key=len, default="").encode(errors="ignore")
     check_json(list(namespace), "namespace")
     start = mem._key_prefix + whole.encode()[:KEY_HEAD_BYTES]
     is_exact = len(whole.encode()) <= KEY_HEAD_BYTES
@@ -55,14 +58,15 @@ async def find(
         found: list[Entry] = []
         for _, row in rows_under(txn, start):
             budget.spend(1)
-            if test is None or test(peek(row).stored.value):
-                entry = unpack_entry(row)
-                if (entry.expires is None or entry.expires > engine.now()) and (
-                    is_exact or _namespace(entry)[: len(namespace)] == namespace
-                ):
-                    found.append(entry)
-                    if len(found) == most:
-                        break
+            if (needle and row.find(needle) < 0) or (test and not test(peek(row).stored.value)):
+                continue
+            entry = unpack_entry(row)
+            if (entry.expires is None or entry.expires > engine.now()) and (
+                is_exact or _namespace(entry)[: len(namespace)] == namespace
+            ):
+                found.append(entry)
+                if len(found) == most:
+                    break
         return found
 
     return [] if most == 0 else await engine.read(scan, None)
