@@ -89,6 +89,7 @@ class Engine:
                 return query(txn, Budget(_ROWS_ON_THE_LOOP))
             finally:
                 txn.abort()
+                del txn  # It keeps its reader slot for as long as it is referred to.
         except (OverBudget, *STORAGE_ERRORS):
             pass
         except Corrupt as error:
@@ -216,6 +217,7 @@ class Engine:
                 self._level_ends = ends if ends and reached(cursors, ends) else ()
                 return txn
             txn.abort()
+            del txn
             self.follower.look()
             await self.reach(target, deadline)
 

@@ -40,7 +40,7 @@ class Follower:
         self._folds = folds
         self._timeout = timeout
         self._loop = asyncio.get_running_loop()
-        self._waiters: list[tuple[Cursors, asyncio.Future[None]]] = []
+        self._waiters: dict[asyncio.Future[None], Cursors] = {}
         self._worker = Worker("logmem-fold")
         self._slow = False
         self._changed = asyncio.Event()
@@ -68,7 +68,7 @@ class Follower:
         if self._task.done():
             raise Unavailable("this handle is closed; open the store again")
         waiter = self._loop.create_future()
-        self._waiters.append((target, waiter))
+        self._waiters[waiter] = target
         self._tail.hurry()
         self._pause.cut_short()
         timer = self._loop.call_at(deadline, self._give_up, waiter)
@@ -76,6 +76,7 @@ class Follower:
             await waiter
         finally:
             timer.cancel()
+            del self._waiters[waiter]
 
     async def wait_for_change(self, deadline: float) -> None:
         with suppress(TimeoutError):
@@ -123,13 +124,12 @@ class Follower:
             cursors = self.look()
         except Corrupt:
             return await self.start_over()
+        if not all(waiter.done() for waiter in self._waiters):
+            self._tail.hurry()
         batches = await self._tail.next(cursors)
         try:
             if batches and self._has_news(batches) and not self.fold_if_quick(batches):
                 self._moved(await self._worker.run(lambda: self._apply(batches, _LOCK_PATIENCE)))
-        except Busy:
-            self._tail.hurry()
-            raise
         except Corrupt:
             await self.start_over()
             raise Unavailable(f"{self.store.folder} was damaged, and is being rebuilt") from None
@@ -150,13 +150,9 @@ class Follower:
         if cursors != self.cursors:
             self.cursors = cursors
             self._changed.set()
-        if self._waiters:
-            for target, waiter in self._waiters:
+            for waiter, target in self._waiters.items():
                 if reached(cursors, target):
                     settle(waiter, None)
-            self._waiters = [entry for entry in self._waiters if not entry[1].done()]
-            if self._waiters:
-                self._tail.hurry()
 
     def _failed(self, raised: Exception) -> None:
         error = raised if isinstance(raised, LogmemError) else LogmemError(repr(raised))
@@ -170,8 +166,7 @@ class Follower:
             self._fail_waiters(error)
 
     def _fail_waiters(self, error: LogmemError) -> None:
-        waiters, self._waiters = self._waiters, []
-        for _, waiter in waiters:
+        for waiter in self._waiters:
             settle(waiter, None, type(error)(*error.args))
 
     def _give_up(self, waiter: "asyncio.Future[None]") -> None:

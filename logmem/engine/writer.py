@@ -176,6 +176,7 @@ class Writer:
                     return outcome, MISSING
                 if (answer := outcomes.answer_at(txn, partition, first)) is not MISSING:
                     return outcome, answer
+        del txn  # It keeps its reader slot for as long as it is referred to.
         # The records are bounded, and others have pushed ours out. The log still has it.
         return await history.decide_again(self._engine, event, partition, offset)
 

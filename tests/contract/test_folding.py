@@ -165,3 +165,8 @@ async def test_a_record_of_a_newer_format_asks_for_an_upgrade(site):
 def test_importing_logmem_loads_no_kafka_client_numpy_or_cli_library():
     code = "import logmem, sys; print({'aiokafka', 'numpy', 'click'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+async def test_more_calls_can_wait_than_there_are_reader_slots(mem):
+    ids = await mem.remember_many(range(5000))
+    assert all(await asyncio.gather(*map(mem.forget, ids)))
