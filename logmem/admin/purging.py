@@ -67,7 +67,7 @@ async def _purge(job: Job) -> Purged:
 
     # The copy is taken past the tombstones, so no dead row is in it. And where removal is at
     # once there are no anchors, so no projection may be left in the middle of a dead life.
-    await engine.reach(ends, deadline_in(engine.timeout))
+    await engine.follower.reach(ends, deadline_in(engine.timeout))
     await job.rebuild(engine.follower, await job.run(_copy_core, job, ends))
     result = Purged(0, 0, 0)
     judged = rows.read()

@@ -1,7 +1,7 @@
 """Group commit. Writes that arrive during one append share the next, and a lone one never waits."""
 
 import asyncio
-from collections import deque
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -13,11 +13,9 @@ from logmem_projections.projection import Cursors
 
 QUEUE_BYTES = 32 * 1024 * 1024
 _ROUND_BYTES = 16 * 1024 * 1024
-_RECENT_APPENDS = 64
-_RECENT_BYTES = 64 * 1024
 
 
-class _Write(Struct, eq=False):
+class _Write(Struct, eq=False, gc=False):
     partition: int
     values: list[bytes]
     size: int
@@ -30,13 +28,14 @@ def size_of(values: list[bytes]) -> int:
 
 
 class Appender:
-    def __init__(self, log: Log, timeout: float) -> None:
+    def __init__(
+        self, log: Log, timeout: float, landed: Callable[[int, int, list[bytes]], None]
+    ) -> None:
         # For each partition, the offset after this handle's last acknowledged write.
         self.acknowledged: Cursors = (0,) * log.header.partitions
-        # The last few small appends, which can be folded without reading them back.
-        self.recent: deque[tuple[int, int, list[bytes]]] = deque(maxlen=_RECENT_APPENDS)
         self.queued_bytes = self.appended = self.commits = 0
         self._log = log
+        self._landed = landed
         # A write with less time than this would put all that share its commit in doubt.
         self._too_late = timeout / 20
         self._loop = asyncio.get_running_loop()
@@ -62,7 +61,9 @@ class Appender:
         """Append `values` together. The future gives the offset of the first."""
         if self._closing:
             raise Unavailable("this handle is closed; open the store again")
-        write = _Write(partition, values, size_of(values), deadline, self._loop.create_future())
+        write = _Write(
+            partition, values, size_of(values), deadline, asyncio.Future(loop=self._loop)
+        )
         self._queue.append(write)
         self.queued_bytes += write.size
         if deadline < self._round_deadline:
@@ -134,8 +135,7 @@ class Appender:
             values = batches[partition]
             acknowledged[partition] = max(acknowledged[partition], result + len(values))
             self.appended += len(values)
-            if size_of(values) <= _RECENT_BYTES:
-                self.recent.append((partition, result, values))
+            self._landed(partition, result, values)
         self.acknowledged = tuple(acknowledged)
         sent, self._sending = self._sending, []
         again = []
@@ -143,7 +143,8 @@ class Appender:
             result = results[write.partition]
             if isinstance(result, int):
                 results[write.partition] = result + len(write.values)
-                settle(write.done, result)
+                if not write.done.done():
+                    write.done.set_result(result)
             elif self._deserves_another_round(write, result):
                 again.append(write)
                 continue

@@ -18,7 +18,6 @@ from logmem.logs.base import Log
 from logmem.timing import Clock, deadline_in, seconds_until
 from logmem.worker import Worker
 from logmem_projections.errors import Corrupt, InvalidInput, Unavailable
-from logmem_projections.events import Batch, Record
 from logmem_projections.projection import Cursors, Projection, reached
 from logmem_projections.scans import Budget, OverBudget, Transaction
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
@@ -63,7 +62,7 @@ class Engine:
         }
         self.follower = self.followers[CORE]
         self.core, self.store = projections[CORE]
-        self.appender = Appender(log, self.timeout)
+        self.appender = Appender(log, self.timeout, self.follower.offer)
         self.writer = Writer(self)
         self.sweeper = Sweeper(self, runs=options.fold and not frozen_at)
         self.reads = 0
@@ -112,20 +111,6 @@ class Engine:
             return own
         return tuple(map(max, own, await self.log.ends(deadline)))
 
-    async def reach(self, target: Cursors, deadline: float) -> None:
-        follower, recent = self.follower, self.appender.recent
-        if recent and not reached(follower.cursors, target):
-            cursors = follower.cursors
-            own = [
-                Batch(p, start, start + len(values), [*map(Record, range(start, 2**63), values)])
-                for p, start, values in recent
-                if start >= cursors[p]
-            ]
-            recent.clear()
-            if any(batch.start == cursors[batch.partition] for batch in own):
-                follower.fold_if_quick(own)
-        await follower.reach(target, deadline)
-
     async def catch_up(self, progress: Progress | None) -> None:
         """However long that takes, for as long as the cursors keep moving."""
         begun = self.follower.look()
@@ -138,7 +123,7 @@ class Engine:
         cursors, moved_at = begun, deadline_in(0)
         while not reached(cursors, ends):
             try:
-                await self.reach(ends, deadline_in(min(self.timeout, 0.2)))
+                await self.follower.reach(ends, deadline_in(min(self.timeout, 0.2)))
             except Unavailable:
                 idle = self.follower.cursors == cursors and not self.follower.is_folding
                 if idle and seconds_until(moved_at + self.timeout) <= 0:
@@ -219,7 +204,7 @@ class Engine:
             txn.abort()
             del txn
             self.follower.look()
-            await self.reach(target, deadline)
+            await self.follower.reach(target, deadline)
 
     async def _read_with_care(self, query: Query[_T], consistency: Consistency | None) -> _T:
         """A long read goes to a thread. One that meets damage has the projection rebuilt."""

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import count
 
 from logmem.logs.base import Log, Tail
 from logmem.timing import Pause
 from logmem.worker import Worker, settle
 from logmem_projections.errors import Corrupt, LogmemError, Unavailable
-from logmem_projections.events import Batch
+from logmem_projections.events import Batch, Record
 from logmem_projections.projection import Cursors, Projection, reached
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.locks import Busy
@@ -18,6 +20,10 @@ from logmem_projections.storage.store import Store
 # A hop to a thread costs more than folding this much.
 _INLINE_RECORDS = 512
 _INLINE_BYTES = 256 * 1024
+_OFFERED_APPENDS = 64
+_OFFERED_BYTES = 64 * 1024
+# A handle that is writing, with nobody waiting, lets events gather: a large fold costs less each.
+_GATHER_SECONDS = 0.05
 _SLOW_SECONDS = 0.01
 # Whoever holds the lock is probably folding the same records, so look again soon.
 _LOCK_PATIENCE = 0.02
@@ -42,7 +48,9 @@ class Follower:
         self._loop = asyncio.get_running_loop()
         self._waiters: dict[asyncio.Future[None], Cursors] = {}
         self._worker = Worker("logmem-fold")
-        self._slow = False
+        self._slow = self._writing = False
+        self._watchers = 0
+        self._offered: deque[tuple[int, int, list[bytes]]] = deque(maxlen=_OFFERED_APPENDS)
         self._changed = asyncio.Event()
         self._pause = Pause()
         self._tail: Tail = log.tail() if folds else _Onlooker()
@@ -63,10 +71,12 @@ class Follower:
         return cursors
 
     async def reach(self, target: Cursors, deadline: float) -> None:
-        if reached(self.cursors, target):
-            return
         if self._task.done():
             raise Unavailable("this handle is closed; open the store again")
+        if not reached(self.cursors, target):
+            self._fold_offered()
+        if reached(self.cursors, target):
+            return
         waiter = self._loop.create_future()
         self._waiters[waiter] = target
         self._tail.hurry()
@@ -79,12 +89,34 @@ class Follower:
             del self._waiters[waiter]
 
     async def wait_for_change(self, deadline: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(deadline):
-                self._changed.clear()
-                await self._changed.wait()
+        self._watchers += 1
+        self._pause.cut_short()
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    self._changed.clear()
+                    await self._changed.wait()
+        finally:
+            self._watchers -= 1
 
-    def fold_if_quick(self, batches: Sequence[Batch]) -> bool:
+    def offer(self, partition: int, start: int, values: list[bytes]) -> None:
+        """Take one of this handle's own appends, which then need not be read back."""
+        self._writing = True
+        if sum(map(len, values)) <= _OFFERED_BYTES:
+            self._offered.append((partition, start, values))
+
+    def _fold_offered(self) -> None:
+        cursors = self.cursors
+        batches = [
+            Batch(p, start, start + len(values), [*map(Record, count(start), values)])
+            for p, start, values in self._offered
+            if start >= cursors[p]
+        ]
+        self._offered.clear()
+        if any(batch.start == cursors[batch.partition] for batch in batches):
+            self._fold_if_quick(batches)
+
+    def _fold_if_quick(self, batches: Sequence[Batch]) -> bool:
         """Fold on the event loop, if that is short and the lock is free."""
         if self._slow or not self._folds or not _is_small(batches):
             return False
@@ -120,6 +152,10 @@ class Follower:
                 await self._pause.wait(_RETRY_SECONDS)
 
     async def _step(self) -> None:
+        if self._writing and not self._waiters and not self._watchers:
+            self._writing = False
+            await self._pause.wait(_GATHER_SECONDS)
+            self._fold_offered()
         try:
             cursors = self.look()
         except Corrupt:
@@ -128,7 +164,7 @@ class Follower:
             self._tail.hurry()
         batches = await self._tail.next(cursors)
         try:
-            if batches and self._has_news(batches) and not self.fold_if_quick(batches):
+            if batches and self._has_news(batches) and not self._fold_if_quick(batches):
                 self._moved(await self._worker.run(lambda: self._apply(batches, _LOCK_PATIENCE)))
         except Corrupt:
             await self.start_over()

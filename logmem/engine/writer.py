@@ -32,6 +32,7 @@ Interpret = Callable[[Outcome, Any], _T]
 
 # What `retry_since` adds to an event.
 _RETRY_BYTES = 40
+_ROOM_FOR_ANY = MAX_EVENT_BYTES + RECORD_OVERHEAD
 _HOW_TO_RETRY = "`await error.retry()` finishes the call, and applies it at most once"
 
 
@@ -109,10 +110,12 @@ class Writer:
 
     def _encode(self, events: Events, atomic: bool) -> _Encoded:
         room = self._engine.log.batch_limit - _RETRY_BYTES
-        limit = min(MAX_EVENT_BYTES, room - RECORD_OVERHEAD)
-        encoded = {}
+        limit = MAX_EVENT_BYTES if room > _ROOM_FOR_ANY else room - RECORD_OVERHEAD
+        encoded: _Encoded = {}
         for partition, group in events.items():
-            values = encoded[partition] = [codec.encode(event, limit) for event in group]
+            values = encoded[partition] = []
+            for event in group:
+                values.append(codec.encode(event, limit))
             if atomic and len(values) > 1 and size_of(values) > room:
                 raise InvalidInput(
                     f"these events are {size_of(values):,} bytes together, and one atomic write "
@@ -155,7 +158,7 @@ class Writer:
             target[partition] = offset + 1
         self._deciding += 1
         try:
-            await self._engine.reach(tuple(target), deadline)
+            await self._engine.follower.reach(tuple(target), deadline)
             decisions = [await self._look_up(events[p][0], p, at) for p, at in offsets.items()]
         except LogmemError as error:
             raise OutcomeUnknown(f"the write is in the log, but {error}") from None

@@ -74,14 +74,15 @@ class EmbeddedLog:
             timer.cancel()
 
     def known_ends(self) -> Cursors:
-        live = self.store.live
-        with self.store.read() as txn:
+        live, txn = self.store.live, self.store.read()
+        try:
             if (state := (live, txn.id())) != self._ends_in:
-                try:
-                    self._ends, self._ends_in = segments.ends(txn), state
-                except STORAGE_ERRORS as error:
-                    raise self._explained(error) from None
-        return self._ends
+                self._ends, self._ends_in = segments.ends(txn), state
+            return self._ends
+        except STORAGE_ERRORS as error:
+            raise self._explained(error) from None
+        finally:
+            txn.abort()
 
     async def ends(self, deadline: float) -> Cursors:
         return self.known_ends()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 from functools import lru_cache
 from heapq import merge
+from itertools import takewhile
 from typing import Any
 
 from msgspec import Struct
@@ -129,13 +130,14 @@ def _in_order(
     low, high = (b"", PAST) if wanted is EVERYTHING else _bounds(scope, wanted)
     walk = _forwards if oldest_first else _backwards
     walks = []
-    for stream in streams(txn.cursor(), *_index_for(scope, wanted.kind)):
+    prefix, pattern = _index_for(scope, wanted.kind)
+    for stream in streams(txn.cursor(), prefix, pattern):
         budget.spend(4)
-        walks.append(walk(txn, stream + low, stream + high, budget))
+        walks.append(walk(txn, stream + low, stream + high))
     if len(walks) == 1:
-        return walks[0]
+        return budget.limit(walks[0])
     place = -(TIMED_POSITION if scope.conversation is None else OFFSET).size
-    return merge(*walks, key=lambda row: row[0][place:], reverse=not oldest_first)
+    return budget.limit(merge(*walks, key=lambda row: row[0][place:], reverse=not oldest_first))
 
 
 def _bounds(scope: Scope, wanted: Filter) -> tuple[bytes, bytes]:
@@ -155,29 +157,13 @@ def _place(scope: Scope, item: Item) -> bytes:
     return OFFSET.pack(item.offset)
 
 
-def _forwards(
-    txn: Transaction, low: bytes, high: bytes, budget: Budget
-) -> Iterator[tuple[bytes, bytes]]:
+def _forwards(txn: Transaction, low: bytes, high: bytes) -> Iterator[tuple[bytes, bytes]]:
     cursor = txn.cursor()
-    if cursor.set_range(low):
-        for row in cursor.iternext():
-            if row[0] >= high:
-                return
-            budget.left -= 1
-            if budget.left < 0:
-                budget.spend(0)
-            yield row
+    # Comparing each row with a 1-tuple compares its key, with no Python call for each.
+    return takewhile((high,).__gt__, cursor.iternext() if cursor.set_range(low) else ())
 
 
-def _backwards(
-    txn: Transaction, low: bytes, high: bytes, budget: Budget
-) -> Iterator[tuple[bytes, bytes]]:
+def _backwards(txn: Transaction, low: bytes, high: bytes) -> Iterator[tuple[bytes, bytes]]:
     cursor = txn.cursor()
-    if cursor.prev() if cursor.set_range(high) else cursor.last():
-        for row in cursor.iterprev():
-            if row[0] < low:
-                return
-            budget.left -= 1
-            if budget.left < 0:
-                budget.spend(0)
-            yield row
+    placed = cursor.prev() if cursor.set_range(high) else cursor.last()
+    return takewhile((low,).__le__, cursor.iterprev() if placed else ())

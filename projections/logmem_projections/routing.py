@@ -3,9 +3,11 @@
 from functools import lru_cache
 from zlib import crc32
 
-from logmem_projections.events import Cleared, Event, Keyed, Scope, Scoped
+from logmem_projections.events import Event, Forgotten, Improved, Keyed, Remembered, Scope
 
 DEFAULT_PARTITIONS = 8
+
+_MEMORY_EVENTS = (Remembered, Improved, Forgotten)
 
 
 def memory_partition(scope: Scope, partitions: int) -> int:
@@ -18,10 +20,10 @@ def key_partition(scope: Scope, key: str, partitions: int) -> int:
 
 def owner(event: Event, partitions: int) -> int | None:
     """The one partition that `event` may stand in, or None if it may stand in any."""
+    if isinstance(event, _MEMORY_EVENTS):
+        return _memory_hash(event.scope) % partitions
     if isinstance(event, Keyed):
         return key_partition(event.scope, event.key, partitions)
-    if isinstance(event, Scoped) and not isinstance(event, Cleared):
-        return _memory_hash(event.scope) % partitions
     return None
 
 

@@ -1,9 +1,11 @@
 """Cursor walks that the folds and queries share."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeAlias
+from itertools import chain, islice
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import lmdb
+from msgspec import Struct
 
 from logmem_projections.keys import DIGEST_BYTES, HASHED, PAST, Pattern
 
@@ -14,23 +16,30 @@ if TYPE_CHECKING:
 else:
     Transaction, Cursor = lmdb.Transaction, lmdb.Cursor
 
+_T = TypeVar("_T")
+
 
 class OverBudget(Exception):
     """A read is too long for where it runs."""
 
 
-class Budget:
+class Budget(Struct, gc=False):
     """How many rows a read may still touch. A short one keeps long scans off the event loop."""
 
-    __slots__ = ("left",)
-
-    def __init__(self, rows: int) -> None:
-        self.left = rows
+    left: int
 
     def spend(self, rows: int) -> None:
         self.left -= rows
         if self.left < 0:
             raise OverBudget
+
+    def limit(self, rows: Iterator[_T]) -> Iterator[_T]:
+        """`rows`, raising `OverBudget` when they outrun what is left. It costs nothing per row."""
+        return chain(islice(rows, self.left), map(_overrun, rows))
+
+
+def _overrun(row: _T) -> _T:
+    raise OverBudget
 
 
 def rows_under(
@@ -67,19 +76,20 @@ def streams(cursor: Cursor, prefix: bytes, pattern: Pattern) -> Iterator[bytes]:
     A wildcard costs one seek for each distinct token, however many rows lie under it. So one
     index serves every combination of scope fields and kind. A prefix may have no rows.
     """
-    for index, wanted in enumerate(pattern):
-        if wanted is None:
-            rest = pattern[index + 1 :]
-            start = len(prefix)
-            seek = prefix
-            while cursor.set_range(seek) and (key := cursor.key()).startswith(prefix):
-                length = key[start]
-                found = key[: start + 1 + (DIGEST_BYTES if length == HASHED else length)]
-                if rest:
-                    yield from streams(cursor, found, rest)
-                else:
-                    yield found
-                seek = found + PAST
-            return
-        prefix += wanted
-    yield prefix
+    while pattern and pattern[0] is not None:
+        prefix, pattern = prefix + pattern[0], pattern[1:]
+    if not pattern:
+        yield prefix
+        return
+    seek = prefix
+    while cursor.set_range(seek) and (key := cursor.key()).startswith(prefix):
+        end = len(prefix)
+        for wanted in pattern:
+            start, length = end, key[end]
+            end += 1 + (DIGEST_BYTES if length == HASHED else length)
+            if wanted is not None and wanted != key[start:end]:
+                seek = key[:start] + (wanted if key[start:end] < wanted else PAST)
+                break
+        else:
+            yield key[:end]
+            seek = key[:end] + PAST
