@@ -4,9 +4,8 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _TOLERATED_STEP_BACK = 1_000_000
 
 
@@ -52,7 +51,7 @@ class Clock:
         self._last = 0
 
     def now(self) -> datetime:
-        return _EPOCH + timedelta(0, 0, self._nanoseconds() // 1000)
+        return datetime.fromtimestamp(self._nanoseconds() // 1000 / 1e6, UTC)
 
     def nonce(self) -> str:
         """An id that any thread may ask for."""
@@ -68,4 +67,4 @@ class Clock:
                 # The clock was corrected. Follow it, as a new writer so that no id repeats.
                 self._writer = self._entropy(7).hex()
         self._last = micros
-        return _EPOCH + timedelta(0, 0, micros), f"{micros:014x}{self._writer}"
+        return datetime.fromtimestamp(micros / 1e6, UTC), f"{micros:014x}{self._writer}"

@@ -42,6 +42,8 @@ class Follower:
         self.store = store
         self.cursors: Cursors = (0,) * log.header.partitions
         self.folded = 0
+        # What it last read while someone watched, which saves them reading it again.
+        self.latest: list[Batch] = []
         self.error: LogmemError | None = None
         self._folds = folds
         self._timeout = timeout
@@ -163,6 +165,7 @@ class Follower:
         if not all(waiter.done() for waiter in self._waiters):
             self._tail.hurry()
         batches = await self._tail.next(cursors)
+        self.latest = batches if self._watchers else []
         try:
             if batches and self._has_news(batches) and not self._fold_if_quick(batches):
                 self._moved(await self._worker.run(lambda: self._apply(batches, _LOCK_PATIENCE)))

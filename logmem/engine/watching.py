@@ -45,7 +45,7 @@ async def changes(
         raise LogMismatch('that position is past the end of this log; watch from "start"')
     while True:
         # Only as far as the core has got, since that is what knows each event's fate.
-        async for batch in scan(engine.log, dict(enumerate(cursors)), ends, engine.timeout):
+        async for batch in _batches(engine, tuple(cursors), ends):
             decode = partial(_in_scope, batch, scope, engine.partitions)
             quick = len(batch.records) <= _DECODE_INLINE_RECORDS
             for offset, event in decode() if quick else await engine.worker.run(decode):
@@ -59,6 +59,16 @@ async def changes(
         if not follow:
             return
         ends = await _news(engine, tuple(cursors))
+
+
+async def _batches(engine: Engine, starts: Cursors, ends: Cursors) -> AsyncIterator[Batch]:
+    rest = dict(enumerate(starts))
+    for batch in engine.follower.latest:
+        if batch.start == rest[batch.partition] and batch.end <= ends[batch.partition]:
+            rest[batch.partition] = batch.end
+            yield batch
+    async for batch in scan(engine.log, rest, ends, engine.timeout):
+        yield batch
 
 
 async def _news(engine: Engine, seen: Cursors) -> Cursors:

@@ -151,9 +151,8 @@ async def _catch_up(report: Report, paths: dict[str, Path]) -> None:
         shutil.rmtree(path / "projection")
         ((stall, longest, heap),) = await _in_processes(1, _watch_catching_up, path)
         heaps.append(heap)
-        print(
-            f"  {name}: stalls p99 {stall * 1e3:.1f} ms, longest {longest * 1e3:.1f} ms; heap {heap / 1024:.0f} MiB"
-        )
+        stalls = f"stalls p99 {stall * 1e3:.1f} ms, longest {longest * 1e3:.1f} ms"
+        print(f"  {name}: {stalls}; heap {heap / 1024:.0f} MiB")
     report.within("p99 stall, times the switch interval", stall / sys.getswitchinterval(), 4)
     report.within("peak heap, at ten times the size", heaps[1] / heaps[0], 1.5)
 
@@ -174,9 +173,7 @@ async def _watch_catching_up(path: Path) -> tuple[float, float, int]:
 
 async def _readers(path: Path, memories: int) -> None:
     one, two = [sum(await _in_processes(n, _read_for_a_while, path, memories)) for n in (1, 2)]
-    print(
-        f"\nThe last 10: {one:,.0f} a second in one process, {two:,.0f} in two ({two / one:.2f} times)"
-    )
+    print(f"\nThe last 10, a second: {one:,.0f} in one process, {two:,.0f} in two")
 
 
 async def _read_for_a_while(path: Path, memories: int) -> float:
