@@ -3,7 +3,7 @@
 import asyncio
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -66,6 +66,7 @@ class Engine:
         self.writer = Writer(self)
         self.sweeper = Sweeper(self, runs=options.fold and not frozen_at)
         self.reads = 0
+        self.closes_first: list[Callable[[], Awaitable[object]]] = []
         self._searcher: Searcher | None = None
         self._closing: asyncio.Task[None] | None = None
         self._inherited = False
@@ -239,6 +240,8 @@ class Engine:
             return max(seconds_until(deadline), 0.2)
 
         try:
+            for close in self.closes_first:
+                await close()
             await self.sweeper.close()
             await self.appender.close(left())
             await self.writer.wait_for_calls(left())

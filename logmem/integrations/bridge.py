@@ -78,14 +78,6 @@ def _add_stand_in(engine: Engine) -> None:
             "async method, or pass a handle from logmem.sync.open"
         )
     options = replace(engine.options, path=engine.folder.path, create=False, progress=None)
-    connection, close = Connection(options), engine.close
-    if _stand_ins.setdefault(engine, connection) is not connection:
-        return
-
-    async def close_both() -> None:
-        try:
-            await asyncio.to_thread(connection.close)
-        finally:
-            await close()
-
-    engine.close = close_both  # type: ignore[method-assign]
+    connection = Connection(options)
+    if _stand_ins.setdefault(engine, connection) is connection:
+        engine.closes_first.append(partial(asyncio.to_thread, connection.close))

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from logmem import InvalidInput, Item, Memory, OutcomeUnknown
+from logmem.agents.messages import MESSAGE_KIND
 from logmem.extras import require
 from logmem.integrations.bridge import Bridge, Handle
 from logmem.integrations.names import fitted
@@ -23,7 +24,6 @@ from agents.memory import (  # noqa: E402
 
 __all__ = ["LogmemSession"]
 
-_KIND = "message"
 # An item, and the call that forgets it.
 _Claim = tuple[Item, Callable[[], Awaitable[bool]]]
 
@@ -48,7 +48,7 @@ class LogmemSession(SessionABC):
         self.session_settings = coerce_session_settings(session_settings or {})
         self._conversation = memory.conversation or fitted(session_id)
         is_own = self._conversation in (session_id, fitted(session_id))
-        self._kind = _KIND if is_own else fitted(f"{_KIND}:{session_id}")
+        self._kind = MESSAGE_KIND if is_own else fitted(f"{MESSAGE_KIND}:{session_id}")
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         limit = resolve_session_limit(limit, self.session_settings)

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 from uuid import uuid4
 
+from logmem.agents.messages import MESSAGE_KIND
 from logmem.transfer import cells
 from logmem.transfer.columns import COLUMNS_OF, CONTENT_FIELDS, MARKER, SCOPE_FIELDS, Columns, plain
 from logmem.transfer.identities import Identities, fingerprint
@@ -16,7 +17,6 @@ from logmem_projections.values import MAX_WEIGHT, check_json, check_metadata
 
 T = TypeVar("T")
 
-MESSAGE_KIND = "message"
 _ROLES = {"system", "developer", "user", "assistant", "tool", "function", "human", "ai", "model"}
 _MESSAGE_PARTS = ("name", "tool_calls", "tool_call_id", "function_call", "refusal")
 _LONGEST_TTL = 1e11

@@ -1,4 +1,5 @@
 import asyncio
+import importlib.util
 import json
 import logging
 
@@ -42,6 +43,18 @@ async def test_a_topics_lower_limit_is_the_limit(kafka_url):
         await mem.remember_many(["x" * 40_000] * 10)
         await asyncio.gather(*(mem.remember("x" * 99_000) for _ in range(5)))
         assert await mem.count() == 15
+
+
+@pytest.mark.parametrize("codec", ["gzip", "zstd"])
+async def test_a_compressing_topic_is_read_or_names_the_package_to_install(kafka_url, codec):
+    await topics.create(kafka_url, {"cleanup.policy": "compact", "compression.type": codec}, 1)
+    if codec == "gzip" or importlib.util.find_spec("cramjam"):
+        async with logmem.open(log=kafka_url) as mem, logmem.open(log=kafka_url) as other:
+            await mem.remember_many(range(50))
+            assert await other.count() == 50
+    else:
+        with pytest.raises(logmem.LogmemError, match="pip install cramjam"):
+            await logmem.open(log=kafka_url)
 
 
 async def test_records_are_json_each_with_a_key_of_its_own(kafka_url):

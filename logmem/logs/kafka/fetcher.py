@@ -8,6 +8,7 @@ from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.offset import OffsetRequest
 from aiokafka.record.memory_records import MemoryRecords
 
+from logmem.extras import MissingExtra
 from logmem.logs.kafka.cluster import Cluster, Server, all_of, check
 from logmem_projections.errors import Corrupt, LogMismatch
 from logmem_projections.events import Batch, Record
@@ -83,12 +84,16 @@ def _parsed(partition: int, start: int, raw: bytes) -> Batch:
                 f"Kafka's batch at offset {end} of partition {partition} fails its checksum; "
                 "check that broker's disk, and let another replica lead"
             )
-        if not batch.is_control_batch:
+        try:
             records += [
                 Record(record.offset, record.value, record.key)
-                for record in batch
+                for record in (() if batch.is_control_batch else batch)
                 # A null value is purge's request to the cleaner, not an event.
                 if record.value is not None and record.offset >= start
             ]
+        except errors.UnsupportedCodecError as error:
+            raise MissingExtra(
+                f"the topic holds compressed records ({error}); to read them: pip install cramjam"
+            ) from None
         end = max(end, batch.next_offset)
     return Batch(partition, start, end, records)

@@ -16,6 +16,8 @@ _SETTINGS = {
     "retention.bytes": "-1",
     # The active segment is never compacted. This closes it at the first write after a day.
     "max.compaction.lag.ms": str(24 * 3600 * 1000),
+    # Whatever the broker's default, so that reading needs no further package.
+    "compression.type": "producer",
     # An 8 MiB event, and its framing.
     "max.message.bytes": str(9 * 1024 * 1024),
     # A replica that is behind would drop acknowledged writes if it led.
