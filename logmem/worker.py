@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
@@ -20,6 +21,7 @@ class Worker:
         """A job whose future is done before its turn comes is skipped."""
         if self._jobs is None:
             self._jobs = SimpleQueue()
+            weakref.finalize(self, self._jobs.put, None)  # So that no thread outlives its owner.
             threading.Thread(
                 target=_serve, args=(self._jobs,), name=self._name, daemon=True
             ).start()

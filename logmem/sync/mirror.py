@@ -87,6 +87,8 @@ class Stream(Generator[Any, None, None]):
             raise StopIteration
         step = self._step or background.start(lambda: anext(self._source, _END), self._loop)
         self._step = step
+        if self._closed:  # By another thread, which looked for a step just too soon.
+            step.cancel()
         try:
             found = step.result()
         except Exception:

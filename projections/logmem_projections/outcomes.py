@@ -101,14 +101,15 @@ def note_purge(txn: Transaction, partition: int, offset: int) -> None:
 def record(
     txn: Transaction, event: Intent, partition: int, offset: int, outcome: Outcome, answer: Any
 ) -> None:
-    outcome.intent = event.intent
-    if isinstance(event, Keyed):
-        outcome.key_hash = _key_hash(event)
+    # A retry that came too late must leave no more trace than a repeat does: it is one or the
+    # other according to whether a purge has removed its first attempt yet.
+    if outcome.verdict != Verdict.TOO_LATE:
+        outcome.intent = event.intent
+        if isinstance(event, Keyed):
+            outcome.key_hash = _key_hash(event)
+        txn.put(_intent_key(partition, event.intent), OFFSET.pack(offset))
     position = POSITION.pack(partition, offset)
     txn.put(keys.OUTCOMES + position, pack(outcome))
-    # A retry that came too late decides nothing, and purge may remove it as if it never came.
-    if outcome.verdict != Verdict.TOO_LATE:
-        txn.put(_intent_key(partition, event.intent), OFFSET.pack(offset))
     if answer is not MISSING:
         _keep_answer(txn, partition, position, pack(answer))
 

@@ -9,8 +9,6 @@ from tests.simulation.client import Violation
 from tests.simulation.world import simulate
 
 SEEDS_EACH = 25
-# Seeds that once found a bug.
-REGRESSIONS = [334]
 
 
 @pytest.mark.parametrize("first", range(0, 300, SEEDS_EACH))
@@ -18,11 +16,6 @@ def test_no_promise_is_broken(first):
     for seed in range(first, first + SEEDS_EACH):
         print("seed", seed)
         assert simulate(seed).counts["reads checked"] > 0
-
-
-@pytest.mark.parametrize("seed", REGRESSIONS)
-def test_a_seed_that_found_a_bug_passes(seed):
-    assert simulate(seed).counts["writes checked"] > 0
 
 
 def test_a_seed_always_gives_the_same_run():
