@@ -15,7 +15,7 @@ QUEUE_BYTES = 32 * 1024 * 1024
 _ROUND_BYTES = 16 * 1024 * 1024
 
 
-class _Write(Struct, eq=False, gc=False):
+class _Write(Struct, eq=False):
     partition: int
     values: list[bytes]
     size: int
