@@ -29,12 +29,12 @@ def main() -> None:
     for part in asked.parts or PARTS:
         module = import_module(f"scripts.benchmarks.{part}")
         sizes = [asked.memories] if part in ("growth", "search") else []
-        if hasattr(module, "run"):
-            with tempfile.TemporaryDirectory() as folder:
-                asyncio.run(module.run(report, Path(folder), *sizes))
-        else:
+        if hasattr(module, "main"):
             print()
             module.main(*sizes)
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                asyncio.run(module.run(report, Path(folder), *sizes))
     print("\nTargets", *report.verdicts, sep="\n  ")
     if asked.chart:
         import_module("scripts.benchmarks.chart").draw(report, asked.chart)
