@@ -55,6 +55,7 @@ async def working(engine: Engine, progress: Progress | None = None) -> AsyncIter
 async def maintaining(mem: Memory, progress: Progress | None = None) -> AsyncIterator["Job"]:
     """As `working`, and one at a time for each folder."""
     async with working(engine_of(mem), progress) as job:
+        job.engine.store.check_in_place()
         lock = FileLock(job.engine.folder.projection / "maintenance.lock")
         job.at_end(lock.close)
         deadline = deadline_in(job.engine.timeout)

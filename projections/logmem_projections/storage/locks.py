@@ -62,8 +62,7 @@ class FileLock:
             self.release()
 
     def try_exclusive(self) -> bool:
-        if not self._close.alive:
-            raise Unavailable(f"{self._path.parent} is closed; open it again")
+        self._check_open()
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -73,8 +72,24 @@ class FileLock:
     def share(self) -> None:
         fcntl.flock(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
+    def is_deleted(self) -> bool:
+        self._check_open()
+        return not os.fstat(self._descriptor).st_nlink
+
+    def is_in_place(self) -> bool:
+        """Whether its path still leads to the file that was opened."""
+        self._check_open()
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), os.stat(self._path))
+        except OSError:
+            return False
+
     def close(self) -> None:
         self._close()
+
+    def _check_open(self) -> None:
+        if not self._close.alive:
+            raise Unavailable(f"{self._path.parent} is closed; open it again")
 
 
 _open_locks: "weakref.WeakSet[FileLock]" = weakref.WeakSet()

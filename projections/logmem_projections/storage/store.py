@@ -85,13 +85,21 @@ class Store:
     def write(self, work: Callable[[Transaction], _T], timeout: float) -> _T:
         self.write_lock.acquire(timeout)
         try:
+            if self.durable and self._gate.is_deleted():
+                raise self._gone()
             self.read().abort()
             return self.live.write(work)
         finally:
             self.write_lock.release()
 
+    def check_in_place(self) -> None:
+        """Comes before any use of `folder`, which after a move may name another store."""
+        if not self._gate.is_in_place():
+            raise self._gone()
+
     def draft(self, purpose: str, *, resume: bool = False) -> Generation:
         """A generation to build beside the live one. One process at a time may draft a store."""
+        self.check_in_place()
         self.read().abort()
         for path in self.folder.glob(f"{purpose}-*"):
             if resume and path != self.live.path and self._can_resume(path):
@@ -114,6 +122,7 @@ class Store:
 
     def promote(self, draft: Generation) -> None:
         """The last step of a switch. The caller holds the write lock."""
+        self.check_in_place()
         with suppress(Corrupt):
             self.read().abort()
         draft.sync()
@@ -123,6 +132,7 @@ class Store:
     def start_over(self, damaged: Generation, timeout: float) -> None:
         """Replace a derived store's generation with an empty one, unless someone already has."""
         with self.write_lock.held(timeout):
+            self.check_in_place()
             if self._current_path() != damaged.path:
                 with self._following:
                     if self.live is damaged:
@@ -133,6 +143,7 @@ class Store:
     def remove_leftovers(self, timeout: float, keep: Generation | None = None) -> None:
         """Delete old generations and abandoned drafts. Only for the one process that may draft."""
         with self.write_lock.held(timeout):
+            self.check_in_place()
             self.read().abort()
             self._point_at(self.live.path)
             for path in self.folder.iterdir():
@@ -143,7 +154,7 @@ class Store:
         """The last to close an `intact` store seals it, which spares the next opener a check."""
         try:
             with suppress(LogmemError, *STORAGE_ERRORS), self._gate.held(timeout):
-                if intact and self._users.try_exclusive():
+                if intact and self._gate.is_in_place() and self._users.try_exclusive():
                     self.read().abort()
                     self.live.sync()
                     self._point_at(self.live.path)
@@ -154,6 +165,12 @@ class Store:
             self.live.close()
             for lock in (self._users, self._gate, self.write_lock):
                 lock.close()
+
+    def _gone(self) -> Unavailable:
+        return Unavailable(
+            f"{self.folder} was moved or deleted while in use; close every handle on it in this "
+            "process, and open the store where it is now"
+        )
 
     def _inspect(self) -> None:
         """Run by the first to open the folder, so nothing is changing it."""
@@ -217,6 +234,7 @@ class Store:
                 live.checked = txn.id()
                 return txn
             txn.abort()
+            self.check_in_place()
             with self._following:
                 # The old one is not closed: it lasts until its open reads are done.
                 if self.live is live:
