@@ -1,6 +1,7 @@
 """The handle that users hold."""
 
 from collections.abc import AsyncIterator
+from typing import Self
 
 from msgspec import Struct
 
@@ -78,3 +79,9 @@ class Memory(Remembering, Paths):
     async def close(self) -> None:
         """Finish the writes under way, and close the store for this handle and all its scopes."""
         await self._engine.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()

@@ -15,6 +15,8 @@ from logmem_projections.outcomes import Verdict
 from logmem_projections.rows import Item, scope_of
 from logmem_projections.values import MAX_WEIGHT, check_json, check_metadata, check_name, is_number
 
+_NOT_A_LIST = (str, bytes, bytearray, memoryview, Mapping)
+
 
 class NewMemory(Struct):
     """One of the memories given to `remember_many`, with the options of `remember`."""
@@ -66,7 +68,7 @@ class Remembering(Recalling):
         Up to 8 MiB land together or not at all; `atomic` refuses more. `replace` also forgets, in
         the same step, this conversation's earlier memories of this `kind`.
         """
-        if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        if isinstance(items, _NOT_A_LIST) or not isinstance(items, Iterable):
             raise InvalidInput(
                 f"remember_many takes a list, not {type(items).__name__}; use remember for one"
             )

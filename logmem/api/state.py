@@ -144,7 +144,7 @@ class NamedState(Handle):
                 after=after,
                 where=where,
                 limit=limit,
-                reverse=reverse,
+                reverse=bool(reverse),
                 now=self._engine.now,
                 budget=budget,
             ),

@@ -4,6 +4,7 @@ Everything here blocks, and runs on one worker thread.
 """
 
 import os
+import re
 import shutil
 import tempfile
 import weakref
@@ -16,11 +17,13 @@ from logmem_projections.storage.store import GATE_FILE, Store
 
 CORE = "core"
 _LEFT_BY_SYSTEMS = {"lost+found", ".DS_Store", ".gitkeep", ".gitignore"}
+# The surrogates left out are how Python spells a file name's bytes that are not UTF-8.
+_UNSPELLABLE = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 
 
 def checked_path(path: object, what: str = "path") -> Path:
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(text, str) or not text.strip() or "\0" in text:
+    if not isinstance(text, str) or not text.strip() or _UNSPELLABLE.search(text):
         raise InvalidInput(f"{what} must name a folder, not {path!r}; is a variable unset?")
     if "://" in text:
         raise InvalidInput(f"{what} is a folder, not a URL; pass a Kafka address as log=")

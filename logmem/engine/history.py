@@ -61,8 +61,9 @@ async def of_key(
         elif isinstance(event, Keyed) and not effects.had_no_effect(
             txn, event, partition, offset, offset + 1
         ):
-            changes.append(effects.describe(event, partition, offset))
-            changes[-1].value = row and row.value
+            change = effects.describe(event, partition, offset)
+            change.value = row and row.value
+            changes.append(change)
 
     cursors = await engine.read(lambda txn, _: engine.core.cursors(txn), consistency)
     await _refold(engine, partition, cursors[partition], partial(_names, scope, key), observe)

@@ -116,8 +116,9 @@ def _attach(folder: Folder, log: Log, options: Options) -> dict[str, tuple[Proje
         )
         attached[declared.name] = projection, store
     for projection, store in attached.values():
+        new = _source_in(store, options.timeout) is None
         with store.read() as txn:
-            current, new = projection.check_source(txn), source_of(txn) is None
+            current = projection.check_source(txn)
         if not current:
             store.start_over(store.live, options.timeout)
         if new or not current:

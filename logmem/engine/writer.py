@@ -19,6 +19,7 @@ from logmem_projections.edits import MISSING
 from logmem_projections.errors import InvalidInput, LogmemError, OutcomeUnknown
 from logmem_projections.events import Edited, Event, Intent, Patched
 from logmem_projections.outcomes import Outcome, Verdict
+from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.values import MAX_EVENT_BYTES
 
 if TYPE_CHECKING:
@@ -162,6 +163,9 @@ class Writer:
             decisions = [await self._look_up(events[p][0], p, at) for p, at in offsets.items()]
         except LogmemError as error:
             raise OutcomeUnknown(f"the write is in the log, but {error}") from None
+        except STORAGE_ERRORS as error:
+            reason = explained(error, self._engine.store.folder)
+            raise OutcomeUnknown(f"the write is in the log, but {reason}") from None
         finally:
             self._deciding -= 1
             if not self._deciding:

@@ -175,3 +175,21 @@ async def test_an_unreachable_broker_is_named_and_nothing_is_created(tmp_path, l
         with pytest.raises(logmem.Unavailable, match=log):
             await logmem.open(tmp_path / "store", log=log, timeout=0.3)
     assert not (tmp_path / "store").exists()
+
+
+async def test_a_bytearray_is_not_taken_for_a_list_of_numbers(embedded):
+    for raw_bytes in (bytearray(b"ab"), memoryview(b"ab")):
+        with pytest.raises(logmem.InvalidInput, match="takes a list"):
+            await embedded.remember_many(raw_bytes)
+    assert await embedded.count() == 0
+
+
+async def test_reverse_is_read_as_any_other_flag_is(embedded):
+    await embedded.set_named("a", 1)
+    await embedded.set_named("b", 2)
+    assert [entry.key for entry in await embedded.list_named(reverse=None)] == ["a", "b"]
+
+
+def test_a_path_that_no_file_system_can_spell_is_refused():
+    with pytest.raises(logmem.InvalidInput, match="must name a folder"):
+        logmem.open("half \ud83d")

@@ -8,6 +8,7 @@ import pytest
 
 import logmem
 from logmem import admin
+from logmem_projections import keys
 from logmem_projections.routing import memory_partition
 from tests.support import raw
 from tests.support.samples import answers, fill
@@ -170,3 +171,31 @@ def test_importing_logmem_loads_no_kafka_client_numpy_or_cli_library():
 async def test_more_calls_can_wait_than_there_are_reader_slots(mem):
     ids = await mem.remember_many(range(5000))
     assert all(await asyncio.gather(*map(mem.forget, ids)))
+
+
+async def test_an_awaited_handle_closes_at_the_end_of_async_with(site):
+    async with await site.open() as mem:
+        await mem.remember("kept")
+    with pytest.raises(logmem.Unavailable, match="closed"):
+        await mem.count()
+    async with site.open() as mem:
+        assert await mem.count() == 1
+
+
+async def test_damage_met_while_learning_an_outcome_leaves_the_write_in_doubt(tmp_path):
+    async with logmem.open(tmp_path, partitions=1) as mem:
+        entry = await mem.set_named("n", 0)
+        await mem.count()
+        reach = mem._engine.follower.reach
+
+        async def reach_then_damage(target, deadline):
+            await reach(target, deadline)
+            key = keys.OUTCOMES + keys.POSITION.pack(0, entry.version)
+            mem._engine.store.write(lambda txn: txn.put(key, b"\xc1"), 1)
+
+        mem._engine.follower.reach = reach_then_damage
+        with pytest.raises(logmem.OutcomeUnknown, match="damaged") as doubt:
+            await mem.increment("n")
+        del mem._engine.follower.reach
+        await admin.replay(mem)
+        assert await doubt.value.retry() == await mem.fetch_named("n") == 1

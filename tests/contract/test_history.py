@@ -22,6 +22,7 @@ async def test_history_lists_each_change_with_the_value_after_it(mem):
         (entry.version, entry.value, entry.at) for entry in entries
     ]
     assert await ana.history("k", limit=1) == history[-1:]
+    assert await ana.history("k", limit=0) == []
     assert await ana.history("absent") == []
 
 
