@@ -47,6 +47,7 @@ class Appender:
         self._room = asyncio.Event()
         self._closing = False
         self._task = self._loop.create_task(self._run(), name="logmem-append")
+        self._task.add_done_callback(self._stopped)
 
     async def wait_for_room(self, deadline: float) -> None:
         try:
@@ -81,20 +82,21 @@ class Appender:
             await asyncio.wait([self._task], timeout=1)
 
     async def _run(self) -> None:
-        try:
-            while self._queue or not self._closing:
-                if not self._queue:
-                    self._wake = self._loop.create_future()
-                    await self._wake
-                if batches := self._take():
-                    self._report(batches, await self._append(batches))
-                self._room.set()
-        finally:
-            self._closing = True
-            for write in self._sending:
-                settle(write.done, None, OutcomeUnknown("the handle closed during the write"))
-            for write in self._queue:
-                settle(write.done, None, Unavailable("the handle closed before the write was sent"))
+        while self._queue or not self._closing:
+            if not self._queue:
+                self._wake = self._loop.create_future()
+                await self._wake
+            if batches := self._take():
+                self._report(batches, await self._append(batches))
+            self._room.set()
+
+    def _stopped(self, task: "asyncio.Task[None]") -> None:
+        """A callback, because a task that is cancelled before it starts runs no `finally`."""
+        self._closing = True
+        for write in self._sending:
+            settle(write.done, None, OutcomeUnknown("the handle closed during the write"))
+        for write in self._queue:
+            settle(write.done, None, Unavailable("the handle closed before the write was sent"))
 
     def _take(self) -> dict[int, list[bytes]]:
         """Fill one round. What does not fit keeps its place in its partition's order."""

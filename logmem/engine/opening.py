@@ -1,7 +1,8 @@
 """From options to a running engine, or to an error with nothing left open."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from logmem.engine.engine import Engine
@@ -12,7 +13,7 @@ from logmem.logs.embedded import EMBEDDED, EmbeddedLog
 from logmem.timing import Clock, deadline_in
 from logmem.worker import Worker
 from logmem_projections import custom
-from logmem_projections.errors import Corrupt, LogMismatch, NotFound
+from logmem_projections.errors import Corrupt, LogmemError, LogMismatch, NotFound
 from logmem_projections.fold import CoreFold
 from logmem_projections.projection import Projection, Source, source_of
 from logmem_projections.storage.files import STORAGE_ERRORS
@@ -57,11 +58,7 @@ async def start(options: Options, clock: Clock, connect: Connect = connect_kafka
         source = await worker.run(partial(_inspect, folder, options))
         log: Log
         if options.address is None:
-            log = await worker.run(
-                partial(
-                    EmbeddedLog.open, folder.log, partitions=options.partitions, timeout=timeout
-                )
-            )
+            log = await _open_embedded(worker, folder, options)
         else:
             log = await connect(options, source)
         undo.push_async_callback(log.close, timeout)
@@ -74,6 +71,19 @@ async def start(options: Options, clock: Clock, connect: Connect = connect_kafka
             await engine.catch_up(options.progress)
         undo.pop_all()
         return engine
+
+
+async def _open_embedded(worker: Worker, folder: Folder, options: Options) -> Log:
+    timeout = options.timeout
+    opening = worker.run(
+        partial(EmbeddedLog.open, folder.log, partitions=options.partitions, timeout=timeout)
+    )
+    try:
+        return await asyncio.shield(opening)
+    except asyncio.CancelledError:
+        with suppress(LogmemError):  # The thread goes on, and nobody else would close its log.
+            await (await opening).close(timeout)
+        raise
 
 
 def _inspect(folder: Folder, options: Options) -> Source | None:

@@ -8,6 +8,7 @@ import pytest
 
 import logmem
 from logmem import admin
+from logmem.logs.embedded import EmbeddedLog
 from logmem_projections import keys
 from logmem_projections.routing import memory_partition
 from tests.support import raw
@@ -199,3 +200,28 @@ async def test_damage_met_while_learning_an_outcome_leaves_the_write_in_doubt(tm
         del mem._engine.follower.reach
         await admin.replay(mem)
         assert await doubt.value.retry() == await mem.fetch_named("n") == 1
+
+
+async def test_a_write_is_refused_once_a_shutdown_has_cancelled_every_task(tmp_path):
+    others = asyncio.all_tasks()
+    async with logmem.open(tmp_path) as mem:
+        for task in asyncio.all_tasks() - others:
+            task.cancel()
+        with pytest.raises(logmem.Unavailable, match="closed"):
+            await asyncio.wait_for(mem.remember("late"), 10)
+
+
+async def test_a_cancelled_open_leaves_the_log_closed(tmp_path, monkeypatch):
+    loop, open_log, opened = asyncio.get_running_loop(), EmbeddedLog.open, []
+
+    def open_then_cancel(*arguments, **options):
+        opened.append(open_log(*arguments, **options))
+        loop.call_soon_threadsafe(opening.cancel)
+        return opened[0]
+
+    monkeypatch.setattr(EmbeddedLog, "open", open_then_cancel)
+    opening = loop.create_task(logmem.open(tmp_path).__aenter__())
+    with pytest.raises(asyncio.CancelledError):
+        await opening
+    with pytest.raises(logmem.Unavailable, match="closed"):
+        opened[0].store.check_in_place()
