@@ -21,7 +21,8 @@ class Worker:
         """A job whose future is done before its turn comes is skipped."""
         if self._jobs is None:
             self._jobs = SimpleQueue()
-            weakref.finalize(self, self._jobs.put, None)  # So that no thread outlives its owner.
+            # No thread outlives its owner. But exit handlers still need theirs, to close stores.
+            weakref.finalize(self, self._jobs.put, None).atexit = False
             threading.Thread(
                 target=_serve, args=(self._jobs,), name=self._name, daemon=True
             ).start()
