@@ -140,14 +140,14 @@ class Store:
                 return
             self._succeed(self._create())
 
-    def remove_leftovers(self, timeout: float, keep: Generation | None = None) -> None:
+    def remove_leftovers(self, timeout: float) -> None:
         """Delete old generations and abandoned drafts. Only for the one process that may draft."""
         with self.write_lock.held(timeout):
             self.check_in_place()
             self.read().abort()
             self._point_at(self.live.path)
             for path in self.folder.iterdir():
-                if path.is_dir() and path not in (self.live.path, keep and keep.path):
+                if path.is_dir() and path != self.live.path:
                     shutil.rmtree(path, ignore_errors=True)
 
     def close(self, timeout: float, intact: bool) -> None:
