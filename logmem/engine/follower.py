@@ -27,6 +27,7 @@ _GATHER_SECONDS = 0.05
 _SLOW_SECONDS = 0.01
 # Whoever holds the lock is probably folding the same records, so look again soon.
 _LOCK_PATIENCE = 0.02
+_LONGEST_COURTESY = 0.2
 _RETRY_SECONDS = 0.5
 
 logger = logging.getLogger("logmem.follower")
@@ -52,6 +53,7 @@ class Follower:
         self._worker = Worker("logmem-fold")
         self._slow = self._writing = False
         self._watchers = 0
+        self._courtesy = 0.0
         self._offered: deque[tuple[int, int, list[bytes]]] = deque(maxlen=_OFFERED_APPENDS)
         self._changed = asyncio.Event()
         self._pause = Pause()
@@ -149,6 +151,7 @@ class Follower:
                 self.error = None
             except Busy as error:
                 self.error = error
+                self._give_way()
             except Exception as raised:
                 self._failed(raised)
                 await self._pause.wait(_RETRY_SECONDS)
@@ -158,6 +161,8 @@ class Follower:
             self._writing = False
             await self._pause.wait(_GATHER_SECONDS)
             self._fold_offered()
+        elif self._courtesy and not self._watchers and (self.error or not self._waiters):
+            await self._pause.wait(self._courtesy)
         try:
             cursors = self.look()
         except Corrupt:
@@ -167,11 +172,17 @@ class Follower:
         batches = await self._tail.next(cursors)
         self.latest = batches if self._watchers else []
         try:
-            if batches and self._has_news(batches) and not self._fold_if_quick(batches):
+            if batches and not self._has_news(batches):
+                self._give_way()
+            elif batches and not self._fold_if_quick(batches):
                 self._moved(await self._worker.run(lambda: self._apply(batches, _LOCK_PATIENCE)))
         except Corrupt:
             await self.start_over()
             raise Unavailable(f"{self.store.folder} was damaged, and is being rebuilt") from None
+
+    def _give_way(self) -> None:
+        """Another process is folding. If a crowd of them all kept trying, none would get on."""
+        self._courtesy = min(self._courtesy * 2 + 0.001, _LONGEST_COURTESY)
 
     def _has_news(self, batches: Sequence[Batch]) -> bool:
         cursors = self.look()
@@ -182,6 +193,7 @@ class Follower:
         cursors = self.projection.apply(batches, patience)
         # A few patches to a huge value are slow too, which only timing them shows.
         self._slow = self._loop.time() - began > _SLOW_SECONDS
+        self._courtesy = 0.0
         self.folded += sum([len(batch.records) for batch in batches])
         return cursors
 

@@ -54,4 +54,4 @@ async def race(site, job, workers, *arguments):
             for n in range(workers)
         ]
         await begin(*processes)
-        return await asyncio.gather(*map(result_of, processes))
+        return [await result_of(process) for process in processes]

@@ -8,11 +8,15 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from random import SystemRandom
 
 from logmem_projections.errors import Unavailable
 
-_FIRST_PAUSE = 0.00005
-_LONGEST_PAUSE = 0.002
+_FIRST_PAUSE = 0.0004
+# Polling any faster, a few hundred waiters would leave the holder no CPU to finish with.
+_LONGEST_PAUSE = 0.05
+
+_jitter = SystemRandom().uniform
 
 
 class Busy(Unavailable):
@@ -35,8 +39,8 @@ class FileLock:
             try:
                 pause = _FIRST_PAUSE
                 while not (locked := self.try_exclusive()) and time.monotonic() < deadline:
-                    time.sleep(pause)
-                    pause = min(pause * 2, _LONGEST_PAUSE)
+                    time.sleep(min(_jitter(0, pause), max(deadline - time.monotonic(), 0)))
+                    pause = min(pause * 1.5, _LONGEST_PAUSE)
             except BaseException:
                 self.in_process.release()
                 raise
