@@ -106,6 +106,8 @@ class Follower:
     def offer(self, partition: int, start: int, values: list[bytes]) -> None:
         """Take one of this handle's own appends, which then need not be read back."""
         self._writing = True
+        if self._watchers:
+            self._tail.hurry()
         if sum(map(len, values)) <= _OFFERED_BYTES:
             self._offered.append((partition, start, values))
 

@@ -26,7 +26,7 @@ from logmem_projections.storage.store import Store, discard
 EMBEDDED = "embedded"
 
 _READ_BYTES = 1024 * 1024
-_BUSY_POLL = 0.01
+_BUSY_POLL = 0.04
 _IDLE_POLL = 0.2
 
 

@@ -14,7 +14,7 @@ from logmem_projections.errors import Unavailable
 
 _FIRST_PAUSE = 0.0004
 # Polling any faster, a few hundred waiters would leave the holder no CPU to finish with.
-_LONGEST_PAUSE = 0.05
+_LONGEST_PAUSE = 0.1
 
 _jitter = SystemRandom().uniform
 
