@@ -1,13 +1,10 @@
 """How a LangGraph thread's storage grows, beside LangGraph's own SQLite saver.
 
-    python -m scripts.benchmarks.checkpoints --turns 10 50 200
-
 One graph runs on each saver. A figure is the growth in the disk blocks of the closed store:
 SQLite's database with its write-ahead log merged in, and logmem's embedded log and projection.
 Nothing is pruned or compacted. Text is random words that follow Zipf's law, as in prose.
 """
 
-import argparse
 import random
 import sqlite3
 import tempfile
@@ -22,6 +19,8 @@ from langsmith import tracing_context
 
 import logmem.sync
 from logmem.integrations.langgraph import LogmemSaver
+
+TURNS = [10, 50, 200]
 
 _LETTERS = random.Random(0)
 _WORDS = [
@@ -91,18 +90,11 @@ def measure(workload: Workload, stops: list[int], folder: Path) -> dict[int, Siz
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--turns", type=int, nargs="+", default=[10, 50, 200])
-    stops = sorted(set(parser.parse_args().turns))
     print("| State | Turns | SQLite, KiB | Log, KiB | Projection, KiB | Both over SQLite |")
     print("|---|---|---|---|---|---|")
     for name, workload in WORKLOADS.items():
         with tempfile.TemporaryDirectory() as folder:
-            for turns, sizes in measure(workload, stops, Path(folder)).items():
+            for turns, sizes in measure(workload, TURNS, Path(folder)).items():
                 kib = " | ".join(f"{size // 1024:,}" for size in sizes)
                 ratio = (sizes.log + sizes.projection) / max(sizes.sqlite, 1)
                 print(f"| {name} | {turns} | {kib} | {ratio:.2f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
