@@ -1,7 +1,7 @@
 """What the layers' calls share: checks, ids, and keeping the engine's promises across steps.
 
 A call has one deciding write. `then` makes a doubt about it resume the whole call, and `tidying`
-keeps a later step's failure from claiming that nothing was written.
+and `finishing` keep a later step's failure from claiming that nothing was written.
 """
 
 import asyncio
@@ -76,6 +76,17 @@ async def then(write: Awaitable[_T], finish: Callable[[_T], Awaitable[_R]]) -> _
             raise
         raise OutcomeUnknown(str(doubt), lambda: then(resume(), finish)) from None
     return await finish(result)
+
+
+async def finishing(step: Callable[[], Awaitable[_T]]) -> _T:
+    """For a step that must follow a write, and is safe to repeat."""
+    try:
+        return await step()
+    except LogmemError as error:
+        raise OutcomeUnknown(
+            f"only part is done, and `await error.retry()` does the rest: {error}",
+            partial(finishing, step),
+        ) from None
 
 
 @contextmanager

@@ -17,6 +17,8 @@ from logmem.agents.tokens import counting_with, tokens_in
 from logmem.api import arguments
 from logmem.api.arguments import Duration
 from logmem.api.remembering import NewMemory
+from logmem.engine.options import Consistency
+from logmem_projections import keys, memories
 from logmem_projections.errors import (
     InvalidInput,
     NotFound,
@@ -24,7 +26,9 @@ from logmem_projections.errors import (
     ScopeError,
     Unavailable,
 )
+from logmem_projections.recall import is_alive
 from logmem_projections.rows import Item
+from logmem_projections.scans import Budget, Transaction
 from logmem_projections.search.text import text_of
 from logmem_projections.values import check_name
 
@@ -48,6 +52,7 @@ class Sessions:
         self._mem = calls.checked_memory(mem)
         self._idle_ttl = None if idle_ttl is None else arguments.duration(idle_ttl, "idle_ttl")
         self._max_sessions = calls.checked_cap(max_sessions, "max_sessions")
+        self._limited = idle_ttl is not None or max_sessions is not None
 
     def session(self, id: str) -> "Session":
         """The session of that id, which its first message creates."""
@@ -110,7 +115,7 @@ class Sessions:
 
     async def _before_write(self, session: "Session") -> bool:
         """Keep a write from reviving an idle session. True if it starts one under limits."""
-        if self._idle_ttl is None and self._max_sessions is None:
+        if not self._limited:
             return False
         if await self._has_expired(session):
             for item in await _newest_of_each(session.memory, None):
@@ -119,7 +124,7 @@ class Sessions:
         return not await session.exists()
 
     async def _after_start(self, session: "Session") -> None:
-        if self._idle_ttl is None and self._max_sessions is None:
+        if not self._limited:
             return
         with calls.tidying("remove old sessions"):
             owner = self._mem if session.user is None else self._mem.scope(user=session.user)
@@ -172,24 +177,20 @@ class Session:
         Repeating an `id` does nothing, so a retry never duplicates.
         """
         message = checked_message(message, role)
+        if id is None:
+            return await calls.then(self._add([NewMemory(message, _own_id(message))]), _only)
         starts = await self._sessions._before_write(self)
-        name = await self._free_id(message) if id is None else id
 
         async def added(message_id: str) -> str:
             await self._after_write(starts)
             return message_id
 
-        return await calls.then(self.memory.remember(message, id=name, kind=MESSAGE_KIND), added)
+        return await calls.then(self.memory.remember(message, id=id, kind=MESSAGE_KIND), added)
 
     async def add_messages(self, messages: Iterable[Message | str]) -> list[str]:
         """Store all of them or none, with no other writer's in between. Returns their ids."""
         batch = _batch(messages)
-        if not batch:
-            return []
-        starts = await self._sessions._before_write(self)
-        for new in batch:
-            new.id = new.id and await self._free_id(new.content)
-        return await self._write(batch, starts, replace=False)
+        return await self._add(batch) if batch else []
 
     async def replace(self, messages: Iterable[Message | str]) -> list[str]:
         """Swap the whole history for these in one step. Returns their ids."""
@@ -198,7 +199,13 @@ class Session:
             await self.clear()
             return []
         await self._check_one_user()
-        return await self._write(batch, await self._sessions._before_write(self), replace=True)
+        starts = await self._sessions._before_write(self)
+        holders = await self._holders(batch, "fresh")
+        for new in batch:
+            # Replacing frees the ids of the messages that it removes, and no others.
+            if new.id in holders and not _is_message(holders[new.id]):
+                new.id = None
+        return await self._write(batch, starts, replace=True)
 
     async def clear(self) -> None:
         """Forget the messages, and keep the session."""
@@ -253,6 +260,35 @@ class Session:
                 break
         return windows.joined(kept)
 
+    async def _add(self, batch: list[NewMemory]) -> list[str]:
+        """A message keeps its own id unless another has it: some SDKs give them all the same."""
+        starts = await self._sessions._before_write(self)
+        holders = await self._holders(batch, "fresh")
+        for new in batch:
+            if new.id in holders:
+                holder = holders[new.id]
+                # Limits end a session by forgetting, which must not bar the next one's ids.
+                if self._sessions._limited if holder is None else _differs(holder, new):
+                    new.id = None
+            elif new.id and await self._is_used_below(new):
+                new.id = None
+        spare_ids = {new.id: calls.new_id(self.memory) for new in batch if new.id}
+
+        async def add_outraced(ids: list[str]) -> list[str]:
+            """Another worker may have taken an id between the look and the write."""
+            holders = await self._holders(batch, "local")
+            lost = {
+                name: NewMemory(new.content, spare_ids[name])
+                for name, new in zip(ids, batch, strict=True)
+                if (holder := holders.get(name)) and _differs(holder, new)
+            }
+            if lost:
+                await self.memory.remember_many(lost.values(), kind=MESSAGE_KIND)
+            return [spare_ids[name] if name in lost else name for name in ids]
+
+        write = self._write(batch, starts, replace=False)
+        return await calls.then(write, lambda ids: calls.finishing(partial(add_outraced, ids)))
+
     async def _write(self, batch: list[NewMemory], starts: bool, *, replace: bool) -> list[str]:
         async def written(ids: list[str]) -> list[str]:
             await self._after_write(starts)
@@ -272,14 +308,31 @@ class Session:
         if starts:
             await self._sessions._after_start(self)
 
-    async def _free_id(self, message: Message) -> str | None:
-        """The message's own id, unless another has it: some SDKs give them all the same one."""
-        own = _own_id(message)
+    async def _is_used_below(self, new: NewMemory) -> bool:
+        """Whether a narrower scope's memory would make the message's id ambiguous."""
         try:
-            holder = None if own is None else await self.memory.get(own, consistency="fresh")
+            holder = await self.memory.get(str(new.id), consistency="local")
         except ScopeError:
-            return None
-        return own if holder is None or holder.content == message else None
+            return True
+        return holder is not None and _differs(holder, new)
+
+    async def _holders(
+        self, batch: list[NewMemory], consistency: Consistency
+    ) -> dict[str, Item | None]:
+        """The batch's ids that this exact scope has used, with their memories, or None if gone."""
+        engine, scope = self.memory._engine, self.memory._scope
+        names = [new.id for new in batch if new.id]
+
+        def look(txn: Transaction, budget: Budget) -> dict[str, Item | None]:
+            budget.spend(len(names))
+            holders: dict[str, Item | None] = {}
+            for name in names:
+                if txn.get(keys.tokens(scope).id_key(name)) is not None:
+                    own = memories.by_exact_id(txn, scope, name)[1]
+                    holders[name] = own if own and is_alive(own, engine.now()) else None
+            return holders
+
+        return await engine.read(look, consistency) if names else {}
 
     async def _check_one_user(self) -> None:
         if self.user is None and len(await _newest_of_each(self.memory, 2)) > 1:
@@ -312,6 +365,18 @@ def _own_id(message: Message) -> str | None:
         return check_name(message["id"], "id") if "id" in message else None
     except InvalidInput:
         return None
+
+
+def _is_message(item: Item | None) -> bool:
+    return item is not None and item.kind == MESSAGE_KIND
+
+
+def _differs(holder: Item, new: NewMemory) -> bool:
+    return not _is_message(holder) or bool(holder.content != new.content)
+
+
+async def _only(ids: list[str]) -> str:
+    return ids[0]
 
 
 def _message_of(item: Item) -> Message:

@@ -284,3 +284,46 @@ async def test_an_unset_id_or_an_unopened_store_is_refused(embedded):
             embedded.session(unset)
     with pytest.raises(logmem.InvalidInput, match="open Memory"):
         Sessions(logmem.open())
+
+
+async def test_workers_that_race_for_an_id_lose_no_message(site):
+    said = [user(str(number)) | {"id": "same"} for number in range(4)]
+    async with site.open() as one, site.open() as other:
+        sessions = [mem.scope(user="ana").session("c1") for mem in (one, other)]
+        made = await asyncio.gather(
+            *(sessions[number % 2].add_message(each) for number, each in enumerate(said))
+        )
+        assert [(await one.get(id)).content for id in made] == said
+        assert made.count("same") == 1
+        await asyncio.gather(*(each.add_message(user("once") | {"id": "m"}) for each in sessions))
+        assert await sessions[0].count() == 5
+
+
+async def test_batches_that_race_for_their_ids_each_stay_in_order(embedded):
+    session = embedded.session("c1")
+    batches = [[user(name + n) | {"id": n} for n in "12"] for name in "ab"]
+    made = await asyncio.gather(*map(session.add_messages, batches))
+    assert await session.messages() == batches[0] + batches[1]
+    assert [(await embedded.get(id)).content for id in made[1]] == batches[1]
+
+
+async def test_a_session_that_starts_afresh_can_use_its_ids_again(embedded, clock):
+    session = Sessions(embedded, idle_ttl=100).session("c1")
+    await session.add_messages([user("old") | {"id": n} for n in "12"])
+    clock.advance(200)
+    new = [user("new") | {"id": n} for n in "12"]
+    for message in new:
+        await session.add_message(message)
+    assert await session.messages() == new
+
+
+async def test_replace_stores_every_message_whatever_became_of_its_id(embedded):
+    session = embedded.session("c1")
+    given = [user(id) | {"id": id} for id in ("forgotten", "fact", "kept")]
+    await session.memory.remember("Likes tea", id="fact", kind="fact")
+    await session.add_messages([given[0], given[2]])
+    await embedded.forget("forgotten")
+    await session.add_message(given[0])
+    assert await session.messages() == [given[2]]
+    assert (await session.replace(given))[2] == "kept"
+    assert await session.messages() == given
