@@ -23,7 +23,10 @@ from logmem.agents.task_records import (
 from logmem.api import arguments
 from logmem.api.arguments import Duration
 from logmem_projections.errors import Conflict, InvalidInput, NotFound, Unavailable
+from logmem_projections.memories import cleared_since
+from logmem_projections.projection import Cursors
 from logmem_projections.rows import Entry
+from logmem_projections.scans import Budget, Transaction
 from logmem_projections.search.text import text_of
 from logmem_projections.values import check_json, check_metadata, check_name
 
@@ -142,6 +145,8 @@ class Tasks:
 
     async def distil(self, task: Task | str) -> Experience | None:
         """Store a finished task's experience, once. None if the distiller returns None."""
+        engine = self._mem._engine
+        began = await engine.read(lambda txn, _: engine.core.cursors(txn), "fresh")
         finished = self._task(await self._entry(task))
         if finished.finished_at is None:
             raise InvalidInput(
@@ -149,12 +154,19 @@ class Tasks:
             )
         name = experiences.memory_id(finished)
 
-        async def stored(_: object = None) -> Experience | None:
+        async def stored() -> Experience | None:
             item = await self._mem.get(name, consistency="fresh")
             return None if item is None else experience_of(item)
 
+        async def kept() -> Experience | None:
+            # No write can depend on another key, so one that followed `forget_all` is undone.
+            if await self._forgotten_since(began):
+                await self._mem.forget(name)
+                return None
+            return await stored()
+
         async def distilled(_: str) -> Experience | None:
-            experience = await stored()
+            experience = await calls.finishing(kept)
             with calls.tidying("remove old experiences"):
                 await self._cap_experiences()
             return experience
@@ -166,7 +178,11 @@ class Tasks:
             return None
         check_json(lesson, "the distiller's result")
         # A distiller is slow, and its task's owner may have been forgotten meanwhile.
-        await self._entry(task)
+        if self._task(await self._entry(task)).created_at != finished.created_at:
+            raise NotFound(
+                f"the task {finished.id!r:.80} was removed meanwhile, and another has its id; "
+                "distil that one once it has finished"
+            )
         write = self._mem.remember(
             experiences.content_of(finished, lesson),
             id=name,
@@ -208,6 +224,15 @@ class Tasks:
             name = task.id if isinstance(task, Task) else task
             raise NotFound(f"this scope has no task {name!r:.80}; check the id and the scope")
         return entry
+
+    async def _forgotten_since(self, cursors: Cursors) -> bool:
+        """Whether a `forget_all` has reached this scope, in any partition."""
+
+        def cleared(txn: Transaction, _: Budget) -> bool:
+            scope = self._mem._scope
+            return any(cleared_since(txn, scope, None, *place) for place in enumerate(cursors))
+
+        return await self._mem._engine.read(cleared, "fresh")
 
     async def _claim_after(
         self, start: str | None, worker: str | None, span: Duration

@@ -63,6 +63,33 @@ async def test_a_user_forgotten_during_distilling_gets_no_experience(embedded):
     assert await ana.count() == 0
 
 
+async def test_an_experience_written_just_after_its_user_was_forgotten_goes_too(mem, monkeypatch):
+    ana, remember = mem.scope(user="ana"), logmem.Memory.remember
+    tasks = Tasks(ana.scope(agent="travel"))
+    await ana.forget_all()
+    assert await tasks.distil(await finished(tasks, "after an earlier erasure"))
+
+    async def overtaken(*arguments, **options):
+        await ana.forget_all()
+        return await remember(*arguments, **options)
+
+    monkeypatch.setattr(logmem.Memory, "remember", overtaken)
+    assert await tasks.distil(await finished(tasks, "private")) is None
+    assert await ana.count() == 0
+
+
+async def test_a_new_task_with_the_same_id_does_not_stand_in_for_a_removed_one(embedded):
+    async def slow(task):
+        await tasks.delete(task)
+        await tasks.create("another", id=task.id)
+        return "private"
+
+    tasks = Tasks(embedded, distiller=slow)
+    with pytest.raises(logmem.NotFound):
+        await tasks.distil(await finished(tasks, "job"))
+    assert await embedded.count() == 0
+
+
 async def test_wrong_steps_are_refused_and_change_nothing(embedded):
     tasks = Tasks(embedded)
     task = await tasks.create("job", id="t1")
