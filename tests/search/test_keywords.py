@@ -58,6 +58,12 @@ async def test_text_is_found_however_it_is_written(embedded, content, query):
     assert await contents(embedded, query) == [content]
 
 
+@pytest.mark.parametrize("marks", ["\u0301", "\u0301" * 60, "\u0344" * 48, "\u064e" * 60])
+async def test_a_run_of_bare_accents_does_not_stop_a_scope_from_being_searched(embedded, marks):
+    await embedded.remember_many(["Likes tea", f"odd {marks}"])
+    assert await contents(embedded, "tea") == ["Likes tea"]
+
+
 async def test_keys_and_bytes_are_not_text(embedded):
     await embedded.remember_many([{"colour": "red"}, b"colour", None, ""])
     assert await embedded.recall("colour") == []

@@ -79,7 +79,7 @@ _cached = lru_cache(maxsize=1 << 15)(_analysed)
 
 def _word_term(word: str) -> str:
     if len(word) > _MAX_TERM_CHARS or any(map(str.isdigit, word)):
-        return _bounded(_folded(word))
+        return _bounded(_folded(word) or word)
     language = _LANGUAGES.get(unicodedata.name(word[0], "").partition(" ")[0])
     if language:
         return _folded(_stem(language, word.casefold())) or word
