@@ -16,7 +16,7 @@ from logmem.agents.messages import (
     without_tool_noise,
 )
 from logmem.agents.retrieval import Retriever, Snippet
-from logmem.agents.sessions import Session
+from logmem.agents.sessions import Session, items_of
 from logmem.agents.tokens import counting_with, tokens_in
 from logmem.agents.windows import Block
 from logmem.api import arguments
@@ -26,6 +26,8 @@ from logmem_projections.values import is_number
 
 if TYPE_CHECKING:
     from logmem.api.memory import Memory
+
+_MESSAGES_TO_FIND_THE_USER = 64
 
 
 class _Draft(Struct):
@@ -123,8 +125,7 @@ class PromptContext:
         """`size` guides the cuts, and `total` has the last word: a text is not its parts' sum."""
         if session is not None and not isinstance(session, Session):
             session = self._mem.session(session)
-        # One context may serve every user, and must then search only the session's.
-        searched = self._mem.scope(user=session.user) if session and session.user else self._mem
+        searched = await self._searched(session)
         given = None if input is None else checked_message(input)
         if given is not None and not is_from_user(given):
             raise InvalidInput(
@@ -153,6 +154,16 @@ class PromptContext:
             if total(draft) <= self._max_tokens:
                 break
         return draft
+
+    async def _searched(self, session: Session | None) -> "Memory":
+        """One context may serve every user, and must then search only the session's."""
+        if session is None:
+            return self._mem
+        user = session.user
+        if user is None and self._search_memory:
+            recent = await items_of(session.memory, _MESSAGES_TO_FIND_THE_USER)
+            user = next((item.user for item in reversed(recent) if item.user), None)
+        return self._mem if user is None else self._mem.scope(user=user)
 
     async def _history(
         self, given: Message | None, session: Session | None, size: Callable[[Message], int]

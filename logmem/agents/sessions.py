@@ -80,7 +80,8 @@ class Sessions:
                 f"this scope has no session {id!r:.80}; check the id and the scope, "
                 "or start it with session(id)"
             )
-        return session
+        owners = [] if session.user else await _newest_of_each(session.memory, 2)
+        return self._session_of(owners[0]) if len(owners) == 1 else session
 
     async def find(self, *, limit: int | None = None) -> list["Session"]:
         """The sessions in this scope and below, the most recently written first."""
@@ -108,7 +109,7 @@ class Sessions:
             return False
         # Times can be out of order, so only the whole session proves it idle.
         for limit in (1, None):
-            items = await _items_of(session.memory, limit)
+            items = await items_of(session.memory, limit)
             if not items or not self._is_idle(items[-1].at):
                 return False
         return True
@@ -140,7 +141,7 @@ class Sessions:
         One memory at a time, because a clear could take a message that arrives meanwhile.
         """
         chat = self._session_of(newest).memory
-        items = [item for item in await _items_of(chat, None) if item.user == newest.user]
+        items = [item for item in await items_of(chat, None) if item.user == newest.user]
         if not items or items[-1].at > newest.at:
             return False
         try:
@@ -198,36 +199,36 @@ class Session:
         if not batch:
             await self.clear()
             return []
-        await self._check_one_user()
-        starts = await self._sessions._before_write(self)
-        holders = await self._holders(batch, "fresh")
+        own = await self._of_one_user()
+        starts = await self._sessions._before_write(own)
+        holders = await own._holders(batch, "fresh")
         for new in batch:
             # Replacing frees the ids of the messages that it removes, and no others.
             if new.id in holders and not _is_message(holders[new.id]):
                 new.id = None
-        return await self._write(batch, starts, replace=True)
+        return await own._write(batch, starts, replace=True)
 
     async def clear(self) -> None:
         """Forget the messages, and keep the session."""
-        await self._check_one_user()
-        await self._sessions._before_write(self)
-        if await self.memory.recall(kind=MESSAGE_KIND, limit=1, consistency="fresh"):
+        own = await self._of_one_user()
+        await self._sessions._before_write(own)
+        if await own.memory.recall(kind=MESSAGE_KIND, limit=1, consistency="fresh"):
             placeholder = NewMemory({}, kind=PLACEHOLDER_KIND)
-            await self.memory.remember_many([placeholder], kind=MESSAGE_KIND, replace=True)
+            await own.memory.remember_many([placeholder], kind=MESSAGE_KIND, replace=True)
 
     async def delete(self) -> bool:
         """Forget the session and its messages. Returns whether it was there."""
-        await self._check_one_user()
-        existed = await self.exists()
+        own = await self._of_one_user()
+        existed = await own.exists()
 
         async def deleted(_: int) -> bool:
             return existed
 
-        forgetting = calls.for_each(lambda kind: self.memory.forget_all(kind=kind), _KINDS)
+        forgetting = calls.for_each(lambda kind: own.memory.forget_all(kind=kind), _KINDS)
         return await calls.then(forgetting, deleted)
 
     async def exists(self) -> bool:
-        return bool(await _items_of(self.memory, 1)) and not await self._sessions._has_expired(self)
+        return bool(await items_of(self.memory, 1)) and not await self._sessions._has_expired(self)
 
     async def count(self) -> int:
         if await self._sessions._has_expired(self):
@@ -334,12 +335,15 @@ class Session:
 
         return await engine.read(look, consistency) if names else {}
 
-    async def _check_one_user(self) -> None:
-        if self.user is None and len(await _newest_of_each(self.memory, 2)) > 1:
+    async def _of_one_user(self) -> "Session":
+        """In its user's scope, so that what takes the messages' place is still that user's."""
+        owners = [] if self.user else await _newest_of_each(self.memory, 2)
+        if len(owners) > 1:
             raise ScopeError(
                 f"more than one user has a session {self.id!r:.80}, and that would erase them "
                 "all; narrow the scope with user="
             )
+        return self._sessions._session_of(owners[0]) if owners else self
 
 
 def _batch(messages: Iterable[Message | str]) -> list[NewMemory]:
@@ -385,7 +389,7 @@ def _message_of(item: Item) -> Message:
     return content if isinstance(content, dict) else {"role": "user", "content": text_of(content)}
 
 
-async def _items_of(chat: "Memory", limit: int | None) -> list[Item]:
+async def items_of(chat: "Memory", limit: int | None) -> list[Item]:
     """A conversation's last messages and placeholders, by time."""
     items = [item for kind in _KINDS for item in await chat.recall(kind=kind, limit=limit)]
     return sorted(items, key=attrgetter("at"))

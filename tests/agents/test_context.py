@@ -221,3 +221,12 @@ async def test_what_cannot_be_built_is_refused(ana):
     ):
         with pytest.raises(logmem.InvalidInput, match=next(iter(bad))):
             PromptContext(ana, **bad)
+
+
+async def test_a_session_given_by_its_id_brings_no_other_users_memories(embedded, ana):
+    await embedded.scope(user="bo").remember("Bo wants a window seat")
+    await ana.remember("Ana wants a window seat")
+    await ana.session("c1").add_message("hello")
+    await embedded.session("c1").add_message("hi", role="assistant")
+    context = PromptContext(embedded, search_memory=True)
+    assert await retrieved(context, "window seat", session="c1") == ["Ana wants a window seat"]

@@ -327,3 +327,15 @@ async def test_replace_stores_every_message_whatever_became_of_its_id(embedded):
     assert await session.messages() == [given[2]]
     assert (await session.replace(given))[2] == "kept"
     assert await session.messages() == given
+
+
+async def test_a_session_reached_from_a_wide_handle_stays_its_users(embedded):
+    ana = embedded.scope(user="ana")
+    await ana.session("c1").add_message("hi")
+    await embedded.session("c1").clear()
+    await (await embedded.get_session("c1")).add_message("again")
+    assert await ana.session("c1").messages() == [user("again")]
+    await embedded.session("c1").replace(["summary"])
+    assert await ana.session("c1").messages() == [user("summary")]
+    await ana.forget_all()
+    assert await embedded.count() == 0
