@@ -5,7 +5,6 @@ and `finishing` keep a later step's failure from claiming that nothing was writt
 """
 
 import asyncio
-import inspect
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from logmem.api import arguments
 from logmem.api.handle import Handle
+from logmem.search.hooks import outcome_of
 from logmem_projections.errors import InvalidInput, LogmemError, OutcomeUnknown
 
 if TYPE_CHECKING:
@@ -130,7 +130,4 @@ def _failure(
 
 async def call_hook(function: Callable[..., Any], *arguments: object) -> Any:
     """Call a user's function, sync or async, without holding up the event loop."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*arguments)
-    answer = await asyncio.to_thread(function, *arguments)
-    return await answer if inspect.isawaitable(answer) else answer
+    return await outcome_of(function, arguments, asyncio.to_thread)

@@ -1,6 +1,6 @@
 """Building a prompt from the input, the last turns and retrieved snippets, within a budget."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -91,7 +91,7 @@ class PromptContext:
         self._top = calls.checked_size(top, "top")
         self._min_score = min_score
         self._timeout = arguments.duration(retriever_timeout, "retriever_timeout").total_seconds()
-        self._clean = list if cleaner is None else calls.checked_function(cleaner, "cleaner")
+        self._cleaner = list if cleaner is None else calls.checked_function(cleaner, "cleaner")
         self._count = counting_with(counter)
 
     async def messages(
@@ -191,6 +191,15 @@ class PromptContext:
         # A prompt is for sending, so a call that still waits for its result has no place in it.
         steps = windows.blocks_of([*recent[spoken[-1] + 1 :], recent[spoken[-1]]])[:-1]
         return earlier, recent[spoken[-1]], steps
+
+    def _clean(self, turn: list[Message]) -> list[Message]:
+        kept = self._cleaner(turn)
+        messages = list(kept) if isinstance(kept, Iterable) else None
+        if messages is None or not all(isinstance(each, dict) for each in messages):
+            raise InvalidInput(
+                "the cleaner must be a sync function that returns a list of messages"
+            )
+        return messages
 
     async def _retrieve(self, mem: "Memory", asked: Message, shown: list[Message]) -> list[Snippet]:
         retrievers = list(self._retrievers)

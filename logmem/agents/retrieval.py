@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from html import escape
+from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from msgspec import Struct
@@ -18,7 +19,6 @@ from logmem.agents.messages import (
 )
 from logmem.agents.sessions import PLACEHOLDER_KIND
 from logmem_projections.rows import Item
-from logmem_projections.values import is_number
 
 if TYPE_CHECKING:
     from logmem.api.memory import Memory
@@ -57,8 +57,10 @@ async def retrieve(
     """The best of all the retrievers' snippets, each text once."""
     answers = await asyncio.gather(*(_ask(each, query, limit, timeout) for each in retrievers))
     best: dict[str, Snippet] = {}
-    for snippet in sorted((each for answer in answers for each in answer), key=lambda s: -s.score):
-        if snippet.score >= min_score and snippet.text.strip():
+    # Filtered first, because a NaN would upset the sort.
+    good = [each for answer in answers for each in answer if each.score >= min_score]
+    for snippet in sorted(good, key=lambda each: -each.score):
+        if snippet.text.strip():
             best.setdefault(snippet.text, snippet)
     return list(best.values())[:limit]
 
@@ -88,10 +90,15 @@ def _snippet_of(found: Any) -> Snippet:
     if isinstance(found, Item):
         score = 1.0 if found.score is None else found.score
         return Snippet(_text_of(found), score, found.kind or "memory")
-    if isinstance(found, Snippet) and isinstance(found.text, str) and is_number(found.score):
+    if isinstance(found, Snippet) and isinstance(found.text, str) and _is_score(found.score):
         found.text.encode()  # Half a character would make the model's API refuse the prompt.
-        return Snippet(found.text, found.score, str(found.source))
+        return Snippet(found.text, float(found.score), str(found.source))
     raise TypeError("a retriever must return Snippets, each with a text and a score, or Items")
+
+
+def _is_score(score: object) -> bool:
+    """NumPy's numbers count, since that is what vector stores return."""
+    return isinstance(score, Real) and not isinstance(score, bool)
 
 
 def _is_message(item: Item) -> bool:

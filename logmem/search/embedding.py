@@ -78,8 +78,8 @@ class Embedding:
         """None for a text that the embedder refuses twice, while it takes others."""
         try:
             return list(await self.embed(texts))
-        except HookFailed:
-            await self.embed([PROBE])  # Raises if the embedder is down.
+        except (HookFailed, InvalidInput):
+            await self.embed([PROBE])  # Raises if the embedder is down, or of no use for any text.
         if half := len(texts) // 2:
             return await self.embed_each(texts[:half]) + await self.embed_each(texts[half:])
         return await self.embed_each(texts, again=False) if again else [None]

@@ -13,6 +13,30 @@ class HookFailed(Exception):
     """The function raised, or took too long."""
 
 
+async def outcome_of(
+    function: Callable[..., Any],
+    arguments: tuple[object, ...],
+    on_thread: Callable[[Callable[[], Any]], Awaitable[Any]],
+) -> Any:
+    """Call a sync or async function. However it fails, that is an ordinary exception here."""
+
+    def call() -> Any:
+        try:
+            return function(*arguments)
+        except (StopIteration, asyncio.CancelledError) as error:
+            # No future can carry these, so the caller would wait for good.
+            raise RuntimeError(f"the function raised {type(error).__name__}") from error
+
+    try:
+        answer = call() if inspect.iscoroutinefunction(function) else await on_thread(call)
+        return await answer if inspect.isawaitable(answer) else answer
+    except asyncio.CancelledError as error:
+        task = asyncio.current_task()
+        if task is None or task.cancelling():
+            raise
+        raise RuntimeError("something that the function waited for was cancelled") from error
+
+
 class Hook:
     """A sync function gets one thread of its own, so it need not be safe for several."""
 
@@ -29,7 +53,7 @@ class Hook:
             raise late
         try:
             async with asyncio.timeout(self._timeout) as deadline:
-                return await self._call(arguments)
+                return await outcome_of(self._function, arguments, self._worker.run)
         except Exception as error:
             if deadline.expired():
                 # Otherwise every search would wait out a service that hangs.
@@ -40,9 +64,3 @@ class Hook:
 
     async def close(self) -> None:
         await self._worker.close(0)
-
-    async def _call(self, arguments: tuple[object, ...]) -> Any:
-        if inspect.iscoroutinefunction(self._function):
-            return await self._function(*arguments)
-        answer = await self._worker.run(lambda: self._function(*arguments))
-        return await answer if isinstance(answer, Awaitable) else answer

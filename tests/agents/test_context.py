@@ -2,11 +2,13 @@ import asyncio
 from itertools import chain
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 import logmem
 from logmem.agents import PromptContext, Snippet, Tasks, count_tokens
 from tests.agents.shapes import SHAPES, assistant, ids_in, user
+from tests.search.support import cancelled, exhausted
 
 each_shape = pytest.mark.parametrize("shape", SHAPES)
 
@@ -230,3 +232,41 @@ async def test_a_session_given_by_its_id_brings_no_other_users_memories(embedded
     await embedded.session("c1").add_message("hi", role="assistant")
     context = PromptContext(embedded, search_memory=True)
     assert await retrieved(context, "window seat", session="c1") == ["Ana wants a window seat"]
+
+
+@pytest.mark.parametrize("hook", [exhausted, cancelled])
+async def test_a_retriever_or_distiller_that_fails_in_an_odd_way_fails_like_any_other(ana, hook):
+    context = PromptContext(ana, retrievers=[hook, giving(Snippet("kept"))], retriever_timeout=600)
+    tasks = Tasks(ana, distiller=hook)
+    async with asyncio.timeout(20):
+        assert await retrieved(context, "hi") == ["kept"]
+        with pytest.raises(RuntimeError):
+            await tasks.distil(await tasks.complete(await tasks.create("job")))
+
+
+async def test_cancelling_a_prompt_is_not_taken_for_a_failed_retriever(ana, caplog):
+    started = asyncio.Event()
+
+    async def slow(query, limit):
+        started.set()
+        await asyncio.Event().wait()
+
+    building = asyncio.create_task(PromptContext(ana, retrievers=[slow]).text("hi"))
+    await started.wait()
+    building.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await building
+    assert "left out" not in caplog.text
+
+
+async def test_scores_may_come_from_numpy_and_a_nan_upsets_no_other(ana):
+    scores = {"fair": np.float32(0.5), "none": np.float32("nan"), "best": np.float32(0.9)}
+    retriever = giving(*(Snippet(text, score) for text, score in scores.items()))
+    assert await retrieved(PromptContext(ana, retrievers=[retriever]), "hi") == ["best", "fair"]
+
+
+@pytest.mark.parametrize("answer", [None, "text", user("one")])
+async def test_a_cleaner_that_returns_no_messages_is_refused(ana, answer):
+    await ana.session("c1").add_messages([*turn(1), *turn(2)])
+    with pytest.raises(logmem.InvalidInput, match="cleaner"):
+        await PromptContext(ana, cleaner=lambda turn: answer).messages("hi", session="c1")

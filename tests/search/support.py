@@ -1,3 +1,4 @@
+import asyncio
 from zlib import crc32
 
 TOPICS = [("dog", "puppy", "hound"), ("car", "vehicle", "sedan"), ("tea", "drink", "beverage")]
@@ -10,6 +11,16 @@ async def contents(scope, query=None, **options):
 def files_holding(folder, text):
     raw = text.encode()
     return [path for path in folder.rglob("*") if path.is_file() and raw in path.read_bytes()]
+
+
+def exhausted(*arguments):
+    return next(iter([]))
+
+
+async def cancelled(*arguments):
+    shared = asyncio.get_running_loop().create_future()
+    shared.cancel()
+    return await shared
 
 
 class Synonyms:

@@ -10,7 +10,7 @@ import pytest
 
 import logmem
 from logmem.search import matrix
-from tests.search.support import Synonyms, contents
+from tests.search.support import Synonyms, cancelled, contents, exhausted
 
 FACTS = ["Owns a dog", "Drives a car", "Likes tea"]
 
@@ -207,3 +207,22 @@ async def test_feedback_and_recency_lift_a_memory_that_is_not_among_the_nearest(
     assert await contents(embedded, vector=[1, 0], limit=1, half_life=86400 * 30) == ["recent"]
     await embedded.improve(ids[199])
     assert await contents(embedded, vector=[1, 0], limit=1) == [199]
+
+
+async def test_one_unusable_vector_does_not_stop_a_scope_from_being_searched():
+    model = Synonyms()
+
+    def normalising(texts):
+        return [[float("nan")] * 256 if text == "?!" else model.vector(text) for text in texts]
+
+    async with logmem.open(embedder=normalising) as mem:
+        await mem.remember_many(["?!", *FACTS])
+        assert await contents(mem, "puppy", limit=1) == ["Owns a dog"]
+
+
+@pytest.mark.parametrize("role", ["embedder", "reranker"])
+@pytest.mark.parametrize("hook", [exhausted, cancelled])
+async def test_a_hook_that_fails_in_an_odd_way_is_passed_over_at_once(role, hook):
+    async with logmem.open(**{role: hook}, timeout=600) as mem, asyncio.timeout(20):
+        await mem.remember("dog")
+        assert await contents(mem, "dog") == ["dog"]
