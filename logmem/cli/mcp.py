@@ -1,7 +1,5 @@
 """mcp."""
 
-import signal
-
 from logmem.cli.command import command
 from logmem.cli.store import EMBEDDER, SCOPE, Store
 
@@ -18,7 +16,5 @@ async def mcp(store: Store) -> None:
     """
     from logmem.integrations.mcp import serve
 
-    # The SDK cannot cancel its read of standard input. What was acknowledged is durable already.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     async with store.open(create=True) as scope:
         await serve(scope)

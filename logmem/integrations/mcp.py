@@ -1,11 +1,14 @@
 """An MCP server for one scope. No tool takes a scope, and an unknown argument is an error."""
 
+import asyncio
 import inspect
+from collections.abc import AsyncIterator
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from logmem import Entry, Item, LogmemError, Memory, OutcomeUnknown
 from logmem.extras import require
+from logmem.sync.background import Threads
 from logmem.transfer.escapes import json_text
 from logmem.transfer.exporting import payload_cell
 
@@ -176,8 +179,17 @@ def server(mem: Memory) -> Server[Any]:
 async def serve(mem: Memory) -> None:
     """Answer on standard input and output until the client goes."""
     made = server(mem)
-    async with stdio_server() as (incoming, outgoing):
+    async with stdio_server(cast(Any, _input_lines())) as (incoming, outgoing):
         await made.run(incoming, outgoing, made.create_initialization_options())
+
+
+async def _input_lines() -> AsyncIterator[str]:
+    """The SDK's own read cannot be cancelled, so Ctrl-C would wait for the client's next line."""
+    # Not sys.stdin, nor ever closed: either would wait at exit for a read that is under way.
+    stdin = open(0, "rb", closefd=False)  # noqa: SIM115
+    threads = Threads()
+    while line := await asyncio.wrap_future(threads.submit(stdin.readline)):
+        yield line.decode(errors="replace")
 
 
 def _result(text: str, reply: _Reply | None = None) -> types.CallToolResult:

@@ -30,7 +30,7 @@ class OutcomeUnknown(errors.OutcomeUnknown):
         def retry(self) -> Any: ...
 
 
-class _Threads(ThreadPoolExecutor):
+class Threads(ThreadPoolExecutor):
     """A thread for each job. A pool takes none once the main thread has ended."""
 
     def submit(self, job: Callable[..., _T], /, *arguments: Any, **options: Any) -> Future[_T]:
@@ -55,7 +55,7 @@ def loop() -> asyncio.AbstractEventLoop:
         with _starting:
             if _loop is None:
                 new = asyncio.new_event_loop()
-                new.set_default_executor(_Threads())
+                new.set_default_executor(Threads())
                 threading.Thread(target=_serve, args=(new,), name="logmem", daemon=True).start()
                 _loop = new
     return _loop

@@ -44,13 +44,15 @@ async def test_the_command_serves_every_tool_over_stdio(site, mem):
     assert [(item.id, item.user) for item in await mem.recall()] == [(seat["id"], "ana")]
 
 
-def test_ctrl_c_stops_the_command_while_its_input_is_open(tmp_path):
+def test_ctrl_c_closes_the_store_while_its_input_is_open(tmp_path):
     command = [sys.executable, "-m", "logmem", "mcp", "--path", tmp_path]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as run:
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, **pipes, bufsize=0) as run:
         run.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
         assert json.loads(run.stdout.readline())["id"] == 1
         run.send_signal(signal.SIGINT)
-        assert run.wait(30) == -signal.SIGINT
+        assert run.wait(30) == 128 + signal.SIGINT
+        assert run.stderr.read() == b""
 
 
 async def test_no_argument_leaves_the_scope(embedded):
