@@ -9,7 +9,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.types import INTERRUPT
 
 import logmem
-from logmem.integrations.langgraph import LogmemSaver, LogmemStore
+from logmem.integrations.langgraph import LogmemSaver, LogmemStore, checkpoints
 from scripts.benchmarks import checkpoints as growth
 from tests.integrations import graphs
 from tests.integrations.graphs import thread
@@ -171,6 +171,20 @@ async def test_pruning_during_a_run_loses_no_checkpoint(embedded):
         data = NOISE[:: (-1) ** (step // 2)] + b"%d" % step
         config, _ = await asyncio.gather(save(saver, config, data=data), saver.aprune(["t"]))
         assert await values_in(saver, thread("t")) == {"data": data}
+
+
+async def test_a_reader_that_a_prune_overtakes_gets_the_newer_checkpoint(embedded, monkeypatch):
+    saver, load = LogmemSaver(embedded), checkpoints.load
+    first = await save(saver, thread("t"), data=NOISE)
+
+    async def overtaken(*arguments):
+        monkeypatch.setattr(checkpoints, "load", load)
+        await save(saver, first, data=b"newer")
+        await saver.aprune(["t"])
+        return await load(*arguments)
+
+    monkeypatch.setattr(checkpoints, "load", overtaken)
+    assert await values_in(saver, thread("t")) == {"data": b"newer"}
 
 
 async def test_a_state_may_be_larger_than_an_event(embedded):

@@ -106,10 +106,18 @@ async def get(mem: Memory, place: Place) -> Loaded | None:
     if place.id:
         row = await _row_at(mem, place)
         return None if row is None else await load(mem, row)
-    async for row in _rows(mem, _key(_ROWS, place.thread, place.namespace), page=1):
+    prefix = _key(_ROWS, place.thread, place.namespace)
+    deleted: set[Place] = set()
+    while True:
+        async for row in _rows(mem, prefix, page=len(deleted) + 1):
+            if row.place not in deleted:
+                break
+        else:
+            return None
         if loaded := await load(mem, row):
             return loaded
-    return None
+        # Start again from the top: a prune takes the latest once there is a newer one.
+        deleted.add(row.place)
 
 
 async def load(mem: Memory, row: Row) -> Loaded | None:
