@@ -144,6 +144,7 @@ async def test_ordering_filters_skip_what_they_cannot_compare(embedded):
     await store.abatch([PutOp(("n",), key, value) for key, value in values.items()])
     assert keys(await store.asearch((), filter={"x": {"$gt": 5}})) == ["c"]
     assert keys(await store.asearch((), filter={"x": {"$gt": "2024-01-01"}})) == ["b"]
+    assert keys(await store.asearch((), filter={"x": {"$gte": "2024", "$lt": "2025"}})) == ["b"]
 
 
 async def test_a_put_is_one_event_and_a_get_or_a_search_one_read(embedded):
@@ -196,6 +197,9 @@ async def test_it_stays_in_its_scope_and_goes_with_it(embedded):
         (PutOp(("n",), "k", "text"), "must be a dict"),
         (PutOp(("n",), "\ud800", {}), "lone surrogate"),
         (PutOp(("n",), "k", {}, ttl=0), "minutes"),
+        (PutOp(("n",), "k", {}, ttl=1e12), "year 9999"),
+        (PutOp(("n",), "k", {}, ttl=1e-12), "minutes"),
+        (SearchOp(("n",), limit=None), "limit"),
         (PutOp(("a.b",), "k", {}), "periods"),
         (SearchOp(("n",), {"x": {"$in": [1]}}), "no filter operator"),
         (SearchOp(("n",), limit=-1), "limit"),

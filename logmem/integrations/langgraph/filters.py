@@ -58,11 +58,15 @@ def _operator(name: str, operand: Any) -> _Test:
             f"there is no filter operator {name!r}; use $eq, $ne, {', '.join(_ORDERS)}"
         )
     holds, bound = _ORDERS[name], _number(operand)
-    if bound is not None:
-        return lambda value: (number := _number(value)) is not None and holds(number, bound)
-    if not isinstance(operand, str):
+    if bound is None and not isinstance(operand, str):
         raise InvalidInput(f"{name} needs a number or a string, not {type(operand).__name__}")
-    return lambda value: isinstance(value, str) and holds(value, operand)
+
+    def passes(value: Any) -> Any:
+        if bound is not None and (number := _number(value)) is not None:
+            return holds(number, bound)
+        return isinstance(value, str) and isinstance(operand, str) and holds(value, operand)
+
+    return passes
 
 
 def _number(value: Any) -> float | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping, Sequence
-from math import isfinite
+from datetime import UTC, datetime
 from typing import Any
 
 from langgraph.store.base import (
@@ -23,7 +23,7 @@ from langgraph.store.base import (
 )
 
 from logmem import Entry, InvalidInput, Memory
-from logmem.api.arguments import check_count
+from logmem.api.arguments import check_count, expiry
 from logmem.integrations.bridge import Bridge, Handle
 from logmem.integrations.langgraph import items, ranking
 from logmem.integrations.langgraph.together import together
@@ -81,8 +81,10 @@ class _Batch:
             if isinstance(op, PutOp):
                 self._rows[items.address(op.namespace, op.key)] = _row(op, fields)
             elif isinstance(op, SearchOp | ListNamespacesOp):
-                check_count(op.limit, "limit")
-                check_count(op.offset, "offset")
+                for name, count in (("limit", op.limit), ("offset", op.offset)):
+                    if count is None:
+                        raise InvalidInput(f"{name} must be a whole number, not None")
+                    check_count(count, name)
                 if embeds and isinstance(op, SearchOp) and op.query:
                     self.queries[op.query] = ()
             elif not isinstance(op, GetOp):
@@ -164,8 +166,13 @@ def _row(op: PutOp, fields: list[str]) -> dict[str, Any] | None:
     if (paths := fields if op.index is None else list(op.index or ())) != ["$"]:
         row["index"] = paths
     if op.ttl is not None:
-        if not (is_number(op.ttl) and isfinite(op.ttl) and op.ttl > 0):
-            raise InvalidInput(f"ttl must be a positive number of minutes, not {op.ttl!r:.60}")
+        try:
+            expiry(datetime.now(UTC), 60 * op.ttl if is_number(op.ttl) else 0)
+        except InvalidInput:
+            raise InvalidInput(
+                f"ttl must be a positive number of minutes that ends by the year 9999, "
+                f"not {op.ttl!r:.60}"
+            ) from None
         row["ttl"] = op.ttl
     return row
 
