@@ -12,6 +12,8 @@ from logmem_projections.values import MAX_WEIGHT, check_json, check_metadata, ch
 _DECIMAL = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _LARGEST_FLOAT32 = 3.4e38
+# How a spreadsheet saves a number of twelve digits or more.
+ROUNDED = re.compile(r"\d([.,]\d{1,6})?E\+[1-9]\d")
 
 
 def name(value: object, what: str) -> str:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from logmem_projections.errors import InvalidInput
 
@@ -64,11 +64,28 @@ class Columns:
                 raise InvalidInput(
                     f"there is no field {field!r}; map one of {', '.join(SPELLINGS)}"
                 )
+        claimed = [plain(column) for column in mapping.values() if column]
+        for column in mapping.values():
+            if claimed.count(plain(column)) > 1:
+                raise InvalidInput(f"the column {column!r} is mapped to two fields; choose one")
         self._mapping = dict(mapping)
         self._field_of = {name: field for name, field in _FIELD_OF.items() if field not in mapping}
         self._field_of |= {plain(column): field for field, column in mapping.items() if column}
+        self.content_is_named = any(map(mapping.get, CONTENT_FIELDS))
         self._unseen = {field for field, column in mapping.items() if column}
         self.layout = lru_cache(maxsize=1024)(self._layout)
+        self._rivals = lru_cache(maxsize=1024)(self._rivals_among)
+
+    def field_of(self, column: str) -> str | None:
+        return self._field_of.get(plain(column))
+
+    def without_empty_rivals(self, row: dict[str, Any], *, typed: bool) -> dict[str, Any]:
+        """An empty `user` must not hide the `user_id` beside it, and so widen the row's scope."""
+        for rivals in self._rivals(tuple(row)):
+            filled = [n for n in rivals if (row[n] is not None if typed else row[n].strip())]
+            kept = filled or rivals[:1]
+            row = {name: cell for name, cell in row.items() if name in kept or name not in rivals}
+        return row
 
     def fields_in(self, columns: Iterable[str]) -> set[str]:
         return {self._field_of[name] for name in map(plain, columns) if name in self._field_of}
@@ -83,11 +100,20 @@ class Columns:
                 f"no row has the column {self._mapping[field]!r}; correct --map {field}=COLUMN"
             )
 
-    def _layout(self, columns: tuple[str, ...]) -> Layout:
+    def _claims(self, columns: tuple[str, ...]) -> dict[str, list[str]]:
         claims: dict[str, list[str]] = {}
         for column in columns:
-            if field := self._field_of.get(plain(column)):
+            if field := self.field_of(column):
                 claims.setdefault(field, []).append(column)
+        return claims
+
+    def _rivals_among(self, columns: tuple[str, ...]) -> list[list[str]]:
+        """Not those for content or a time: `text` and `message`, or `date` and `time`, differ."""
+        claims = self._claims(columns)
+        return [claims[field] for field in SCOPE_FIELDS if len(claims.get(field, ())) > 1]
+
+    def _layout(self, columns: tuple[str, ...]) -> Layout:
+        claims = self._claims(columns)
         fields = {field: self._choose(field, rivals) for field, rivals in claims.items()}
         self._unseen -= fields.keys()
         taken = set(fields.values())

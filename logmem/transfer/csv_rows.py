@@ -7,14 +7,16 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from logmem.transfer.columns import MARKER, Columns
+from logmem.transfer.columns import MARKER, Columns, plain
 from logmem.transfer.escapes import unguard_cell
 from logmem.transfer.source import MAX_ROW_CHARACTERS, Row, Source
 from logmem_projections.errors import InvalidInput
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 30
+_LONGEST_NAME = 200
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_RULE = re.compile(r"\s*(:?-{3,}:?)?\s*")
 
 
 class _Header(NamedTuple):
@@ -23,10 +25,16 @@ class _Header(NamedTuple):
     separator: str
     cells: list[str]
     known: int  # how many of its cells name a field
+    under: int | None  # the line of a row as full as this one, in the same table
 
     @property
     def width(self) -> int:
-        return sum(1 for cell in self.cells if cell.strip())
+        return _width(self.cells)
+
+    @property
+    def may_be_data(self) -> bool:
+        """A `type` column holds words such as "text" and "message"."""
+        return self.under is not None and self.known < self.width
 
 
 class CsvRows:
@@ -44,6 +52,7 @@ class CsvRows:
             separator = hint[1] if hint[1] not in '"\r\n' else None
         header = self._header = _find_header(top, separator or _SEPARATORS, columns)
         self._names = _column_names(header)
+        self._first_cells = {*map(_bare, header.cells)}
         self._padded = f"{header.separator} " in top[header.line - 1]
         self.description = f"CSV separated by {header.separator!r}, header on line {header.line}"
         self.notes: set[str] = set()
@@ -70,17 +79,27 @@ class CsvRows:
                     advice = "put the cell in quotes, and double each quote inside it"
                     yield Row(line, InvalidInput(f"bad quoting ({error}); {advice}"))
                     continue
-                if any(map(str.strip, cells)) and not self._repeats_header(cells):
-                    try:
+                try:
+                    if any(map(str.strip, cells)) and not self._repeats_header(cells):
                         yield Row(line, self._by_name(cells, exported))
-                    except InvalidInput as error:
-                        yield Row(line, error)
+                except InvalidInput as error:
+                    yield Row(line, error)
 
     def _repeats_header(self, cells: list[str]) -> bool:
         """Files that were joined with `cat` keep their headers."""
-        header = self._header.cells
-        if len(header) == 1 or [cells[0].lstrip("\ufeff"), *cells[1:]] != header:
+        if len(cells[0]) > _LONGEST_NAME or _bare(cells[0]) not in self._first_cells:
             return False
+        header, row = (
+            [_bare(c) for c in each if c.strip()] for each in (self._header.cells, cells)
+        )
+        # In a table of one column, only a byte-order mark tells a header from a memory.
+        if sorted(row) != sorted(header) or (len(row) == 1 and cells[0][:1] != "\ufeff"):
+            return False
+        if row != header:
+            raise InvalidInput(
+                "this is a second header, with its columns in another order; "
+                "import each table by itself"
+            )
         self.notes.add("rows that repeat the header are left out")
         return True
 
@@ -95,6 +114,8 @@ class CsvRows:
                 f"the row has {len(cells)} cells and the header {width}; "
                 f"put quotes around each cell that holds {self._header.separator!r}"
             )
+        if width > 1 and all(map(_RULE.fullmatch, cells)) and _width(cells) > 1:
+            raise InvalidInput("the row is only a rule of dashes; remove it")
         named = zip(self._names, cells, strict=False)
         if exported:
             return {name: unguard_cell(cell) for name, cell in named if cell}
@@ -107,11 +128,14 @@ def _find_header(top: list[str], separators: str, columns: Columns) -> _Header:
     for separator in separators:
         reader = csv.reader(top, delimiter=separator, skipinitialspace=separator != " ")
         line = 1
+        table: dict[int, list[str]] = {}  # the rows since the last blank one
         with suppress(csv.Error):
             for cells in reader:
                 if columns.has_content(cells):
                     known = len(columns.fields_in(cells))
-                    found.append(_Header(line, reader.line_num, separator, cells, known))
+                    under = None if columns.content_is_named else _first_as_full(table, cells)
+                    found.append(_Header(line, reader.line_num, separator, cells, known, under))
+                table = {**table, line: cells} if _width(cells) else {}
                 line = reader.line_num + 1
     if not found:
         first = next((line.strip() for line in top if line.strip()), "")
@@ -121,9 +145,32 @@ def _find_header(top: list[str], separators: str, columns: Columns) -> _Header:
         )
     best, *later = sorted(found, key=lambda header: (header.line, -header.width))
     for header in later:
-        if header.known > best.known and header.width > best.width:
+        if header.known > best.known and header.width > best.width and not header.may_be_data:
             best = header
+    if best.may_be_data:
+        raise InvalidInput(
+            f"the header may be line {best.under}, which names no content column, or line "
+            f"{best.line}; name the column with --map content=COLUMN, or remove the lines "
+            "above the header"
+        )
     return best
+
+
+def _first_as_full(above: dict[int, list[str]], cells: list[str]) -> int | None:
+    """pandas leaves the first cell of a header empty, so that one counts as filled."""
+    for line, row in above.items():
+        if len(row) == len(cells) and _width(row[1:]) >= max(_width(cells[1:]), 1):
+            return line
+    return None
+
+
+def _width(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def _bare(cell: str) -> str:
+    """A byte-order mark in mid-file leaves the quotes after it in the cell."""
+    return plain(cell).strip('"')
 
 
 def _column_names(header: _Header) -> list[str]:

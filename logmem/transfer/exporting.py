@@ -1,6 +1,7 @@
 """Events to rows that `import` reads back without loss."""
 
 import csv
+import io
 from base64 import b64encode
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -27,6 +28,9 @@ async def export_to(
     progress: Callable[[int], None] | None = None,
 ) -> int:
     """Write a scope's live memories, feedback and named state. Returns the number of rows."""
+    is_binary = isinstance(out, io.RawIOBase | io.BufferedIOBase)
+    if is_binary or not hasattr(out, "write") or getattr(out, "closed", False):
+        raise InvalidInput('out must be an open text file, such as open(path, "w", newline="")')
     write, rows = _row_writer(out, format), 0
     # Closed here and now, since it holds a read transaction that must not outlive the store.
     async with aclosing(cast(AsyncGenerator[Content, None], dump(memory))) as events:

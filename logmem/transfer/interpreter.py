@@ -18,7 +18,8 @@ from logmem_projections.values import MAX_WEIGHT, check_json, check_metadata
 T = TypeVar("T")
 
 _ROLES = {"system", "developer", "user", "assistant", "tool", "function", "human", "ai", "model"}
-_MESSAGE_PARTS = ("name", "tool_calls", "tool_call_id", "function_call", "refusal")
+_CALLS = ("tool_calls", "function_call")
+_MESSAGE_PARTS = ("name", *_CALLS, "tool_call_id", "refusal")
 _LONGEST_TTL = 1e11
 _MOST_REPORTED = 50
 _MOST_NAMES_COMPARED = 10_000
@@ -72,6 +73,15 @@ class _Fields:
         return cells.json_value(value, field), self.get(as_bytes, cells.binary)
 
 
+def _not_rounded(name: str) -> None:
+    """Rounding gives different users one name."""
+    if cells.ROUNDED.fullmatch(name):
+        raise InvalidInput(
+            f"{name} is a number that a spreadsheet has rounded; "
+            "format the column as text, and save it again from the original"
+        )
+
+
 class Interpreter:
     """Reads the rows of one file, in order. `typed` is false where every cell is text."""
 
@@ -97,6 +107,7 @@ class Interpreter:
         return self._exported(line, row) if MARKER in row else self._foreign(line, row)
 
     def _foreign(self, line: int, row: dict[str, Any]) -> list[Content]:
+        row = self._columns.without_empty_rivals(row, typed=self._typed)
         layout = self._columns.layout(tuple(row))
         if not self._typed:
             row = {column: cell for column, cell in row.items() if cell.strip()}
@@ -106,7 +117,15 @@ class Interpreter:
         fields = _Fields(row, layout.fields, exported=False)
         if not self._typed:
             self._trim_names(fields.values)
+            for field in (*SCOPE_FIELDS, "id"):
+                fields.get(field, _not_rounded)
         others = {name: row[name] for name in layout.others if row.get(name) is not None}
+        for name in others:
+            if (rival := self._columns.field_of(name)) in SCOPE_FIELDS:
+                self._note(
+                    f"the {rival} is taken from {layout.fields[rival]!r:.40}, and {name!r:.40} "
+                    f"is metadata; --map {rival}=COLUMN chooses"
+                )
         if "feedback" in layout.fields and "id" in layout.fields:
             others.pop("score", None)  # an Item's score belongs to the query that found it
         is_message = self._gather_message(fields.values, others, layout.fields)
@@ -126,10 +145,18 @@ class Interpreter:
         if role is None:
             return False
         is_turn = isinstance(role, str) and role.lower() in _ROLES
-        if not is_turn or columns.get("content", "").lower() == "memory":  # mem0's are facts
+        is_fact = columns.get("content", "").lower() == "memory"  # as mem0's are
+        if not is_turn or is_fact:
+            if not is_fact:
+                self._note(f"the role {role!r:.40} is no chat role, so its rows are not messages")
             others[columns["role"]] = role
             return False
         parts = {part: others.pop(part) for part in _MESSAGE_PARTS if part in others}
+        for part in () if self._typed else parts.keys() & _CALLS:
+            try:
+                parts[part] = cells.embedded_json(parts[part])
+            except InvalidInput as error:
+                raise InvalidInput(f"column {part!r}: {error}") from None
         if parts or "content" in values:
             values["content"] = {"role": role.lower(), "content": values.get("content"), **parts}
         else:
@@ -168,8 +195,10 @@ class Interpreter:
         if (memory_id := fields.name("id")) is None:
             derive = self._identities.derive_in_turn if in_turn else self._identities.derive
             memory_id = derive(scope, row)
-        elif not self._identities.claim("id", scope, memory_id, row, line):
-            return []
+        else:
+            whole = fingerprint(row, weight, vector, *map(fields.values.get, ("expires", "ttl")))
+            if not self._identities.claim("id", scope, memory_id, whole, line):
+                return []
         events: list[Content] = [
             Remembered(
                 1, self._now, scope, memory_id, content, binary, kind, metadata or None,
@@ -226,8 +255,12 @@ class Interpreter:
         key = field, plain(name).rstrip(".")
         if len(self._spellings) < _MOST_NAMES_COMPARED:
             self._spellings.setdefault(key, name)
-        if (first := self._spellings.get(key, name)) != name and len(self.notes) < _MOST_NOTES:
-            self.notes.add(f"{first!a:.40} and {name!a:.40} look alike, but are different {field}s")
+        if (first := self._spellings.get(key, name)) != name:
+            self._note(f"{first!a:.40} and {name!a:.40} look alike, but are different {field}s")
+
+    def _note(self, note: str) -> None:
+        if len(self.notes) < _MOST_NOTES:
+            self.notes.add(note)
 
     def _expiry(self, fields: _Fields) -> datetime | None:
         expires = fields.get("expires", self._times.read)

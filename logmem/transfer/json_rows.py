@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from logmem.transfer.columns import MARKER, Columns
+from logmem.transfer.columns import MARKER, SCOPE_FIELDS, Columns, plain
 from logmem.transfer.source import MAX_ROW_CHARACTERS, ROW_TOO_LONG, Row, Source
 from logmem_projections.errors import InvalidInput
 
@@ -157,6 +157,7 @@ class JsonRows:
         self._columns = columns
         self._wrapper: str | None = None
         self._shared: dict[str, Any] = {}
+        self._unnamed_transcripts = 0
         self.notes: set[str] = set()
         self._by_line = self._survey()
         self.description = "JSON Lines" if self._by_line else "JSON"
@@ -167,12 +168,44 @@ class JsonRows:
         with self._source.text() as text:
             for line, value in self._lines(text) if self._by_line else self._values(text):
                 if isinstance(value, dict) and (wrapper := self._wrapper_of(value)):
-                    shared = self._shared_cells(value, wrapper)
-                    yield from (_row(line, element, shared) for element in value[wrapper])
-                elif isinstance(value, list):
-                    yield from (_row(line, element, self._shared) for element in value)
+                    shared = self._over(self._shared, self._shared_cells(value, wrapper))
+                    self._count_transcript(value[wrapper], shared)
+                    yield from (self._row(line, element, shared) for element in value[wrapper])
+                elif isinstance(value, list) and all(isinstance(each, dict) for each in value):
+                    self._count_transcript(value, self._shared)
+                    yield from (self._row(line, element, self._shared) for element in value)
                 else:
-                    yield _row(line, value, self._shared)
+                    yield self._row(line, value, self._shared)
+
+    def _row(self, line: int, value: Any, shared: dict[str, Any]) -> Row:
+        if isinstance(value, str):
+            value = {"content": value}
+        if isinstance(value, dict):
+            return Row(line, self._over(shared, value) if shared else value)
+        if isinstance(value, InvalidInput):
+            return Row(line, value)
+        return Row(line, InvalidInput('a row must be an object, such as {"content": "..."}'))
+
+    def _over(self, shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+        """A row's own value for a field wins, under whatever name. A null is no value."""
+        field_of = self._columns.field_of
+        filled = {field_of(name) or name: name for name, cell in own.items() if cell is not None}
+        kept = {n: cell for n, cell in shared.items() if (field_of(n) or n) not in filled}
+        taken = {field_of(name) or name for name in kept}
+        row = kept | {n: cell for n, cell in own.items() if (field_of(n) or n) not in taken}
+        if "name" in kept and "role" in filled:  # It would pass for the speaker's.
+            row["transcript_name"] = row.pop("name")
+        outer, inner = shared.get("metadata"), own.get("metadata")
+        if isinstance(outer, dict) and isinstance(inner, dict):
+            row["metadata"] = outer | inner
+        return row
+
+    def _count_transcript(self, rows: list[Any], shared: dict[str, Any]) -> None:
+        first = rows[0] if rows and isinstance(rows[0], dict) else {}
+        fields = self._columns.fields_in([*first, *shared])
+        self._unnamed_transcripts += "role" in fields and "conversation" not in fields
+        if self._unnamed_transcripts > 1:
+            self.notes.add("transcripts that have no id are not kept apart from each other")
 
     def _survey(self) -> bool:
         """Whether to read line by line, which can go on after a bad row. Finds the wrapper."""
@@ -188,22 +221,44 @@ class JsonRows:
                     key_line = key_line or stream.line
                     if key in members:
                         return key_line == first_line
-                    if key in _WRAPPERS and stream.peek() == "[":
+                    if plain(key) in _WRAPPERS and stream.peek() == "[":
                         members[key] = []
-                        for _ in stream.elements():
-                            pass
+                        for _, element in stream.elements():
+                            members[key] = members[key] or [element]
                     else:
                         members[key] = stream.value()
             except InvalidInput:
                 return key_line in (0, first_line) and not self._wrapper_of(members)
             one_line = stream.line == first_line
-            if stream.peek() or not (wrapper := self._wrapper_of(members)):
+            if stream.peek():
+                return one_line
+            if not (wrapper := self._wrapper_of(members)):
+                self._check_is_one_row(members)
                 return one_line
             self._wrapper, self._shared = wrapper, self._shared_cells(members, wrapper)
             return False
 
+    def _check_is_one_row(self, members: dict[str, Any]) -> None:
+        """A file that is one object may be a whole table, which must not become one memory."""
+        has_content = self._columns.has_content
+        if MARKER in members or not has_content(members):
+            return
+        otherwise = "If it is one memory, put it between [ and ]"
+        for key in _lists_in(members):
+            if any(isinstance(first, dict) and has_content(first) for first in members[key]):
+                raise InvalidInput(
+                    f"the file may be one memory, or the rows under {key!r}. For those rows, name "
+                    f"their column with --map content=COLUMN, or keep only that list. {otherwise}"
+                )
+        heights = {*map(_height, members.values())}
+        if len(members) > 1 and len(heights) == 1 and heights != {0}:
+            raise InvalidInput(
+                "the file looks like a table stored by column; write an object for each row, as "
+                f'pandas does with orient="records". {otherwise}'
+            )
+
     def _wrapper_of(self, members: dict[str, Any]) -> str | None:
-        lists = [key for key in _WRAPPERS if isinstance(members.get(key), list)]
+        lists = _lists_in(members)
         if len(lists) != 1 or MARKER in members or self._columns.has_content(members):
             return None
         return lists[0]
@@ -212,12 +267,21 @@ class JsonRows:
         """What stands beside the rows, such as a transcript's user, holds for each of them."""
         shared = {}
         for key, value in members.items():
-            if key == "id" and wrapper == "messages":
-                named = "conversation" in self._columns.fields_in(members)
+            field = self._columns.field_of(key)
+            is_id = plain(key) == "id" and field in (None, "id")
+            if value is None or key == wrapper:
+                continue
+            if is_id and plain(wrapper) == "messages":
+                filled = [name for name in members if members[name] is not None]
+                named = "conversation" in self._columns.fields_in(filled)
                 shared["transcript_id" if named else "conversation"] = value
-            elif key != "id" and (key == "metadata" or not isinstance(value, list | dict)):
+            elif not is_id and (
+                field in (*SCOPE_FIELDS, "metadata")
+                or key == "metadata"
+                or not isinstance(value, list | dict)
+            ):
                 shared[key] = value
-            elif key != wrapper and value and len(self.notes) < 10:
+            elif value and len(self.notes) < 10:
                 self.notes.add(f"{key!r:.40}, beside the rows, is left out")
         return shared
 
@@ -241,11 +305,12 @@ class JsonRows:
             yield from stream.elements() if opening == "[" else [(stream.line, stream.value())]
 
 
-def _row(line: int, value: Any, shared: dict[str, Any]) -> Row:
-    if isinstance(value, str):
-        value = {"content": value}
+def _lists_in(members: dict[str, Any]) -> list[str]:
+    return [k for k, value in members.items() if isinstance(value, list) and plain(k) in _WRAPPERS]
+
+
+def _height(value: object) -> int:
+    """How many rows a value would hold as a column: a list, or an object keyed by row number."""
     if isinstance(value, dict):
-        return Row(line, shared | value if shared else value)
-    if isinstance(value, InvalidInput):
-        return Row(line, value)
-    return Row(line, InvalidInput('a row must be an object, such as {"content": "..."}'))
+        return len(value) if all(key.isdecimal() for key in value) else 0
+    return len(value) if isinstance(value, list) and len(value) > 1 else 0

@@ -8,6 +8,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Literal, NamedTuple, TypeAlias, cast, get_args
 
+from msgspec.structs import replace
+
 from logmem.engine.options import Progress
 from logmem.transfer.columns import Columns
 from logmem.transfer.csv_rows import CsvRows
@@ -19,14 +21,14 @@ from logmem_projections import codec
 from logmem_projections.contents import Content
 from logmem_projections.errors import InvalidInput, Unavailable
 from logmem_projections.events import Improved, Remembered, Scope
-from logmem_projections.values import MAX_EVENT_BYTES
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 Format = Literal["json", "jsonl", "csv"]
 
 MOST_PROBLEMS_LISTED = 20
-# Writing gives an event its times, and keeps room for a retry.
-_ADDED_IN_WRITING = 96
+# Under a topic's own limit, writing keeps room for a retry.
+_ROOM_FOR_RETRY = 40
+_MOST_ADDED = 64
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
@@ -65,6 +67,12 @@ class _Largest(NamedTuple):
     line: int = 0
 
 
+def _size_as_written(event: Content) -> int:
+    """Writing gives an event a new time, and an `at` if it has none."""
+    time = event.time.replace(microsecond=1)
+    return len(codec.encode(replace(event, time=time, at=event.at or event.time)))
+
+
 class CheckedFile:
     """A file that has no bad row. Its events are spooled, so later edits to it change nothing."""
 
@@ -76,7 +84,7 @@ class CheckedFile:
     def check_fits(self, limit: int) -> None:
         """A topic's own limit is known only once the store is open."""
         size, line = self._largest
-        if size + _ADDED_IN_WRITING > limit:
+        if size + _ROOM_FOR_RETRY > limit:
             raise InvalidInput(
                 f"nothing was imported: line {line} takes {size:,} bytes, and this log's limit is "
                 f"about {limit:,}; split the row, or raise the topic's max.message.bytes"
@@ -174,10 +182,10 @@ class _Checker:
 
     def _spool_events(self, line: int, events: list[Content], reading: Reading) -> None:
         for event in events:
-            raw = codec.encode(event, MAX_EVENT_BYTES - _ADDED_IN_WRITING)
+            raw = codec.encode(event)
             self.spool.write(raw + b"\n")
-            if len(raw) > self.largest.size:
-                self.largest = _Largest(len(raw), line)
+            if len(raw) + _MOST_ADDED > self.largest.size:
+                self.largest = max(self.largest, _Largest(_size_as_written(event), line))
             if isinstance(event, Remembered):
                 reading.memories += 1
             elif isinstance(event, Improved):

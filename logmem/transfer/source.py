@@ -120,11 +120,15 @@ def open_source(file: str | os.PathLike[str] | IO[bytes], encoding: str | None) 
                 raw: IO[bytes] = stack.enter_context(open(file, "rb"))
             except OSError as error:
                 raise InvalidInput(f"cannot read {name}: {error.strerror}") from None
+            except ValueError as error:
+                raise InvalidInput(f"cannot read {name!r}: {error}") from None
+        elif not hasattr(file, "read") or getattr(file, "closed", False):
+            raise InvalidInput("the file must be a path, or a binary file that is open")
         elif isinstance(file, io.TextIOBase):
             raise InvalidInput("the file is open as text; open it with mode 'rb', or pass its path")
         else:
             raw, name = file, "the input"
-        if not raw.seekable():
+        if not (isinstance(raw, io.IOBase) and raw.seekable()):
             spool = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(raw, spool)
             spool.seek(0)

@@ -14,6 +14,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _EXCEL_EPOCH = datetime(1899, 12, 30)
 # Seconds reach this in the year 5138 and milliseconds in 1973, so size tells the unit.
 _PAST_SECONDS = 1e11
+_LONGEST = 200
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
 )
@@ -30,8 +31,14 @@ _CLOCK = re.compile(
 )
 _FILLER = re.compile(
     r"\b(?:(?:mon|tues?|wed(?:nes)?|thu(?:rs)?|fri|sat(?:ur)?|sun)(?:day)?|at|on|of)\b"
-    r"|(?<=\d)(?:st|nd|rd|th|t)\b"
+    r"|(?<=\d)(?:(?:st|nd|rd|th|t)\b|[年月日])"
 )
+# JavaScript, e-mail, Java and Go follow an offset with the zone's name, which adds nothing.
+_ZONE_NAME = re.compile(
+    r"(:\d\d[.\d]*\s*(?:GMT)?[+-]\d\d:?\d\d)(?:\s*\(.*\)|\[.*\]|(?<=\d{4}) [A-Z]{3,5})$"
+)
+# As Windows PowerShell and .NET write a time in JSON.
+_DOT_NET = re.compile(r"/Date\((-?\d+)(?:[+-]\d{4})?\)/")
 _WORD = re.compile(r"\d+|[^\W\d]+")
 
 
@@ -71,6 +78,11 @@ class Times:
             raise ValueError
         if _NUMBER.fullmatch(value):
             return self._from_number(value)
+        if found := _DOT_NET.fullmatch(value):
+            return _EPOCH + timedelta(milliseconds=int(found[1]))
+        if len(value) > _LONGEST:
+            raise ValueError
+        value = _ZONE_NAME.sub(r"\1", value)
         # Python would take "2024-05-08+02:00" as two in the morning.
         if value[10:11] in ("", "T", " ") or value[8:9] == "T":
             try:
@@ -166,5 +178,5 @@ def _zone_called(name: str | None) -> tzinfo | None:
         return None
     try:
         return UTC if name.upper() == "UTC" else ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
+    except (AttributeError, KeyError, ValueError, OSError):
         raise InvalidInput(f"{name!r} is no time zone; use a name like Europe/Lisbon") from None

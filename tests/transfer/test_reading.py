@@ -60,6 +60,7 @@ SPELLINGS = {
     "header case": CSV.replace("user,at,content", " User ID ,createdAt,CONTENT"),
     "trailing separators": CSV.replace("\n", ",\n"),
     "joined files": CSV.replace("\nbo", "\nuser,at,content,source\nbo"),
+    "joined files from excel": CSV.replace("\nbo", '\n\ufeff"User","At","Content","Source"\nbo'),
     "gzip": gzip.compress(CSV.encode(), mtime=0),
     "jsonl": JSONL,
     "jsonl from windows": JSONL.replace("\n", "\r\n\r\n").encode("utf-16"),
@@ -68,6 +69,7 @@ SPELLINGS = {
     "indented array": json.dumps(ROWS, indent=2),
     "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "wrapped": json.dumps({"results": ROWS}),
+    "wrapped in capitals": json.dumps({"Results": ROWS}),
     "wrapped and indented": json.dumps({"memories": ROWS, "relations": []}, indent=1),
 }
 
@@ -94,6 +96,12 @@ def test_every_spelling_gives_the_same_memories_and_ids(data):
         "May 8th, 2024 at 1:56 PM",
         "8-May-24 13:56",
         "Wed, 08 May 2024 09:56:00 -0400",
+        "Wed, 08 May 2024 13:56:00 +0000 (UTC)",
+        "Wed May 08 2024 15:56:00 GMT+0200 (Central European Summer Time)",
+        "2024-05-08 13:56:00 +0000 UTC",
+        "2024-05-08T15:56:00+02:00[Europe/Paris]",
+        "/Date(1715176560000)/",
+        "2024年5月8日 13:56",
         "Wed May  8 13:56:00 2024",
         "20240508135600",
         "20240508T135600Z",
@@ -134,6 +142,7 @@ def test_a_later_date_settles_the_order_of_day_and_month():
         ("content,at\nx,45420\n", "--dates excel"),
         ("content,at\nx,1.71518E+12\n", "rounded"),
         ("content,at\nx,2024-05-08 13:56 CST\n", "is not a time"),
+        ("content,at\nx,2024-05-08 09:00-10:00 CST\n", "is not a time"),
         ("content,at\nx,2024-05-08+02:00\n", "is not a time"),
         ("content,at\nx,0001-01-01T00:00+05:00\n", "is not a time"),
         ("content,date,time\nx,2024-05-08,13:56\n", "--map at=COLUMN"),
@@ -148,6 +157,18 @@ def test_a_later_date_settles_the_order_of_day_and_month():
         ("content,user\n,ana\n", "line 2: the row has no content"),
         ("content,a,a\nx,1,2\n", "two columns are called 'a'"),
         ("body,who\nx,ana\n", "--map content=COLUMN"),
+        ("who,type,body\nana,text,hi\nbo,text,bye\n", "the header may be line 1"),
+        (",who,type,body\n0,user,message,hi\n1,bot,message,bye\n", "the header may be line 1"),
+        ("user,content\nana,a\ncontent,user\nb,bo\n", "line 3: this is a second header"),
+        ("| user | content |\n|---|---|\n| ana | x |\n", "line 2: the row is only a rule"),
+        ("content,user\na,1.23457E+15\nb,1.23457E+15\n", "a spreadsheet has rounded"),
+        ("id,content,feedback\n1,a,1\n1,a,2\n", "line 3: line 2 has the id '1' too"),
+        ('[["user", "content"], ["ana", "hi"]]', "a row must be an object"),
+        ('{"columns": ["user", "content"], "data": [["ana", "hi"]]}', "a row must be an object"),
+        ('{"content": {"0": "a", "1": "b"}, "tag": {"0": "x", "1": "y"}}', "stored by column"),
+        ('{"content": ["a", "b"], "tag": ["x", "y"]}', "stored by column"),
+        ('{"message": "ok", "data": [{"content": "a"}]}', "or the rows under 'data'"),
+        ('{"user": {"id": "ana"}, "results": [{"content": "a"}]}', "column 'user'"),
         ("text,message\na,b\n", "could each be the field 'content'"),
         ("id,content\n1,a\n1,b\n", "line 3: line 2 has the id '1' too"),
         (CSV.encode("cp1252"), "line 2 of the input is not valid UTF-8"),
@@ -188,6 +209,7 @@ def test_columns_can_be_mapped_and_unmapped():
     (event,) = read("Body,who,id\nhi,ana,7\n", columns={"content": "body", "user": "who", "id": ""})
     assert (event.content, event.scope.user, event.metadata) == ("hi", "ana", {"id": "7"})
     assert "no row has the column 'whom'" in refusal("content,who\nx,a\n", columns={"user": "whom"})
+    assert "two fields" in refusal("content,who\nx,a\n", columns={"user": "who", "agent": "who"})
 
 
 def test_rows_take_the_scope_of_the_import_and_cannot_leave_it():
@@ -233,6 +255,62 @@ def test_a_transcript_keeps_its_messages_whole():
     assert {(e.kind, e.scope) for e in events} == {("message", Scope("default", "ana", None, "c1"))}
     two = read(lines(transcript, transcript | {"id": "c2"}))
     assert [event.scope.conversation for event in two] == ["c1"] * 3 + ["c2"] * 3
+
+
+def notes_on(data):
+    with check_file(io.BytesIO(data.encode()), EVERYONE, ReadOptions()) as checked:
+        return "\n".join(checked.reading.notes)
+
+
+HELLO = {"role": "user", "content": "Hello"}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "content,user,user_id\nx,,ana\n",
+        lines({"content": "x", "user": None, "user_id": "ana"}),
+        lines({"memory": "x", "user_id": "ana", "run_id": None, "session_id": None}),
+        lines({"user": "ana", "results": [{"memory": "x", "user": None}]}),
+        lines({"user": "bo", "results": [{"memory": "x", "user_id": "ana"}]}),
+        lines({"user": "ana", "data": [{"id": "c", "messages": [HELLO]}]}),
+    ],
+)
+def test_a_row_keeps_its_user_wherever_the_file_names_it(data):
+    (event,) = read(data)
+    assert (event.scope.user, event.metadata) == ("ana", None)
+
+
+def test_what_stands_beside_a_transcript_gives_way_to_its_messages():
+    beside = {"id": "c", "name": "Trip", "created_at": "2020-01-01", "metadata": {"a": 1}}
+    data = lines(beside | {"messages": [HELLO | {"timestamp": 1715176560, "metadata": {"b": 2}}]})
+    for columns in ({}, {"conversation": "id"}):
+        (event,) = read(data, columns=columns)
+        assert (event.content, event.at, event.scope.conversation) == (HELLO, AT, "c")
+        assert event.metadata == {"a": 1, "b": 2, "transcript_name": "Trip"}
+
+
+def test_tool_calls_in_a_cell_are_json():
+    (event,) = read('role,content,tool_calls\nassistant,,"[{""id"": ""1""}]"\n')
+    assert event.content["tool_calls"] == [{"id": "1"}]
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        ("content,user,user_id\na,Jo,1\nb,Jo,2\n", "the user is taken from 'user', and 'user_id'"),
+        ("role,content\nuser,hi\nBot,hello\n", "the role 'Bot' is no chat role"),
+        (lines({"messages": [HELLO]}, {"messages": [HELLO]}), "not kept apart"),
+    ],
+)
+def test_a_doubtful_reading_is_pointed_out(data, said):
+    assert said in notes_on(data)
+
+
+def test_a_row_that_holds_the_word_text_is_no_header_once_the_column_is_named():
+    events = read("who,type,body\nana,text,hi\nbo,text,bye\n", columns={"content": "body"})
+    assert [event.content for event in events] == ["hi", "bye"]
+    assert len(read("Notes, May\ntext,tag\nhi,a\n", columns={"content": "text"})) == 1
 
 
 def test_a_role_that_is_no_chat_role_is_metadata():

@@ -109,3 +109,34 @@ async def test_a_transcript_comes_back_in_its_order(embedded):
     await import_file(embedded, io.BytesIO(json.dumps({"id": "c", "messages": turns}).encode()))
     for scope in (embedded, embedded.scope(conversation="c")):
         assert [item.content for item in await scope.recall(oldest_first=True)] == turns
+
+
+async def test_a_memory_of_the_largest_size_comes_back(embedded, mem):
+    with pytest.raises(logmem.InvalidInput, match="the event is") as refused:
+        await embedded.remember("x" * (2**23 - 10), id="big", at=EARLIER)
+    over = int(str(refused.value).split()[3].replace(",", "")) - 2**23
+    content = "x" * (2**23 - 10 - over)
+    await embedded.remember(content, id="big", at=EARLIER)
+    data = (await exported(embedded)).encode()
+    with pytest.raises(logmem.InvalidInput, match="line 1: the event is"):
+        await import_file(mem, io.BytesIO(data.replace(b"xx", b"xxx", 1)))
+    await import_file(mem, io.BytesIO(data))
+    assert len((await mem.get("big")).content) == len(content)
+
+
+async def test_what_is_no_file_is_refused(embedded):
+    closed = io.StringIO()
+    closed.close()
+    for file in (None, b"content\nx\n", "a\0b", closed):
+        with pytest.raises(logmem.InvalidInput):
+            await import_file(embedded, file)
+    for out in ("out.jsonl", io.BytesIO(), closed):
+        with pytest.raises(logmem.InvalidInput, match="open text file"):
+            await export_to(embedded, out)
+
+
+async def test_anything_that_can_be_read_is_imported(embedded):
+    class Body:
+        read = io.BytesIO(b"content\nx\n").read
+
+    assert (await import_file(embedded, Body())).added == 1
