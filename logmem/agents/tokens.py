@@ -25,6 +25,21 @@ _ASCII_PIECE = re.compile(
     r"[A-Z]?[a-z]{1,7}|[A-Z]{1,2}|[0-9]{1,3}|[!-/:-@\[-`{-~]{1,2}|\s{2,16}|[\x00-\x1f]"
 )
 
+# Tenths of a token for each character, beyond what its bytes say. Measured with cl100k_base.
+_DEARER = [
+    (re.compile(f"[{characters}]+"), tenths)
+    for characters, tenths in (
+        ("\u0370-\u03ff", 4),  # Greek
+        ("\u0530-\u058f", 16),  # Armenian
+        ("\u0590-\u05ff", 6),  # Hebrew
+        ("\u0600-\u06ff", 3),  # Arabic
+        ("\u0980-\u0dff", 6),  # Bengali to Sinhala
+        ("\u0e80-\u17ff", 11),  # Lao to Khmer, with Georgian and Ethiopic
+        ("\u200d\u2190-\u2bff\ufe0f", 6),  # Symbols, and what joins emoji
+        ("\U00010000-\U0010ffff", 11),  # Emoji
+    )
+]
+
 
 def count_tokens(what: str | Message | list[Message], counter: Any = None) -> int:
     """The size of a text, a message or a list of messages, as windows and prompts count it."""
@@ -41,7 +56,8 @@ def estimate(text: str) -> int:
         return pieces
     # A character's further bytes in UTF-8 track how rare tokenizers find its script.
     further = len(text.encode(errors="replace")) - len(text)
-    return pieces + (further * 3 + 4) // 5
+    dearer = sum([tenths * len("".join(runs.findall(text))) for runs, tenths in _DEARER])
+    return pieces + (further * 6 + dearer + 9) // 10
 
 
 def counting_with(counter: Any) -> Count:

@@ -188,6 +188,23 @@ def test_the_estimate_gives_cjk_and_code_their_due(text, least, most):
     assert least <= count_tokens(text) <= most
 
 
+@pytest.mark.parametrize(
+    ("text", "by_cl100k_base"),
+    [
+        ("Η αυριανή συνάντηση μεταφέρθηκε στις τρεις το απόγευμα", 48),
+        ("تم تأجيل اجتماع الغد إلى الساعة الثالثة بعد الظهر", 34),
+        ("הפגישה של מחר נדחתה לשלוש אחר הצהריים", 35),
+        ("Վաղվա հանդիպումը տեղափոխվել է ժամը երեքին", 77),
+        ("ხვალინდელი შეხვედრა სამ საათზე გადაიდო", 72),
+        ("நாளைய கூட்டம் மதியம் மூன்று மணிக்கு மாற்றப்பட்டது", 67),
+        ("🎉🙂🍕🚀🧠🦊", 17),
+        ("👨‍👩‍👧‍👦🇵🇹👍🏽❤️✅", 35),
+    ],
+)
+def test_the_estimate_is_near_a_real_count_for_other_scripts_and_emoji(text, by_cl100k_base):
+    assert 0.9 <= count_tokens(text) / by_cl100k_base <= 1.25
+
+
 @each_shape
 def test_tool_traffic_counts(shape):
     assert count_tokens(shape(["a"], "word " * 500)[1]) > 500
