@@ -11,7 +11,6 @@ from logmem.agents import calls, experiences
 from logmem.agents.experiences import Experience, experience_of
 from logmem.agents.shelves import Shelf
 from logmem.agents.task_records import (
-    EXPERIENCE_KIND,
     TASK_PREFIX,
     Status,
     Task,
@@ -27,6 +26,7 @@ from logmem_projections.memories import cleared_since
 from logmem_projections.projection import Cursors
 from logmem_projections.rows import Entry
 from logmem_projections.scans import Budget, Transaction
+from logmem_projections.search.indexing import EXPERIENCE_KIND
 from logmem_projections.search.text import text_of
 from logmem_projections.values import check_json, check_metadata, check_name
 

@@ -32,6 +32,15 @@ async def test_a_task_becomes_an_experience_that_a_like_task_finds(mem):
     assert await others.claim() is await others.get(task.id) is None
 
 
+async def test_an_experience_is_not_similar_for_lying_next_to_one_that_is(embedded):
+    session = embedded.session("c1")
+    tasks = Tasks(session.memory)
+    await session.add_message("book a flight")
+    for input in ("parse the invoice", "book a flight", "water the plants"):
+        await tasks.distil(await finished(tasks, input))
+    assert [each.input for each in await tasks.similar("flight")] == ["book a flight"]
+
+
 async def test_a_distiller_may_be_async_or_not_and_may_keep_nothing(embedded):
     async def advise(task):
         return {"advice": task.output}

@@ -33,6 +33,8 @@ from logmem_projections.search.layout import (
 from logmem_projections.search.terms import STOP, terms_of
 from logmem_projections.search.text import speaker_of, text_of
 
+EXPERIENCE_KIND = "experience"
+
 # Bounds on one transaction, so that the write lock is never held for long.
 _STEP_MEMORIES = 2048
 _STEP_TERMS = 100_000
@@ -128,7 +130,7 @@ class _Writer:
         head.total_length += length
 
         thread, before = _thread_of(item), NOWHERE
-        if item.conversation is not None:
+        if _is_turn(item):
             before = self._tail(thread)
             self._tails[thread] = slot
             self._set(before, AFTER, slot)
@@ -223,9 +225,14 @@ def _place(item: Item) -> int:
     return (item.partition << 52 | item.offset) + 1
 
 
+def _is_turn(item: Item) -> bool:
+    """An experience tells of one task, and owes nothing to whatever was stored next to it."""
+    return item.conversation is not None and item.kind != EXPERIENCE_KIND
+
+
 def _thread_of(item: Item) -> int:
-    """One user's conversation. A memory outside any conversation is a thread by itself."""
-    if item.conversation is None:
+    """One user's conversation. A memory that is no turn of one is a thread by itself."""
+    if not _is_turn(item):
         return _place(item)
     names = keys.token(item.user) + keys.token(item.conversation)
     return int.from_bytes(blake2b(names, digest_size=8).digest()) >> 1
