@@ -39,7 +39,10 @@ class DocumentStore(Generic[_Document]):
                 f"the document must be a {self._schema.__name__} or a dict of its fields, "
                 f"not {type(document).__name__}"
             )
-        stored = self._encoded({field: getattr(document, field) for field in self._types})
+        fields = {field: getattr(document, field) for field in self._types}
+        stored = self._encoded(
+            {f: value for f, value in fields.items() if value is not msgspec.UNSET}
+        )
         self._document(stored, id)
         return await self._mem.set_named(self._shelf.key(id, "id"), stored, ttl=ttl)
 

@@ -198,3 +198,14 @@ async def test_processes_that_put_different_fields_lose_none(site):
         await tallies.put("t", Tally())
         await race(site, "tests.agents.jobs:put_own_field", 4, 15)
         assert await tallies.get("t") == Tally(15, 15, 15, 15)
+
+
+async def test_a_structs_field_may_be_unset(embedded):
+    class Seat(msgspec.Struct):
+        row: int | msgspec.UnsetType = msgspec.UNSET
+
+    seats = DocumentStore(embedded, Seat)
+    await seats.put("s", Seat())
+    assert await seats.get("s") == Seat()
+    await seats.put_field("s", "row", 12)
+    assert await seats.get("s") == Seat(12)
