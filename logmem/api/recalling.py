@@ -13,8 +13,6 @@ from logmem_projections.recall import EVERYTHING, Filter
 from logmem_projections.rows import Item, scope_of
 from logmem_projections.values import check_metadata, check_name, is_number
 
-_NO_FILTERS = (None,) * 6
-
 
 class Recalling(Handle):
     async def recall(
@@ -39,7 +37,9 @@ class Recalling(Handle):
         engine, scope = self._engine, self._scope
         if type(limit) is not int or limit < 0:
             arguments.check_count(limit, "limit")
-        wanted = self._filter(kind, where, since, until, before, after)
+        wanted = EVERYTHING
+        if not (kind is where is since is until is before is after is None):
+            wanted = self._filter(kind, where, since, until, before, after)
         if query is None and vector is None:
             if min_score is not None or half_life is not None or explain:
                 raise InvalidInput("min_score, half_life and explain need a query or a vector")
@@ -107,8 +107,6 @@ class Recalling(Handle):
         before: Item | None,
         after: Item | None,
     ) -> Filter:
-        if (kind, where, since, until, before, after) == _NO_FILTERS:
-            return EVERYTHING
         if where is not None:
             check_metadata(where, "where")
         for what, item in (("before", before), ("after", after)):

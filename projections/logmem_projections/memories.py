@@ -16,7 +16,7 @@ from logmem_projections.events import Cleared, Forgotten, Improved, Remembered, 
 from logmem_projections.keys import OFFSET, PARTITION, POSITION, TIMED_POSITION, token, tokens
 from logmem_projections.outcomes import Verdict, record_no_effect
 from logmem_projections.rows import Feedback, Item, pack, scope_of, unpack_any, unpack_item
-from logmem_projections.scans import Transaction, drop_under, rows_under, streams
+from logmem_projections.scans import Transaction, drop_under, rows_under, settled, streams
 
 # What IDS holds for a forgotten id.
 BARRED = b""
@@ -150,10 +150,10 @@ def index_for(scope: Scope, kind: str | None) -> tuple[bytes, keys.Pattern]:
     user, agent, conversation = names.wanted()
     wanted_kind = None if kind is None else token(kind)
     if conversation:
-        return keys.MEMORIES + names.namespace + conversation, (user, agent, wanted_kind)
+        return settled(keys.MEMORIES + names.namespace + conversation, (user, agent, wanted_kind))
     if user:
-        return keys.BY_USER + names.namespace + user, (agent, wanted_kind)
-    return keys.BY_AGENT + names.namespace, (agent, wanted_kind)
+        return settled(keys.BY_USER + names.namespace + user, (agent, wanted_kind))
+    return settled(keys.BY_AGENT + names.namespace, (agent, wanted_kind))
 
 
 @lru_cache(maxsize=16384)

@@ -18,6 +18,10 @@ from logmem_projections.scans import Budget, Transaction, rows_under, streams
 from logmem_projections.values import contains
 
 Now = Callable[[], datetime]
+_Rows = Iterator[tuple[bytes, bytes]]
+
+# Where, from its end, a key's stream stops and its place in the order begins.
+_ORDERED, _TIMED = -OFFSET.size, -TIMED_POSITION.size
 
 _index_for = lru_cache(maxsize=16384)(memories.index_for)
 
@@ -59,12 +63,19 @@ def recent(
         return found
     clustered = scope.conversation is not None
     filtered = wanted.where or (clustered and (wanted.since or wanted.until))
-    for _, row in _in_order(txn, scope, wanted, oldest_first, budget):
+    plain = wanted is EVERYTHING and not oldest_first and limit is not None and limit < budget.left
+    sole = _back_through_sole_stream(txn, scope) if plain else None
+    rows, floor = sole or (_in_order(txn, scope, wanted, oldest_first, budget), b"")
+    for key, row in rows:
+        if key < floor:
+            break
         item = unpack_item(row if clustered else txn.get(row, b""))
         if (item.expires is None or item.expires > now()) and (not filtered or wanted.admits(item)):
             found.append(item)
             if len(found) == limit:
                 break
+        elif sole:
+            budget.spend(1)
     return found
 
 
@@ -124,9 +135,25 @@ def is_alive(item: Item, now: datetime) -> bool:
     return item.expires is None or item.expires > now
 
 
+def _back_through_sole_stream(txn: Transaction, scope: Scope) -> tuple[_Rows, bytes] | None:
+    """Rows from the newest back, and the key below which they are another scope's.
+
+    Most scopes have one agent and one kind, and two seeks show that there is nothing to merge.
+    """
+    prefix, pattern = _index_for(scope, None)
+    cursor = txn.cursor()
+    if any(pattern) or not cursor.set_range(prefix):
+        return None
+    stream = cursor.key()[: _ORDERED if scope.conversation else _TIMED]
+    placed = cursor.prev() if cursor.set_range(prefix + PAST) else cursor.last()
+    if placed and stream.startswith(prefix) and cursor.key().startswith(stream):
+        return cursor.iterprev(), stream
+    return None
+
+
 def _in_order(
     txn: Transaction, scope: Scope, wanted: Filter, oldest_first: bool, budget: Budget
-) -> Iterator[tuple[bytes, bytes]]:
+) -> _Rows:
     low, high = (b"", PAST) if wanted is EVERYTHING else _bounds(scope, wanted)
     walk = _forwards if oldest_first else _backwards
     walks = []
@@ -136,7 +163,7 @@ def _in_order(
         walks.append(walk(txn, stream + low, stream + high))
     if len(walks) == 1:
         return budget.limit(walks[0])
-    place = -(TIMED_POSITION if scope.conversation is None else OFFSET).size
+    place = _ORDERED if scope.conversation else _TIMED
     return budget.limit(merge(*walks, key=lambda row: row[0][place:], reverse=not oldest_first))
 
 
@@ -157,13 +184,13 @@ def _place(scope: Scope, item: Item) -> bytes:
     return OFFSET.pack(item.offset)
 
 
-def _forwards(txn: Transaction, low: bytes, high: bytes) -> Iterator[tuple[bytes, bytes]]:
+def _forwards(txn: Transaction, low: bytes, high: bytes) -> _Rows:
     cursor = txn.cursor()
     # Comparing each row with a 1-tuple compares its key, with no Python call for each.
     return takewhile((high,).__gt__, cursor.iternext() if cursor.set_range(low) else ())
 
 
-def _backwards(txn: Transaction, low: bytes, high: bytes) -> Iterator[tuple[bytes, bytes]]:
+def _backwards(txn: Transaction, low: bytes, high: bytes) -> _Rows:
     cursor = txn.cursor()
     placed = cursor.prev() if cursor.set_range(high) else cursor.last()
     return takewhile((low,).__le__, cursor.iterprev() if placed else ())

@@ -70,14 +70,20 @@ def drop_under(txn: Transaction, prefix: bytes) -> None:
         cursor.delete()
 
 
+def settled(prefix: bytes, pattern: Pattern) -> tuple[bytes, Pattern]:
+    """The same search, with the tokens before the first wildcard moved into the prefix."""
+    while pattern and pattern[0] is not None:
+        prefix, pattern = prefix + pattern[0], pattern[1:]
+    return prefix, pattern
+
+
 def streams(cursor: Cursor, prefix: bytes, pattern: Pattern) -> Iterator[bytes]:
     """Yield each prefix that continues `prefix` with tokens matching `pattern`, None for any.
 
     A wildcard costs one seek for each distinct token, however many rows lie under it. So one
     index serves every combination of scope fields and kind. A prefix may have no rows.
     """
-    while pattern and pattern[0] is not None:
-        prefix, pattern = prefix + pattern[0], pattern[1:]
+    prefix, pattern = settled(prefix, pattern)
     if not pattern:
         yield prefix
         return

@@ -121,6 +121,9 @@ def test_the_fold_equals_the_model_under_any_batching(history, random):
             assert [(item.id, item.content, item.feedback) for item in items] == [
                 (name, content, sum(feedback.values())) for *_, name, content, feedback in expected
             ]
+            for limit in (1, 3, 100):
+                newest = recall.recent(txn, scope, recall.EVERYTHING, limit, False, **reading)
+                assert newest == items[::-1][:limit]
             assert recall.count(txn, scope, recall.EVERYTHING, **reading) == len(expected)
             entries = listing.entries(
                 txn, scope, prefix="", after=None, where=None, limit=None, reverse=False, **reading
