@@ -18,7 +18,7 @@ none is a prefix of another, so a prefix scan can never run from `foo` into `foo
 The tables from OUTCOMES on are bookkeeping for writers and indexes: see outcomes.py, changes.py.
 """
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from hashlib import blake2b
 from struct import Struct
@@ -62,6 +62,7 @@ POSITION = Struct(">HQ")
 TIMED_POSITION = Struct(">QHQ")
 
 _YEAR_ONE = datetime.min.replace(tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
 _LENGTHS = [bytes([length]) for length in range(_INLINE_BYTES + 1)]
 
 Pattern = tuple[bytes | None, ...]
@@ -78,8 +79,7 @@ def token(name: str | None) -> bytes:
 
 def micros(moment: datetime) -> int:
     """Microseconds since year 1, which sort as unsigned bytes."""
-    elapsed = moment - _YEAR_ONE
-    return (elapsed.days * 86400 + elapsed.seconds) * 1_000_000 + elapsed.microseconds
+    return (moment - _YEAR_ONE) // _MICROSECOND
 
 
 def time_key(moment: datetime) -> bytes:
