@@ -44,7 +44,7 @@ async def load(memory: Memory, events: Iterable[Content]) -> int:
                     raise ScopeError(f"{event.scope} is outside the scope that is being loaded")
                 routed[owner(event, engine.partitions)].append(_restamped(memory, event))
             try:
-                await engine.writer.store(routed, None)
+                await engine.writer.store(routed, None, limit=codec.MAX_RECORD_BYTES)
             except OutcomeUnknown as error:
                 raise OutcomeUnknown(
                     f"only part was stored; it is safe to run again ({error})"

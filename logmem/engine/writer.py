@@ -33,7 +33,6 @@ Interpret = Callable[[Outcome, Any], _T]
 
 # What `retry_since` adds to an event.
 _RETRY_BYTES = 40
-_ROOM_FOR_ANY = MAX_EVENT_BYTES + RECORD_OVERHEAD
 _HOW_TO_RETRY = "`await error.retry()` finishes the call, and applies it at most once"
 
 
@@ -43,12 +42,14 @@ class Writer:
         self._deciding = 0
         self._quiet = asyncio.Event()
 
-    async def store(self, events: Events, result: _T, *, atomic: bool = False) -> _T:
+    async def store(
+        self, events: Events, result: _T, *, atomic: bool = False, limit: int = MAX_EVENT_BYTES
+    ) -> _T:
         """For events that are safe to repeat as they are, and have no outcome to learn."""
         deadline = self._deadline()
         if self._engine.appender.queued_bytes >= QUEUE_BYTES:
             await self._engine.appender.wait_for_room(deadline)
-        encoded = self._encode(events, atomic)
+        encoded = self._encode(events, atomic, limit)
         try:
             await self._append(encoded, deadline)
         except OutcomeUnknown as doubt:
@@ -71,7 +72,7 @@ class Writer:
         deadline = self._deadline()
         if engine.appender.queued_bytes >= QUEUE_BYTES:
             await engine.appender.wait_for_room(deadline)
-        encoded = self._encode(events, atomic=True)
+        encoded = self._encode(events, atomic=True, limit=MAX_EVENT_BYTES)
         before = engine.follower.cursors, engine.appender.acknowledged
         offsets = None
         try:
@@ -109,9 +110,9 @@ class Writer:
             )
         return engine.loop.time() + engine.timeout
 
-    def _encode(self, events: Events, atomic: bool) -> _Encoded:
+    def _encode(self, events: Events, atomic: bool, limit: int) -> _Encoded:
         room = self._engine.log.batch_limit - _RETRY_BYTES
-        limit = MAX_EVENT_BYTES if room > _ROOM_FOR_ANY else room - RECORD_OVERHEAD
+        limit = min(limit, room - RECORD_OVERHEAD)
         encoded: _Encoded = {}
         for partition, group in events.items():
             values = encoded[partition] = []

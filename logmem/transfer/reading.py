@@ -21,6 +21,7 @@ from logmem_projections import codec
 from logmem_projections.contents import Content
 from logmem_projections.errors import InvalidInput, Unavailable
 from logmem_projections.events import Improved, Remembered, Scope
+from logmem_projections.values import MAX_EVENT_BYTES
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 Format = Literal["json", "jsonl", "csv"]
@@ -29,6 +30,7 @@ MOST_PROBLEMS_LISTED = 20
 # Under a topic's own limit, writing keeps room for a retry.
 _ROOM_FOR_RETRY = 40
 _MOST_ADDED = 64
+_DATA_FIELDS = ("content", "value", "binary", "metadata", "vector", "note")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
@@ -70,7 +72,18 @@ class _Largest(NamedTuple):
 def _size_as_written(event: Content) -> int:
     """Writing gives an event a new time, and an `at` if it has none."""
     time = event.time.replace(microsecond=1)
-    return len(codec.encode(replace(event, time=time, at=event.at or event.time)))
+    return len(codec.encode_json(replace(event, time=time, at=event.at or event.time)))
+
+
+def _check_size(event: Content) -> None:
+    """Names and times do not count, so that whatever a store could hold fits in another."""
+    parts = [getattr(event, name, None) for name in _DATA_FIELDS]
+    size = sum(len(codec.encode_json(part)) for part in parts if part is not None)
+    if size > MAX_EVENT_BYTES:
+        raise InvalidInput(
+            f"the row's data is {size:,} bytes encoded, over the limit of {MAX_EVENT_BYTES:,}; "
+            "split the value, or store a reference to it"
+        )
 
 
 class CheckedFile:
@@ -182,7 +195,9 @@ class _Checker:
 
     def _spool_events(self, line: int, events: list[Content], reading: Reading) -> None:
         for event in events:
-            raw = codec.encode(event)
+            raw = codec.encode_json(event)
+            if len(raw) > MAX_EVENT_BYTES:
+                _check_size(event)
             self.spool.write(raw + b"\n")
             if len(raw) + _MOST_ADDED > self.largest.size:
                 self.largest = max(self.largest, _Largest(_size_as_written(event), line))

@@ -10,7 +10,7 @@ from logmem_projections.errors import InvalidInput, LogMismatch
 from logmem_projections.events import FORMAT, Edited, Event, Patched, Remembered, Restated, Set
 from logmem_projections.values import MAX_DEPTH, MAX_EVENT_BYTES, check_json
 
-# Room above the limit for what a retry or a purge adds to an event that was just under it.
+# Room above the limit for what a retry, a purge or an import adds to an event just under it.
 MAX_RECORD_BYTES = MAX_EVENT_BYTES + 64 * 1024
 
 # Any integer too large for some replica's Python has at least this many digits.

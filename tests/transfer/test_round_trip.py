@@ -113,15 +113,27 @@ async def test_a_transcript_comes_back_in_its_order(embedded):
 
 async def test_a_memory_of_the_largest_size_comes_back(embedded, mem):
     with pytest.raises(logmem.InvalidInput, match="the event is") as refused:
-        await embedded.remember("x" * (2**23 - 10), id="big", at=EARLIER)
+        await embedded.remember("x" * (2**23 - 10), id="big")
     over = int(str(refused.value).split()[3].replace(",", "")) - 2**23
     content = "x" * (2**23 - 10 - over)
-    await embedded.remember(content, id="big", at=EARLIER)
-    data = (await exported(embedded)).encode()
-    with pytest.raises(logmem.InvalidInput, match="line 1: the event is"):
-        await import_file(mem, io.BytesIO(data.replace(b"xx", b"xxx", 1)))
-    await import_file(mem, io.BytesIO(data))
+    await embedded.remember(content, id="big")
+    await import_file(mem, io.BytesIO((await exported(embedded)).encode()))
     assert len((await mem.get("big")).content) == len(content)
+
+
+async def test_a_value_that_grew_to_the_limit_comes_back_under_the_longest_names(embedded, mem):
+    name = "\x01" * 1024
+    names = dict.fromkeys(("user", "agent", "conversation"), name)
+    halves = ["x" * (2**22 - 3), "y" * (2**22 - 4)]
+    for half in halves:
+        await embedded.scope(**names).append_at(name, [], half)
+    with pytest.raises(logmem.InvalidInput, match="past the limit"):
+        await embedded.scope(**names).set_at(name, [1], halves[1] + "y")
+    data = (await exported(embedded)).encode()
+    with pytest.raises(logmem.InvalidInput, match="line 1: the row's data is 8,388,609 bytes"):
+        await import_file(mem, io.BytesIO(data.replace(b"yy", b"yyy", 1)))
+    await import_file(mem, io.BytesIO(data))
+    assert [*map(len, await mem.scope(**names).fetch_named(name))] == [*map(len, halves)]
 
 
 async def test_what_is_no_file_is_refused(embedded):
