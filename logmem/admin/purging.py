@@ -15,7 +15,7 @@ from logmem.api.memory import Memory
 from logmem.engine.appender import size_of
 from logmem.engine.options import Progress
 from logmem.timing import deadline_in
-from logmem_projections import codec, erasure, outcomes
+from logmem_projections import changes, codec, erasure, outcomes
 from logmem_projections.erasure import Adrift
 from logmem_projections.errors import OutcomeUnknown, Unavailable
 from logmem_projections.events import Batch, Purging, Record, Restated
@@ -147,7 +147,8 @@ def _copy_core(job: Job, ends: Cursors) -> Generation:
     draft = store.draft("purge")
     try:
         with store.read() as txn:
-            draft.fill(outcomes.without_old_answers(txn.cursor().iternext(), ends))
+            rows = changes.blanked(txn.cursor().iternext())
+            draft.fill(outcomes.without_old_answers(rows, ends))
     except BaseException:
         discard(draft)
         raise

@@ -6,11 +6,14 @@ That is one row for each batch, whatever its size, so writers pay next to nothin
 bookkeeping: they depend on how events were batched, and only the last WINDOW offsets are kept.
 """
 
+from collections.abc import Iterable, Iterator
+
 from logmem_projections.keys import CHANGES, OFFSET, PARTITION, POSITION
 from logmem_projections.rows import pack, unpacker
 from logmem_projections.scans import Transaction, rows_under
 
 WINDOW = 4096
+_BLANK = b""
 
 _unpack_keys = unpacker(list[bytes])
 
@@ -26,6 +29,11 @@ def record(txn: Transaction, partition: int, cursor: int, changed: list[bytes]) 
             rows.delete()
 
 
+def blanked(rows: Iterable[tuple[bytes, bytes]]) -> Iterator[tuple[bytes, bytes]]:
+    """A projection's rows, with these emptied: they hold the names of forgotten scopes."""
+    return ((key, _BLANK if key.startswith(CHANGES) else row) for key, row in rows)
+
+
 def between(
     txn: Transaction, seen: tuple[int, ...], cursors: tuple[int, ...], holding: bytes
 ) -> set[bytes] | None:
@@ -37,6 +45,8 @@ def between(
         if end > start:
             here = CHANGES + PARTITION.pack(partition)
             for _, row in rows_under(txn, here, here + OFFSET.pack(start + 1)):
+                if row == _BLANK:
+                    return None
                 if holding in row:
                     changed.update([key for key in _unpack_keys(row) if holding in key])
     return changed

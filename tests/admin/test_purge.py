@@ -1,3 +1,5 @@
+from unittest.mock import AsyncMock
+
 import pytest
 
 import logmem
@@ -24,6 +26,9 @@ async def write_and_forget_markers(mem, clock):
     await ana.remember("alive", id="twice")
     await ana.remember("zzmark", id="twice")
     await bo.remember("zzmark")
+    await bo.scope(agent="zzmark", conversation="zzmark").remember("a", id="zzmark", kind="zzmark")
+    await bo.scope(conversation="zzmark").set_named("zzmark", 1)
+    await bo.scope(conversation="zzmark").recall("a")
     await bo.set_named("k", "zzmark")
     for key, ttl in (("forgotten", None), ("expired", 60), ("reborn", None), ("renewed", 60)):
         await ana.set_named(key, {"a": "zzmark"}, ttl=ttl)
@@ -39,6 +44,18 @@ async def write_and_forget_markers(mem, clock):
     clock.advance(61)
     for key in ("reborn", "renewed"):
         await ana.update_named(key, {"second": "life"})
+
+
+async def test_an_index_that_is_behind_a_purge_misses_nothing(tmp_path, monkeypatch):
+    async with logmem.open(tmp_path) as mem:
+        gone = await mem.remember("old pear")
+        assert len(await mem.recall("pear")) == 1
+        await mem.remember("new pear")
+        await mem.forget(gone)
+        # As if it were killed before it came to the indexes.
+        monkeypatch.setattr(mem._engine.searcher, "purge", AsyncMock())
+        await admin.purge(mem)
+        assert [item.content for item in await mem.recall("pear")] == ["new pear"]
 
 
 async def test_no_file_holds_what_was_forgotten_and_the_rest_is_whole(site, clock):
