@@ -1,13 +1,13 @@
 """Blocking twins of async classes and functions, made by reflection. None has logic of its own."""
 
-import asyncio
 import inspect
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import Future
 from functools import partial, wraps
 from types import GeneratorType, ModuleType
 from typing import Any, ClassVar, Self
 
+from logmem.agents.calls import call_hook
 from logmem.sync import background
 from logmem.sync.connection import Connection, rebound
 from logmem_projections.errors import InvalidInput, OutcomeUnknown, Unavailable
@@ -137,7 +137,7 @@ def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
             given = signature.bind(target, *arguments, **options)
             for parameter in threaded:
                 if callable(function := given.arguments.get(parameter)):
-                    given.arguments[parameter] = partial(_on_a_thread, function)
+                    given.arguments[parameter] = partial(call_hook, function)
             arguments, options = given.args[1:], given.kwargs
         # By name, so that instrumenting the async class covers this one.
         return getattr(target, name)(*arguments, **options)
@@ -178,8 +178,3 @@ def _mirrored(result: Any, connection: Connection | None, engine: object) -> Any
         if type(result) is list and result and type(result[0]) in twins:
             return [_mirrored(each, connection, engine) for each in result]
     return Stream(result) if isinstance(result, AsyncGenerator) else result
-
-
-async def _on_a_thread(function: Callable[..., Any], *arguments: Any) -> Any:
-    result = await asyncio.to_thread(function, *arguments)
-    return await result if isinstance(result, Awaitable) else result

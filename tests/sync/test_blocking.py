@@ -145,6 +145,8 @@ def test_a_function_that_would_deadlock_or_that_exits_leaves_the_handle_usable(a
         session.window(counter=lambda text: ana.count())
     with pytest.raises(SystemExit):
         ana.update_at("n", [], sys.exit)
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        ana.update_at("n", [], lambda old: next(iter(())))
     assert ana.count() == 1
 
 
