@@ -67,4 +67,4 @@ class Clock:
                 # The clock was corrected. Follow it, as a new writer so that no id repeats.
                 self._writer = self._entropy(7).hex()
         self._last = micros
-        return datetime.fromtimestamp(micros / 1e6, UTC), f"{micros:014x}{self._writer}"
+        return datetime.fromtimestamp(micros / 1e6, UTC), micros.to_bytes(7).hex() + self._writer

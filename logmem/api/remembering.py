@@ -51,7 +51,7 @@ class Remembering(Recalling):
         Repeating an `id` in this exact scope does nothing, even after `forget`.
         """
         event = self._remembered(content, id, kind, metadata, at, ttl, vector)
-        return await self._engine.writer.store({self._partition: [event]}, event.id)
+        return await self._engine.writer.store_one(self._partition, event, event.id)
 
     async def remember_many(
         self,
@@ -115,7 +115,7 @@ class Remembering(Recalling):
         event = Improved(
             1, time, scope_of(item), item.id, feedback_id, float(weight), note, None, item.offset
         )
-        return await self._engine.writer.store({item.partition: [event]}, feedback_id)
+        return await self._engine.writer.store_one(item.partition, event, feedback_id)
 
     async def forget(self, id: str | Item) -> bool:
         """Return whether it was there. Of callers that race, exactly one gets True."""

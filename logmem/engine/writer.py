@@ -6,6 +6,7 @@ which sends the same events again. Their ids make the fold apply them once.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -53,11 +54,19 @@ class Writer:
         try:
             await self._append(encoded, deadline)
         except OutcomeUnknown as doubt:
+            raise _resumable(doubt, partial(self._store_again, encoded, result)) from None
+        return result
 
-            async def again() -> _T:
-                await self._append(encoded, self._deadline())
-                return result
-
+    async def store_one(self, partition: int, event: Event, result: _T) -> _T:
+        """As `store`, at two thirds of the cost."""
+        deadline, appender = self._deadline(), self._engine.appender
+        if appender.queued_bytes >= QUEUE_BYTES:
+            await appender.wait_for_room(deadline)
+        values = [codec.encode(event, self._event_limit(MAX_EVENT_BYTES))]
+        try:
+            await appender.submit(partition, values, deadline)
+        except OutcomeUnknown as doubt:
+            again = partial(self._store_again, {partition: values}, result)
             raise _resumable(doubt, again) from None
         return result
 
@@ -100,6 +109,14 @@ class Writer:
             await asyncio.wait([waiting], timeout=timeout)
             waiting.cancel()
 
+    async def _store_again(self, encoded: _Encoded, result: _T) -> _T:
+        await self._append(encoded, self._deadline())
+        return result
+
+    def _event_limit(self, limit: int) -> int:
+        room = self._engine.log.batch_limit - _RETRY_BYTES - RECORD_OVERHEAD
+        return limit if limit < room else room
+
     def _deadline(self) -> float:
         engine = self._engine
         engine.check_usable()
@@ -112,7 +129,7 @@ class Writer:
 
     def _encode(self, events: Events, atomic: bool, limit: int) -> _Encoded:
         room = self._engine.log.batch_limit - _RETRY_BYTES
-        limit = min(limit, room - RECORD_OVERHEAD)
+        limit = self._event_limit(limit)
         encoded: _Encoded = {}
         for partition, group in events.items():
             values = encoded[partition] = []
