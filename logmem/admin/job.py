@@ -18,8 +18,8 @@ from logmem_projections import custom
 from logmem_projections.errors import InvalidInput, ScopeError, Unavailable
 from logmem_projections.events import Batch
 from logmem_projections.projection import Cursors, Projection
-from logmem_projections.storage.files import STORAGE_ERRORS, explained, sync
-from logmem_projections.storage.generation import DATA_FILE, Generation
+from logmem_projections.storage.files import STORAGE_ERRORS, explained
+from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.locks import FileLock
 from logmem_projections.storage.store import Store, discard
 
@@ -29,7 +29,6 @@ Sift = Callable[[Batch], Batch]
 # A draft this close behind is brought level while folding waits.
 _NEARLY_LEVEL = 2000
 _CHASES = 20
-_FLUSH_SECONDS = 0.2
 
 
 def engine_of(mem: Memory) -> Engine:
@@ -144,7 +143,6 @@ class Job:
 
         self.at_end(draft.close)
         self.at_end(unlock)
-        flushing = asyncio.create_task(_keep_flushing(draft))
         try:
             # A user's projection that halts in the draft is switched to as far as it got.
             with suppress(custom.Halted):
@@ -158,8 +156,6 @@ class Job:
         except Exception:
             await self.run(discard, draft)  # A full disk needs the room. Only a kill resumes.
             raise
-        finally:
-            flushing.cancel()
         await self.run(store.promote, draft)
         await self.run(unlock)
         await self.run(store.remove_leftovers, self.engine.timeout)
@@ -174,12 +170,3 @@ class Job:
                 store.read().abort()
                 store.start_over(store.live, engine.timeout)
                 store.remove_leftovers(engine.timeout)
-
-
-async def _keep_flushing(draft: Generation) -> None:
-    """The disk is idle during a fold. Using it meanwhile leaves little for the last sync."""
-    worker = Worker("logmem-flush")
-    with suppress(OSError):  # The last sync reports it.
-        while True:
-            await asyncio.sleep(_FLUSH_SECONDS)
-            await worker.run(partial(sync, draft.path / DATA_FILE))
