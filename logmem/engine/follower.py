@@ -2,16 +2,15 @@
 
 import asyncio
 import logging
-from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import count
 
+from logmem.engine.offers import Offers
 from logmem.logs.base import Log, Tail
 from logmem.timing import Pause
 from logmem.worker import Worker, settle
 from logmem_projections.errors import Corrupt, LogmemError, Unavailable
-from logmem_projections.events import Batch, Record
+from logmem_projections.events import Batch
 from logmem_projections.projection import Cursors, Projection, reached
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.locks import Busy
@@ -20,8 +19,6 @@ from logmem_projections.storage.store import Store
 # A hop to a thread costs more than folding this much.
 _INLINE_RECORDS = 512
 _INLINE_BYTES = 256 * 1024
-_OFFERED_APPENDS = 64
-_OFFERED_BYTES = 64 * 1024
 # A handle that is writing, with nobody waiting, lets events gather: a large fold costs less each.
 _GATHER_SECONDS = 0.05
 _SLOW_SECONDS = 0.01
@@ -54,7 +51,7 @@ class Follower:
         self._slow = self._writing = False
         self._watchers = 0
         self._courtesy = 0.0
-        self._offered: deque[tuple[int, int, list[bytes]]] = deque(maxlen=_OFFERED_APPENDS)
+        self._offers = Offers()
         self._changed = asyncio.Event()
         self._pause = Pause()
         self._tail: Tail = log.tail() if folds else _Onlooker()
@@ -77,8 +74,8 @@ class Follower:
     async def reach(self, target: Cursors, deadline: float) -> None:
         if self._task.done():
             raise Unavailable("this handle is closed; open the store again")
-        if not reached(self.cursors, target):
-            self._fold_offered()
+        if not reached(self.cursors, target) and (own := self._offers.take(self.cursors)):
+            self._fold_if_quick(own)
         if reached(self.cursors, target):
             return
         waiter = self._loop.create_future()
@@ -108,23 +105,20 @@ class Follower:
         self._writing = True
         if self._watchers:
             self._tail.hurry()
-        if sum(map(len, values)) <= _OFFERED_BYTES:
-            self._offered.append((partition, start, values))
+        if self._folds:
+            self._offers.add(partition, start, values)
 
-    def _fold_offered(self) -> None:
-        cursors = self.cursors
-        batches = [
-            Batch(p, start, start + len(values), [*map(Record, count(start), values)])
-            for p, start, values in self._offered
-            if start >= cursors[p]
-        ]
-        self._offered.clear()
-        if any(batch.start == cursors[batch.partition] for batch in batches):
-            self._fold_if_quick(batches)
+    async def _fold(self, batches: Sequence[Batch]) -> None:
+        try:
+            if not self._fold_if_quick(batches):
+                self._moved(await self._worker.run(lambda: self._apply(batches, _LOCK_PATIENCE)))
+        except Corrupt:
+            await self.start_over()
+            raise Unavailable(f"{self.store.folder} was damaged, and is being rebuilt") from None
 
     def _fold_if_quick(self, batches: Sequence[Batch]) -> bool:
         """Fold on the event loop, if that is short and the lock is free."""
-        if self._slow or not self._folds or not _is_small(batches):
+        if self._slow or not _is_small(batches):
             return False
         try:
             self._moved(self._apply(batches, 0))
@@ -162,25 +156,23 @@ class Follower:
         if self._writing and not self._waiters and not self._watchers:
             self._writing = False
             await self._pause.wait(_GATHER_SECONDS)
-            self._fold_offered()
+            if own := self._offers.take(self.cursors):
+                await self._fold(own)
         elif self._courtesy and not self._watchers and (self.error or not self._waiters):
             await self._pause.wait(self._courtesy)
         try:
             cursors = self.look()
         except Corrupt:
-            return await self.start_over()
+            await self.start_over()
+            return
         if not all(waiter.done() for waiter in self._waiters):
             self._tail.hurry()
         batches = await self._tail.next(cursors)
         self.latest = batches if self._watchers else []
-        try:
-            if batches and not self._has_news(batches):
-                self._give_way()
-            elif batches and not self._fold_if_quick(batches):
-                self._moved(await self._worker.run(lambda: self._apply(batches, _LOCK_PATIENCE)))
-        except Corrupt:
-            await self.start_over()
-            raise Unavailable(f"{self.store.folder} was damaged, and is being rebuilt") from None
+        if batches and not self._has_news(batches):
+            self._give_way()
+        elif batches:
+            await self._fold(batches)
 
     def _give_way(self) -> None:
         """Another process is folding. If a crowd of them all kept trying, none would get on."""

@@ -36,6 +36,18 @@ async def test_a_reopened_folder_folds_only_what_is_new(site):
         assert mem.stats().folded == 1
 
 
+@pytest.mark.parametrize("size", [10, 100_000])
+async def test_own_writes_fold_in_order_among_anothers_however_many_are_kept(site, size):
+    async with site.open() as mem, site.elsewhere().open() as other:
+        written = []
+        for number in range(40):
+            writer = other if number % 13 == 12 else mem
+            written += await writer.scope(conversation="c").remember_many(["x" * size] * 2)
+        items = await mem.scope(conversation="c").recall(limit=None, oldest_first=True)
+        assert [item.id for item in items] == written
+        assert (await admin.verify(mem)).differing == 0
+
+
 async def test_a_fresh_read_sees_anyones_acknowledged_write(site):
     async with site.open() as writer, site.elsewhere().open() as reader:
         for number in range(100):
