@@ -13,6 +13,8 @@ from logmem_projections.recall import EVERYTHING, Filter
 from logmem_projections.rows import Item, scope_of
 from logmem_projections.values import check_metadata, check_name, is_number
 
+_NO_FILTERS = (None,) * 6
+
 
 class Recalling(Handle):
     async def recall(
@@ -37,9 +39,8 @@ class Recalling(Handle):
         engine, scope = self._engine, self._scope
         if type(limit) is not int or limit < 0:
             arguments.check_count(limit, "limit")
-        wanted = EVERYTHING
-        if not (kind is where is since is until is before is after is None):
-            wanted = self._filter(kind, where, since, until, before, after)
+        filters = (kind, where, since, until, before, after)
+        wanted = EVERYTHING if filters == _NO_FILTERS else self._filter(*filters)
         if query is None and vector is None:
             if min_score is not None or half_life is not None or explain:
                 raise InvalidInput("min_score, half_life and explain need a query or a vector")
