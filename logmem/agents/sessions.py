@@ -5,32 +5,26 @@ one memory of kind "session" stands in for them. There is no index to fall out o
 imported transcript is a session, and `forget_all` on any scope leaves nothing behind.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import datetime
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from logmem.agents import calls, windows
+from logmem.agents import calls, message_ids, windows
 from logmem.agents.messages import MESSAGE_KIND, Message, checked_message
 from logmem.agents.tokens import counting_with, tokens_in
 from logmem.api import arguments
 from logmem.api.arguments import Duration
 from logmem.api.remembering import NewMemory
-from logmem.engine.options import Consistency
-from logmem_projections import keys, memories
 from logmem_projections.errors import (
-    InvalidInput,
     NotFound,
     OutcomeUnknown,
     ScopeError,
     Unavailable,
 )
-from logmem_projections.recall import is_alive
 from logmem_projections.rows import Item
-from logmem_projections.scans import Budget, Transaction
 from logmem_projections.search.text import text_of
-from logmem_projections.values import check_name
 
 if TYPE_CHECKING:
     from logmem.api.memory import Memory
@@ -179,7 +173,8 @@ class Session:
         """
         message = checked_message(message, role)
         if id is None:
-            return await calls.then(self._add([NewMemory(message, _own_id(message))]), _only)
+            new = NewMemory(message, message_ids.own_id(message))
+            return await calls.then(self._add([new]), _only)
         starts = await self._sessions._before_write(self)
 
         async def added(message_id: str) -> str:
@@ -190,22 +185,18 @@ class Session:
 
     async def add_messages(self, messages: Iterable[Message | str]) -> list[str]:
         """Store all of them or none, with no other writer's in between. Returns their ids."""
-        batch = _batch(messages)
+        batch = message_ids.batch_of(messages)
         return await self._add(batch) if batch else []
 
     async def replace(self, messages: Iterable[Message | str]) -> list[str]:
         """Swap the whole history for these in one step. Returns their ids."""
-        batch = _batch(messages)
+        batch = message_ids.batch_of(messages)
         if not batch:
             await self.clear()
             return []
         own = await self._of_one_user()
         starts = await self._sessions._before_write(own)
-        holders = await own._holders(batch, "fresh")
-        for new in batch:
-            # Replacing frees the ids of the messages that it removes, and no others.
-            if new.id in holders and not _is_message(holders[new.id]):
-                new.id = None
+        await message_ids.yield_before_replacing(own.memory, batch)
         return await own._write(batch, starts, replace=True)
 
     async def clear(self) -> None:
@@ -262,33 +253,13 @@ class Session:
         return windows.joined(kept)
 
     async def _add(self, batch: list[NewMemory]) -> list[str]:
-        """A message keeps its own id unless another has it: some SDKs give them all the same."""
         starts = await self._sessions._before_write(self)
-        holders = await self._holders(batch, "fresh")
-        for new in batch:
-            if new.id in holders:
-                holder = holders[new.id]
-                # Limits end a session by forgetting, which must not bar the next one's ids.
-                if self._sessions._limited if holder is None else _differs(holder, new):
-                    new.id = None
-            elif new.id and await self._is_used_below(new):
-                new.id = None
-        spare_ids = {new.id: calls.new_id(self.memory) for new in batch if new.id}
-
-        async def add_outraced(ids: list[str]) -> list[str]:
-            """Another worker may have taken an id between the look and the write."""
-            holders = await self._holders(batch, "local")
-            lost = {
-                name: NewMemory(new.content, spare_ids[name])
-                for name, new in zip(ids, batch, strict=True)
-                if (holder := holders.get(name)) and _differs(holder, new)
-            }
-            if lost:
-                await self.memory.remember_many(lost.values(), kind=MESSAGE_KIND)
-            return [spare_ids[name] if name in lost else name for name in ids]
-
+        # Limits end a session by forgetting, which must not bar the next one's ids.
+        await message_ids.yield_before_adding(self.memory, batch, to_gone=self._sessions._limited)
+        spares = {new.id: calls.new_id(self.memory) for new in batch if new.id}
+        mend = partial(message_ids.add_outraced, self.memory, batch, spares)
         write = self._write(batch, starts, replace=False)
-        return await calls.then(write, lambda ids: calls.finishing(partial(add_outraced, ids)))
+        return await calls.then(write, lambda ids: calls.finishing(partial(mend, ids)))
 
     async def _write(self, batch: list[NewMemory], starts: bool, *, replace: bool) -> list[str]:
         async def written(ids: list[str]) -> list[str]:
@@ -309,32 +280,6 @@ class Session:
         if starts:
             await self._sessions._after_start(self)
 
-    async def _is_used_below(self, new: NewMemory) -> bool:
-        """Whether a narrower scope's memory would make the message's id ambiguous."""
-        try:
-            holder = await self.memory.get(str(new.id), consistency="local")
-        except ScopeError:
-            return True
-        return holder is not None and _differs(holder, new)
-
-    async def _holders(
-        self, batch: list[NewMemory], consistency: Consistency
-    ) -> dict[str, Item | None]:
-        """The batch's ids that this exact scope has used, with their memories, or None if gone."""
-        engine, scope = self.memory._engine, self.memory._scope
-        names = [new.id for new in batch if new.id]
-
-        def look(txn: Transaction, budget: Budget) -> dict[str, Item | None]:
-            budget.spend(len(names))
-            holders: dict[str, Item | None] = {}
-            for name in names:
-                if txn.get(keys.tokens(scope).id_key(name)) is not None:
-                    own = memories.by_exact_id(txn, scope, name)[1]
-                    holders[name] = own if own and is_alive(own, engine.now()) else None
-            return holders
-
-        return await engine.read(look, consistency) if names else {}
-
     async def _of_one_user(self) -> "Session":
         """In its user's scope, so that what takes the messages' place is still that user's."""
         owners = [] if self.user else await _newest_of_each(self.memory, 2)
@@ -344,39 +289,6 @@ class Session:
                 "all; narrow the scope with user="
             )
         return self._sessions._session_of(owners[0]) if owners else self
-
-
-def _batch(messages: Iterable[Message | str]) -> list[NewMemory]:
-    if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
-        raise InvalidInput(
-            f"messages must be a list, not {type(messages).__name__}; use add_message for one"
-        )
-    batch: list[NewMemory] = []
-    taken: set[str | None] = set()
-    for index, given in enumerate(messages):
-        try:
-            message = checked_message(given)
-        except InvalidInput as error:
-            raise InvalidInput(f"item {index}: {error}") from None
-        own = _own_id(message)
-        batch.append(NewMemory(message, None if own in taken else own))
-        taken.add(own)
-    return batch
-
-
-def _own_id(message: Message) -> str | None:
-    try:
-        return check_name(message["id"], "id") if "id" in message else None
-    except InvalidInput:
-        return None
-
-
-def _is_message(item: Item | None) -> bool:
-    return item is not None and item.kind == MESSAGE_KIND
-
-
-def _differs(holder: Item, new: NewMemory) -> bool:
-    return not _is_message(holder) or bool(holder.content != new.content)
 
 
 async def _only(ids: list[str]) -> str:
