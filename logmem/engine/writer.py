@@ -58,11 +58,11 @@ class Writer:
         return result
 
     async def store_one(self, partition: int, event: Event, result: _T) -> _T:
-        """As `store`, at two thirds of the cost."""
+        """As `store`, without its loops and second coroutine: a quarter less time on the loop."""
         deadline, appender = self._deadline(), self._engine.appender
         if appender.queued_bytes >= QUEUE_BYTES:
             await appender.wait_for_room(deadline)
-        values = [codec.encode(event, self._event_limit(MAX_EVENT_BYTES))]
+        values = [codec.encode(event, self.event_limit(MAX_EVENT_BYTES))]
         try:
             await appender.submit(partition, values, deadline)
         except OutcomeUnknown as doubt:
@@ -109,13 +109,14 @@ class Writer:
             await asyncio.wait([waiting], timeout=timeout)
             waiting.cancel()
 
+    def event_limit(self, limit: int) -> int:
+        """`limit`, or less where the log has no room for that and a retry."""
+        room = self._engine.log.batch_limit - _RETRY_BYTES - RECORD_OVERHEAD
+        return limit if limit < room else room
+
     async def _store_again(self, encoded: _Encoded, result: _T) -> _T:
         await self._append(encoded, self._deadline())
         return result
-
-    def _event_limit(self, limit: int) -> int:
-        room = self._engine.log.batch_limit - _RETRY_BYTES - RECORD_OVERHEAD
-        return limit if limit < room else room
 
     def _deadline(self) -> float:
         engine = self._engine
@@ -129,7 +130,7 @@ class Writer:
 
     def _encode(self, events: Events, atomic: bool, limit: int) -> _Encoded:
         room = self._engine.log.batch_limit - _RETRY_BYTES
-        limit = self._event_limit(limit)
+        limit = self.event_limit(limit)
         encoded: _Encoded = {}
         for partition, group in events.items():
             values = encoded[partition] = []

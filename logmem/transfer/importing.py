@@ -8,8 +8,8 @@ from typing import Any
 from logmem import Memory
 from logmem.admin.dump import load
 from logmem.engine.options import Progress
-from logmem.logs.base import RECORD_OVERHEAD
 from logmem.transfer.reading import CheckedFile, File, Reading, ReadOptions, check_file
+from logmem_projections.codec import MAX_RECORD_BYTES
 from logmem_projections.contents import Content
 from logmem_projections.errors import InvalidInput
 
@@ -33,7 +33,7 @@ async def import_file(
 
 
 async def write_checked(memory: Memory, checked: CheckedFile, progress: Progress | None) -> None:
-    checked.check_fits(memory._engine.log.batch_limit - RECORD_OVERHEAD)
+    checked.check_fits(memory._engine.writer.event_limit(MAX_RECORD_BYTES))
     loop = asyncio.get_running_loop()
 
     def events() -> Iterator[Content]:

@@ -27,8 +27,7 @@ File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 Format = Literal["json", "jsonl", "csv"]
 
 MOST_PROBLEMS_LISTED = 20
-# Under a topic's own limit, writing keeps room for a retry.
-_ROOM_FOR_RETRY = 40
+# The most that `_size_as_written` can add.
 _MOST_ADDED = 64
 _DATA_FIELDS = ("content", "value", "binary", "metadata", "vector", "note")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -97,7 +96,7 @@ class CheckedFile:
     def check_fits(self, limit: int) -> None:
         """A topic's own limit is known only once the store is open."""
         size, line = self._largest
-        if size + _ROOM_FOR_RETRY > limit:
+        if size > limit:
             raise InvalidInput(
                 f"nothing was imported: line {line} takes {size:,} bytes, and this log's limit is "
                 f"about {limit:,}; split the row, or raise the topic's max.message.bytes"
