@@ -13,9 +13,7 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from logmem.api import arguments
 from logmem.api.handle import Handle
-from logmem.search.hooks import outcome_of
 from logmem_projections.errors import InvalidInput, LogmemError, OutcomeUnknown
 
 if TYPE_CHECKING:
@@ -39,13 +37,6 @@ def checked_memory(mem: "Memory") -> "Memory":
     return mem
 
 
-def checked_size(value: int, what: str) -> int:
-    if value is None:
-        raise InvalidInput(f"{what} must be a whole number, 0 or more, not None")
-    arguments.check_count(value, what)
-    return value
-
-
 def checked_cap(value: int | None, what: str) -> int | None:
     if value is not None and (type(value) is not int or value < 1):
         raise InvalidInput(f"{what} must be 1 or more, or None for no cap, not {value!r:.60}")
@@ -63,7 +54,7 @@ def now(mem: "Memory") -> datetime:
 
 
 def new_id(mem: "Memory") -> str:
-    """Sorts by time."""
+    """Sorts by time. Unlike the clock's ids, one cannot be guessed from another."""
     return f"{round(now(mem).timestamp() * 1e6):014x}{secrets.token_hex(7)}"
 
 
@@ -126,8 +117,3 @@ def _failure(
         f"only part may be done, and `await error.retry()` does the rest: {errors[0]}",
         lambda: _run(again + rest, done),
     )
-
-
-async def call_hook(function: Callable[..., Any], *arguments: object) -> Any:
-    """Call a user's function, sync or async, without holding up the event loop."""
-    return await outcome_of(function, arguments, asyncio.to_thread)

@@ -22,7 +22,6 @@ from logmem.agents.windows import Block
 from logmem.api import arguments
 from logmem.api.arguments import Duration
 from logmem_projections.errors import InvalidInput
-from logmem_projections.values import is_number
 
 if TYPE_CHECKING:
     from logmem.api.memory import Memory
@@ -80,15 +79,14 @@ class PromptContext:
             raise InvalidInput(f"system must be a string, not {type(system).__name__}")
         if not isinstance(retrievers, list | tuple):
             raise InvalidInput(f"retrievers must be a list, not {type(retrievers).__name__}")
-        if not (is_number(min_score) and 0 <= min_score <= 1):
-            raise InvalidInput(f"min_score must be a number from 0 to 1, not {min_score!r:.60}")
+        arguments.check_score(min_score, "min_score")
         self._mem = calls.checked_memory(mem)
         self._system = system
-        self._max_tokens = calls.checked_size(max_tokens, "max_tokens")
-        self._turns = calls.checked_size(turns, "turns")
+        self._max_tokens = arguments.checked_size(max_tokens, "max_tokens")
+        self._turns = arguments.checked_size(turns, "turns")
         self._search_memory = search_memory
         self._retrievers = [calls.checked_function(each, "a retriever") for each in retrievers]
-        self._top = calls.checked_size(top, "top")
+        self._top = arguments.checked_size(top, "top")
         self._min_score = min_score
         self._timeout = arguments.duration(retriever_timeout, "retriever_timeout").total_seconds()
         self._cleaner = list if cleaner is None else calls.checked_function(cleaner, "cleaner")

@@ -18,6 +18,7 @@ from logmem.agents.messages import (
     without_tool_noise,
 )
 from logmem.agents.sessions import PLACEHOLDER_KIND
+from logmem.callbacks import call_hook
 from logmem_projections.rows import Item
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def quoted(snippets: list[Snippet]) -> str:
 async def _ask(retriever: Retriever, query: str, limit: int, timeout: float) -> list[Snippet]:
     try:
         async with asyncio.timeout(timeout):
-            return [_snippet_of(each) for each in await calls.call_hook(retriever, query, limit)]
+            return [_snippet_of(each) for each in await call_hook(retriever, query, limit)]
     except Exception as error:
         name = getattr(retriever, "__name__", type(retriever).__name__)
         # A service's message may quote the query, so that is for the debug level alone.

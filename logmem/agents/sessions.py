@@ -240,7 +240,7 @@ class Session:
         Unless the budget is 0, the newest stays even if it is too large.
         """
         count = counting_with(counter)
-        if calls.checked_size(max_tokens, "max_tokens") == 0:
+        if arguments.checked_size(max_tokens, "max_tokens") == 0:
             return []
         for limit in windows.growing_reads():
             recent = await self.messages(limit)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from logmem_projections.effects import Change
 from logmem_projections.errors import InvalidInput
 from logmem_projections.rows import Entry
-from logmem_projections.search.indexing import EXPERIENCE_KIND
+from logmem_projections.search.text import EXPERIENCE_KIND
 
 Status: TypeAlias = Literal["open", "claimed", "completed", "failed"]
 

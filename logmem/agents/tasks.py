@@ -21,13 +21,13 @@ from logmem.agents.task_records import (
 )
 from logmem.api import arguments
 from logmem.api.arguments import Duration
+from logmem.callbacks import call_hook
 from logmem_projections.errors import Conflict, InvalidInput, NotFound, Unavailable
 from logmem_projections.memories import cleared_since
 from logmem_projections.projection import Cursors
 from logmem_projections.rows import Entry
 from logmem_projections.scans import Budget, Transaction
-from logmem_projections.search.indexing import EXPERIENCE_KIND
-from logmem_projections.search.text import text_of
+from logmem_projections.search.text import EXPERIENCE_KIND, text_of
 from logmem_projections.values import check_json, check_metadata, check_name
 
 if TYPE_CHECKING:
@@ -173,7 +173,7 @@ class Tasks:
 
         if earlier := await stored():
             return earlier
-        lesson = await calls.call_hook(self._distiller, finished)
+        lesson = await call_hook(self._distiller, finished)
         if lesson is None:
             return None
         check_json(lesson, "the distiller's result")

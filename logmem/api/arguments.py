@@ -68,6 +68,18 @@ def check_count(value: object, what: str) -> None:
         raise InvalidInput(f"{what} must be a whole number, 0 or more, not {value!r:.60}")
 
 
+def checked_size(value: int, what: str) -> int:
+    if value is None:
+        raise InvalidInput(f"{what} must be a whole number, 0 or more, not None")
+    check_count(value, what)
+    return value
+
+
+def check_score(value: Any, what: str) -> None:
+    if not (is_number(value) and 0 <= value <= 1):
+        raise InvalidInput(f"{what} must be a number from 0 to 1, not {value!r:.60}")
+
+
 def vector_of(value: Any) -> list[float] | None:
     if value is None:
         return None

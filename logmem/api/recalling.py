@@ -11,7 +11,7 @@ from logmem_projections import recall
 from logmem_projections.errors import InvalidInput, ScopeError
 from logmem_projections.recall import EVERYTHING, Filter
 from logmem_projections.rows import Item, scope_of
-from logmem_projections.values import check_metadata, check_name, is_number
+from logmem_projections.values import check_metadata, check_name
 
 _NO_FILTERS = (None,) * 6
 
@@ -39,8 +39,7 @@ class Recalling(Handle):
         engine, scope = self._engine, self._scope
         if type(limit) is not int or limit < 0:
             arguments.check_count(limit, "limit")
-        filters = (kind, where, since, until, before, after)
-        wanted = EVERYTHING if filters == _NO_FILTERS else self._filter(*filters)
+        wanted = self._filter(kind, where, since, until, before, after)
         if query is None and vector is None:
             if min_score is not None or half_life is not None or explain:
                 raise InvalidInput("min_score, half_life and explain need a query or a vector")
@@ -56,8 +55,8 @@ class Recalling(Handle):
             )
         if before is not None or after is not None or oldest_first:
             raise InvalidInput("results of a query come best first; to get more, raise limit")
-        if min_score is not None and not (is_number(min_score) and 0 <= min_score <= 1):
-            raise InvalidInput(f"min_score must be a number from 0 to 1, not {min_score!r:.60}")
+        if min_score is not None:
+            arguments.check_score(min_score, "min_score")
         vector = arguments.vector_of(vector)
         decay = None if half_life is None else arguments.duration(half_life, "half_life")
         await engine.level(consistency)
@@ -108,6 +107,8 @@ class Recalling(Handle):
         before: Item | None,
         after: Item | None,
     ) -> Filter:
+        if (kind, where, since, until, before, after) == _NO_FILTERS:
+            return EVERYTHING
         if where is not None:
             check_metadata(where, "where")
         for what, item in (("before", before), ("after", after)):

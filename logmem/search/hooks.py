@@ -1,40 +1,16 @@
-"""Calling the user's own functions: sync or async, off the event loop, and with a deadline."""
+"""The user's embedder and reranker, each with a thread of its own and a deadline."""
 
 import asyncio
-import inspect
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
+from logmem.callbacks import call_hook
 from logmem.worker import Worker
 
 
 class HookFailed(Exception):
     """The function raised, or took too long."""
-
-
-async def outcome_of(
-    function: Callable[..., Any],
-    arguments: tuple[object, ...],
-    on_thread: Callable[[Callable[[], Any]], Awaitable[Any]],
-) -> Any:
-    """Call a sync or async function. However it fails, that is an ordinary exception here."""
-
-    def call() -> Any:
-        try:
-            return function(*arguments)
-        except (StopIteration, asyncio.CancelledError) as error:
-            # No future can carry these, so the caller would wait for good.
-            raise RuntimeError(f"the function raised {type(error).__name__}") from error
-
-    try:
-        answer = call() if inspect.iscoroutinefunction(function) else await on_thread(call)
-        return await answer if inspect.isawaitable(answer) else answer
-    except asyncio.CancelledError as error:
-        task = asyncio.current_task()
-        if task is None or task.cancelling():
-            raise
-        raise RuntimeError("something that the function waited for was cancelled") from error
 
 
 class Hook:
@@ -53,7 +29,7 @@ class Hook:
             raise late
         try:
             async with asyncio.timeout(self._timeout) as deadline:
-                return await outcome_of(self._function, arguments, self._worker.run)
+                return await call_hook(self._function, *arguments, on_thread=self._worker.run)
         except Exception as error:
             if deadline.expired():
                 # Otherwise every search would wait out a service that hangs.

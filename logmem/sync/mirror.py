@@ -7,13 +7,11 @@ from functools import partial, wraps
 from types import GeneratorType, ModuleType
 from typing import Any, ClassVar, Self
 
-from logmem.agents.calls import call_hook
+from logmem.callbacks import call_hook
 from logmem.sync import background
 from logmem.sync.connection import Connection, rebound
 from logmem_projections.errors import InvalidInput, OutcomeUnknown, Unavailable
 
-# Parameters whose function may be async. Given a thread, it can be slow, and can use the store.
-_ON_A_THREAD = ("function",)
 _END: Any = object()
 
 twins: dict[type, type["Mirror"]] = {}
@@ -130,14 +128,14 @@ def _blocking(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(original)
-    threaded = [parameter for parameter in _ON_A_THREAD if parameter in signature.parameters]
+    # A `function` may be async. So it can be given a thread, to be slow in or use the store from.
+    threaded = "function" in signature.parameters
 
     def invoke(target: Any, /, *arguments: Any, **options: Any) -> Any:
         if threaded:
             given = signature.bind(target, *arguments, **options)
-            for parameter in threaded:
-                if callable(function := given.arguments.get(parameter)):
-                    given.arguments[parameter] = partial(call_hook, function)
+            if callable(function := given.arguments.get("function")):
+                given.arguments["function"] = partial(call_hook, function)
             arguments, options = given.args[1:], given.kwargs
         # By name, so that instrumenting the async class covers this one.
         return getattr(target, name)(*arguments, **options)

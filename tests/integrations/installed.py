@@ -24,7 +24,7 @@ async def write():
 
 assert projections.MINE
 assert Path(logmem.__file__).is_relative_to(sys.prefix)
-assert not {"aiokafka", "click", "numpy"} & sys.modules.keys()
+assert not {"aiokafka", "click", "numpy", "Stemmer"} & sys.modules.keys()
 for name in ("logmem/py.typed", "logmem/sync/__init__.pyi", "logmem_projections/py.typed"):
     package, _, path = name.partition("/")
     assert (files(package) / path).is_file(), name

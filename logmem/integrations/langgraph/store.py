@@ -23,7 +23,7 @@ from langgraph.store.base import (
 )
 
 from logmem import Entry, InvalidInput, Memory
-from logmem.api.arguments import check_count, expiry
+from logmem.api.arguments import checked_size, expiry
 from logmem.integrations.bridge import Bridge, Handle
 from logmem.integrations.langgraph import items, ranking
 from logmem.integrations.langgraph.together import together
@@ -81,10 +81,8 @@ class _Batch:
             if isinstance(op, PutOp):
                 self._rows[items.address(op.namespace, op.key)] = _row(op, fields)
             elif isinstance(op, SearchOp | ListNamespacesOp):
-                for name, count in (("limit", op.limit), ("offset", op.offset)):
-                    if count is None:
-                        raise InvalidInput(f"{name} must be a whole number, not None")
-                    check_count(count, name)
+                checked_size(op.limit, "limit")
+                checked_size(op.offset, "offset")
                 if embeds and isinstance(op, SearchOp) and op.query:
                     self.queries[op.query] = ()
             elif not isinstance(op, GetOp):

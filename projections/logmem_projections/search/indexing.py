@@ -31,9 +31,7 @@ from logmem_projections.search.layout import (
     Head,
 )
 from logmem_projections.search.terms import STOP, terms_of
-from logmem_projections.search.text import speaker_of, text_of
-
-EXPERIENCE_KIND = "experience"
+from logmem_projections.search.text import EXPERIENCE_KIND, speaker_of, text_of
 
 # Bounds on one transaction, so that the write lock is never held for long.
 _STEP_MEMORIES = 2048

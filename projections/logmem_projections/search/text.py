@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+# A memory of this kind is never a turn of its conversation.
+EXPERIENCE_KIND = "experience"
+
 _LABEL = re.compile(r"\s*(\w[\w .'-]{0,30}):\s")
 
 
