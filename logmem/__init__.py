@@ -4,10 +4,8 @@ import logging
 
 from logmem.agents import Session
 from logmem.api.memory import Memory, Stats
+from logmem.api.memory_writes import NewMemory
 from logmem.api.opening import open
-from logmem.api.remembering import NewMemory
-from logmem_projections.custom import Halted, Projection, View
-from logmem_projections.effects import Change
 from logmem_projections.errors import (
     Conflict,
     Corrupt,
@@ -19,7 +17,9 @@ from logmem_projections.errors import (
     ScopeError,
     Unavailable,
 )
-from logmem_projections.rows import Entry, Item
+from logmem_projections.fold.custom import Halted, Projection, View
+from logmem_projections.fold.effects import Change
+from logmem_projections.rows.types import Entry, Item
 
 __all__ = [
     "Change",

@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from logmem.extras import require
+from logmem.runtime.extras import require
 from logmem_projections.errors import InvalidInput, Unavailable
 
 __all__ = ["Local"]

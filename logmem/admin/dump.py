@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from logmem.admin.job import working
 from logmem.api.memory import Memory
-from logmem_projections import codec, contents
-from logmem_projections.contents import Content
 from logmem_projections.errors import OutcomeUnknown, ScopeError
-from logmem_projections.events import Event, Improved, Set
-from logmem_projections.routing import owner
+from logmem_projections.format import codec
+from logmem_projections.format.events import Event, Improved, Set
+from logmem_projections.format.routing import owner
+from logmem_projections.query import export
+from logmem_projections.query.export import Content
 
 _EVENTS_AT_ONCE = 2000
 _BYTES_AT_ONCE = 4 * 1024 * 1024
@@ -26,7 +27,7 @@ async def dump(memory: Memory) -> AsyncIterator[Content]:
     async with working(engine) as job:
         txn = engine.store.read()
         job.at_end(txn.abort)
-        events = contents.of_scope(txn, memory._scope, engine.now(), await job.scratch())
+        events = export.of_scope(txn, memory._scope, engine.now(), await job.scratch())
         while chunk := await job.run(_some, events):
             for event in chunk:
                 yield event

@@ -12,16 +12,16 @@ from logmem.engine.folder import CORE
 from logmem.engine.follower import Follower
 from logmem.engine.options import Progress
 from logmem.logs.base import scan
-from logmem.timing import deadline_in, seconds_until
-from logmem.worker import Worker
-from logmem_projections import custom
+from logmem.runtime.timing import deadline_in, seconds_until
+from logmem.runtime.worker import Worker
 from logmem_projections.errors import InvalidInput, ScopeError, Unavailable
-from logmem_projections.events import Batch
-from logmem_projections.projection import Cursors, Projection
+from logmem_projections.fold import custom
+from logmem_projections.fold.projector import Cursors, Projection
+from logmem_projections.format.events import Batch
+from logmem_projections.storage.database import Store, discard
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.locks import FileLock
-from logmem_projections.storage.store import Store, discard
 
 _T = TypeVar("_T")
 Sift = Callable[[Batch], Batch]

@@ -16,14 +16,14 @@ from logmem.admin.staging import staged
 from logmem.api.memory import Memory
 from logmem.engine.folder import CORE, checked_path
 from logmem.logs.address import KafkaSecurity
-from logmem.logs.embedded import EMBEDDED, EmbeddedLog
-from logmem.worker import Worker
-from logmem_projections import custom
+from logmem.logs.embedded.log import EMBEDDED, EmbeddedLog
+from logmem.runtime.worker import Worker
 from logmem_projections.errors import Corrupt, InvalidInput, LogMismatch, NotFound
-from logmem_projections.events import FORMAT
+from logmem_projections.fold import custom
+from logmem_projections.format.events import FORMAT
+from logmem_projections.storage.database import Store, discard, plant
 from logmem_projections.storage.files import explained, sync, write_atomically
 from logmem_projections.storage.generation import DATA_FILE, Generation
-from logmem_projections.storage.store import Store, discard, plant
 
 _MANIFEST = "snapshot.json"
 _LOG = "log"

@@ -4,11 +4,11 @@ from logmem.agents.context import PromptContext
 from logmem.agents.documents import DocumentStore
 from logmem.agents.experiences import Experience
 from logmem.agents.retrieval import Snippet
-from logmem.agents.sessions import Session, Sessions
 from logmem.agents.stores import KeyValueStore, StateStore
 from logmem.agents.task_records import Task, TaskEvent
 from logmem.agents.tasks import Tasks
-from logmem.agents.tokens import count_tokens
+from logmem.api.sessions.session import Session, Sessions
+from logmem.api.sessions.tokens import count_tokens
 
 __all__ = [
     "DocumentStore",

@@ -5,8 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from logmem.agents import calls, retrieval, windows
-from logmem.agents.messages import (
+from logmem.agents import retrieval
+from logmem.agents.retrieval import Retriever, Snippet
+from logmem.api import arguments, calls
+from logmem.api.arguments import Duration
+from logmem.api.sessions import windows
+from logmem.api.sessions.messages import (
     Message,
     checked_message,
     is_from_user,
@@ -15,12 +19,9 @@ from logmem.agents.messages import (
     turns_of,
     without_tool_noise,
 )
-from logmem.agents.retrieval import Retriever, Snippet
-from logmem.agents.sessions import Session, items_of
-from logmem.agents.tokens import counting_with, tokens_in
-from logmem.agents.windows import Block
-from logmem.api import arguments
-from logmem.api.arguments import Duration
+from logmem.api.sessions.session import Session, items_of
+from logmem.api.sessions.tokens import counting_with, tokens_in
+from logmem.api.sessions.windows import Block
 from logmem_projections.errors import InvalidInput
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_type_hints
 
 import msgspec
 
-from logmem.agents.shelves import Shelf
+from logmem.agents.key_prefix import Shelf
 from logmem.api import arguments
 from logmem.api.arguments import Duration
-from logmem_projections.edits import MISSING
 from logmem_projections.errors import InvalidInput, NotFound
-from logmem_projections.rows import Entry
+from logmem_projections.format.edits import MISSING
+from logmem_projections.rows.types import Entry
 
 if TYPE_CHECKING:
     from logmem.api.memory import Memory

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from logmem.agents.messages import as_text
 from logmem.agents.task_records import Task
-from logmem_projections.rows import Item
+from logmem.api.sessions.messages import as_text
+from logmem_projections.rows.types import Item
 
 _LONGEST_INPUT = 2000
 _LONGEST_OUTCOME = 800

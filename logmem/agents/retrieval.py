@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from msgspec import Struct
 
-from logmem.agents import calls
-from logmem.agents.messages import (
+from logmem.api import calls
+from logmem.api.sessions.messages import (
     MESSAGE_KIND,
     Message,
     as_text,
@@ -17,9 +17,9 @@ from logmem.agents.messages import (
     transcript_line,
     without_tool_noise,
 )
-from logmem.agents.sessions import PLACEHOLDER_KIND
-from logmem.callbacks import call_hook
-from logmem_projections.rows import Item
+from logmem.api.sessions.session import PLACEHOLDER_KIND
+from logmem.runtime.callbacks import call_hook
+from logmem_projections.rows.types import Item
 
 if TYPE_CHECKING:
     from logmem.api.memory import Memory

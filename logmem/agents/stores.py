@@ -3,10 +3,10 @@
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from logmem.agents.shelves import Shelf
+from logmem.agents.key_prefix import Shelf
 from logmem.api import arguments
 from logmem.api.arguments import NOT_GIVEN, Duration
-from logmem_projections.rows import Entry
+from logmem_projections.rows.types import Entry
 
 if TYPE_CHECKING:
     from logmem.api.memory import Memory

@@ -10,9 +10,9 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
-from logmem_projections.effects import Change
 from logmem_projections.errors import InvalidInput
-from logmem_projections.rows import Entry
+from logmem_projections.fold.effects import Change
+from logmem_projections.rows.types import Entry
 from logmem_projections.search.text import EXPERIENCE_KIND
 
 Status: TypeAlias = Literal["open", "claimed", "completed", "failed"]

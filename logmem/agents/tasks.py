@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from msgspec.structs import replace
 
-from logmem.agents import calls, experiences
+from logmem.agents import experiences
 from logmem.agents.experiences import Experience, experience_of
-from logmem.agents.shelves import Shelf
+from logmem.agents.key_prefix import Shelf
 from logmem.agents.task_records import (
     TASK_PREFIX,
     Status,
@@ -19,16 +19,16 @@ from logmem.agents.task_records import (
     stored_form,
     task_of,
 )
-from logmem.api import arguments
+from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
-from logmem.callbacks import call_hook
+from logmem.runtime.callbacks import call_hook
 from logmem_projections.errors import Conflict, InvalidInput, NotFound, Unavailable
-from logmem_projections.memories import cleared_since
-from logmem_projections.projection import Cursors
-from logmem_projections.rows import Entry
-from logmem_projections.scans import Budget, Transaction
+from logmem_projections.fold.memories import cleared_since
+from logmem_projections.fold.projector import Cursors
+from logmem_projections.format.values import check_json, check_metadata, check_name
+from logmem_projections.rows.types import Entry
 from logmem_projections.search.text import EXPERIENCE_KIND, text_of
-from logmem_projections.values import check_json, check_metadata, check_name
+from logmem_projections.storage.scans import Budget, Transaction
 
 if TYPE_CHECKING:
     from logmem.api.memory import Memory

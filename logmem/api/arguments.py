@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias
 
 from logmem_projections.errors import InvalidInput
-from logmem_projections.values import MAX_EVENT_BYTES, check_json, is_number
+from logmem_projections.format.values import MAX_EVENT_BYTES, check_json, is_number
 
 Duration: TypeAlias = float | timedelta
 

@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from logmem.api.arguments import NOT_GIVEN
 from logmem.engine.engine import Engine
-from logmem_projections import keys
 from logmem_projections.errors import InvalidInput, ScopeError
-from logmem_projections.events import Scope
-from logmem_projections.routing import memory_partition
-from logmem_projections.values import check_name
+from logmem_projections.format.events import Scope
+from logmem_projections.format.routing import memory_partition
+from logmem_projections.format.values import check_name
+from logmem_projections.rows import keys
 
 
 class BadScopeName(ScopeError, InvalidInput):

@@ -5,14 +5,14 @@ from typing import Self
 
 from msgspec import Struct
 
-from logmem.agents.sessions import Session, Sessions
+from logmem.api.memory_writes import Remembering
 from logmem.api.paths import Paths
 from logmem.api.projected import Projected
-from logmem.api.remembering import Remembering
-from logmem.engine import watching
+from logmem.api.sessions.session import Session, Sessions
+from logmem.engine import watch
 from logmem.engine.folder import CORE
-from logmem_projections.effects import Change
 from logmem_projections.errors import NotFound, ScopeError
+from logmem_projections.fold.effects import Change
 
 
 class Stats(Struct):
@@ -53,8 +53,8 @@ class Memory(Remembering, Paths):
 
         Each conversation's, and each key's, come in order. Without `follow` it stops at the end.
         """
-        start = watching.starting_point(self._engine, after)
-        return watching.changes(self._engine, self._scope, start, follow)
+        start = watch.starting_point(self._engine, after)
+        return watch.changes(self._engine, self._scope, start, follow)
 
     def projection(self, name: str) -> Projected:
         """The rows of one of the `projections=` that the store was opened with."""

@@ -11,11 +11,11 @@ from logmem.engine.folder import checked_path
 from logmem.engine.options import Consistency, Options, Progress
 from logmem.logs import address
 from logmem.logs.address import KafkaSecurity
-from logmem.timing import Clock
-from logmem_projections.custom import Projection
+from logmem.runtime.timing import Clock
 from logmem_projections.errors import InvalidInput
-from logmem_projections.events import Scope
-from logmem_projections.values import check_name
+from logmem_projections.fold.custom import Projection
+from logmem_projections.format.events import Scope
+from logmem_projections.format.values import check_name
 
 
 class Opening:

@@ -9,15 +9,15 @@ from typing import Any, Literal
 
 from logmem.api import arguments
 from logmem.api.arguments import Duration
-from logmem.api.state import NamedState, entry_after
+from logmem.api.named_state import NamedState, entry_after
 from logmem.engine.options import Consistency
-from logmem.timing import deadline_in, seconds_until
-from logmem_projections import edits
-from logmem_projections.edits import MISSING, Path
+from logmem.runtime.timing import deadline_in, seconds_until
 from logmem_projections.errors import Conflict, InvalidInput
-from logmem_projections.events import Edited
-from logmem_projections.rows import Entry
-from logmem_projections.values import check_name, check_path
+from logmem_projections.format import edits
+from logmem_projections.format.edits import MISSING, Path
+from logmem_projections.format.events import Edited
+from logmem_projections.format.values import check_name, check_path
+from logmem_projections.rows.types import Entry
 
 _FIRST_BACKOFF = 0.002
 _LONGEST_BACKOFF = 0.05

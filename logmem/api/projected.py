@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 from logmem.engine.engine import Engine
 from logmem.engine.follower import Follower
 from logmem.engine.options import Consistency
-from logmem.timing import deadline_in
-from logmem_projections.custom import View
-from logmem_projections.projection import Cursors, reached
+from logmem.runtime.timing import deadline_in
+from logmem_projections.fold.custom import View
+from logmem_projections.fold.projector import Cursors, reached
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 
 _T = TypeVar("_T")

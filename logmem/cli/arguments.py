@@ -13,7 +13,7 @@ from logmem.transfer import cells
 from logmem.transfer.json_rows import parse_json
 from logmem.transfer.times import Times
 from logmem_projections.errors import InvalidInput
-from logmem_projections.values import MAX_EVENT_BYTES, check_json, check_name
+from logmem_projections.format.values import MAX_EVENT_BYTES, check_json, check_name
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from logmem.cli.arguments import Setting
 from logmem.engine.options import Consistency
 from logmem.logs.address import KafkaSecurity
 from logmem.transfer.columns import SCOPE_FIELDS
-from logmem_projections.events import Scope
+from logmem_projections.format.events import Scope
 
 
 def _default_namespace() -> str:

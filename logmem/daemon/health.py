@@ -5,7 +5,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 
 from logmem.admin import Status
-from logmem_projections.projection import reached
+from logmem_projections.fold.projector import reached
 
 # Long enough that no pause of a busy host gets a working daemon killed.
 STALLED_SECONDS = 60

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from logmem.logs.base import RECORD_OVERHEAD, Appended, Log
-from logmem.timing import seconds_until
-from logmem.worker import settle
+from logmem.runtime.timing import seconds_until
+from logmem.runtime.worker import settle
 from logmem_projections.errors import LogmemError, OutcomeUnknown, Unavailable
-from logmem_projections.projection import Cursors
+from logmem_projections.fold.projector import Cursors
 
 QUEUE_BYTES = 32 * 1024 * 1024
 _ROUND_BYTES = 16 * 1024 * 1024

@@ -15,14 +15,14 @@ from logmem.engine.options import Consistency, Options, Progress, check_consiste
 from logmem.engine.sweeper import Sweeper
 from logmem.engine.writer import Writer
 from logmem.logs.base import Log
-from logmem.timing import Clock, deadline_in, seconds_until
-from logmem.worker import Worker
+from logmem.runtime.timing import Clock, deadline_in, seconds_until
+from logmem.runtime.worker import Worker
 from logmem_projections.errors import Corrupt, InvalidInput, Unavailable
-from logmem_projections.projection import Cursors, Projection, reached
-from logmem_projections.scans import Budget, OverBudget, Transaction
+from logmem_projections.fold.projector import Cursors, Projection, reached
+from logmem_projections.storage.database import Store
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.generation import Generation
-from logmem_projections.storage.store import Store
+from logmem_projections.storage.scans import Budget, OverBudget, Transaction
 
 if TYPE_CHECKING:
     from logmem.search.searcher import Searcher

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from logmem_projections.errors import InvalidInput
 from logmem_projections.storage import registry
+from logmem_projections.storage.database import GATE_FILE, Store
 from logmem_projections.storage.files import explained
-from logmem_projections.storage.store import GATE_FILE, Store
 
 CORE = "core"
 _LEFT_BY_SYSTEMS = {"lost+found", ".DS_Store", ".gitkeep", ".gitignore"}

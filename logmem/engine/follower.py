@@ -5,16 +5,16 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 
-from logmem.engine.offers import Offers
+from logmem.engine.append_cache import Offers
 from logmem.logs.base import Log, Tail
-from logmem.timing import Pause
-from logmem.worker import Worker, settle
+from logmem.runtime.timing import Pause
+from logmem.runtime.worker import Worker, settle
 from logmem_projections.errors import Corrupt, LogmemError, Unavailable
-from logmem_projections.events import Batch
-from logmem_projections.projection import Cursors, Projection, reached
+from logmem_projections.fold.projector import Cursors, Projection, reached
+from logmem_projections.format.events import Batch
+from logmem_projections.storage.database import Store
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.locks import Busy
-from logmem_projections.storage.store import Store
 
 # A hop to a thread costs more than folding this much.
 _INLINE_RECORDS = 512

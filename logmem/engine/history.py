@@ -7,10 +7,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from logmem.logs.base import scan
-from logmem_projections import codec, effects, named, outcomes
-from logmem_projections.effects import Change
 from logmem_projections.errors import Unavailable
-from logmem_projections.events import (
+from logmem_projections.fold import effects, named, outcomes
+from logmem_projections.fold.dispatch import CoreFold
+from logmem_projections.fold.effects import Change
+from logmem_projections.fold.outcomes import Outcome, Verdict
+from logmem_projections.fold.projector import events_in
+from logmem_projections.format import codec
+from logmem_projections.format.events import (
     Batch,
     Cleared,
     Event,
@@ -23,12 +27,9 @@ from logmem_projections.events import (
     Scope,
     Scoped,
 )
-from logmem_projections.fold import CoreFold
-from logmem_projections.outcomes import Outcome, Verdict
-from logmem_projections.projection import events_in
-from logmem_projections.routing import key_partition
-from logmem_projections.scans import Budget, Transaction
+from logmem_projections.format.routing import key_partition
 from logmem_projections.storage.generation import Generation
+from logmem_projections.storage.scans import Budget, Transaction
 
 if TYPE_CHECKING:
     from logmem.engine.engine import Engine

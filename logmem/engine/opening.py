@@ -9,15 +9,15 @@ from logmem.engine.engine import Engine
 from logmem.engine.folder import CORE, Folder
 from logmem.engine.options import Options
 from logmem.logs.base import Log
-from logmem.logs.embedded import EMBEDDED, EmbeddedLog
-from logmem.timing import Clock, deadline_in
-from logmem.worker import Worker
-from logmem_projections import custom
+from logmem.logs.embedded.log import EMBEDDED, EmbeddedLog
+from logmem.runtime.timing import Clock, deadline_in
+from logmem.runtime.worker import Worker
 from logmem_projections.errors import Corrupt, LogmemError, LogMismatch, NotFound
-from logmem_projections.fold import CoreFold
-from logmem_projections.projection import Projection, Source, source_of
+from logmem_projections.fold import custom
+from logmem_projections.fold.dispatch import CoreFold
+from logmem_projections.fold.projector import Projection, Source, source_of
+from logmem_projections.storage.database import Store
 from logmem_projections.storage.files import STORAGE_ERRORS
-from logmem_projections.storage.store import Store
 
 Connect = Callable[[Options, Source | None], Awaitable[Log]]
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from logmem.logs.address import Address
-from logmem_projections.custom import Projection, check_projections
 from logmem_projections.errors import InvalidInput
-from logmem_projections.values import is_number
+from logmem_projections.fold.custom import Projection, check_projections
+from logmem_projections.format.values import is_number
 
 Consistency: TypeAlias = Literal["fresh", "local"]
 # Called with the events done so far, and their total.

@@ -7,12 +7,14 @@ from collections import defaultdict
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from logmem.timing import Pause
-from logmem_projections import keys, memories, recall
+from logmem.runtime.timing import Pause
 from logmem_projections.errors import LogmemError
-from logmem_projections.events import Event, Forgotten, Unset
-from logmem_projections.rows import scope_of, unpack_named
-from logmem_projections.scans import Budget, Transaction
+from logmem_projections.fold import memories
+from logmem_projections.format.events import Event, Forgotten, Unset
+from logmem_projections.query import recall
+from logmem_projections.rows import keys
+from logmem_projections.rows.types import scope_of, unpack_named
+from logmem_projections.storage.scans import Budget, Transaction
 
 if TYPE_CHECKING:
     from logmem.engine.engine import Engine

@@ -15,13 +15,14 @@ from msgspec.structs import replace
 from logmem.engine import history
 from logmem.engine.appender import QUEUE_BYTES, size_of
 from logmem.logs.base import RECORD_OVERHEAD
-from logmem_projections import codec, outcomes
-from logmem_projections.edits import MISSING
 from logmem_projections.errors import InvalidInput, LogmemError, OutcomeUnknown
-from logmem_projections.events import Edited, Event, Intent, Patched
-from logmem_projections.outcomes import Outcome, Verdict
+from logmem_projections.fold import outcomes
+from logmem_projections.fold.outcomes import Outcome, Verdict
+from logmem_projections.format import codec
+from logmem_projections.format.edits import MISSING
+from logmem_projections.format.events import Edited, Event, Intent, Patched
+from logmem_projections.format.values import MAX_EVENT_BYTES
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
-from logmem_projections.values import MAX_EVENT_BYTES
 
 if TYPE_CHECKING:
     from logmem.engine.engine import Engine

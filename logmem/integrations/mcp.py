@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Annotated, Any, cast
 
 from logmem import Entry, Item, LogmemError, Memory, OutcomeUnknown
-from logmem.extras import require
+from logmem.runtime.extras import require
 from logmem.sync.background import Threads
 from logmem.transfer.escapes import json_text
 from logmem.transfer.exporting import payload_cell

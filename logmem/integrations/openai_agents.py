@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from logmem import InvalidInput, Item, Memory, OutcomeUnknown
-from logmem.agents.messages import MESSAGE_KIND
-from logmem.extras import require
+from logmem.api.sessions.messages import MESSAGE_KIND
 from logmem.integrations.bridge import Bridge, Handle
 from logmem.integrations.names import fitted
+from logmem.runtime.extras import require
 
 require("agents.memory", "openai-agents")
 

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from typing import Any
 
 from logmem import Memory
-from logmem.extras import require
+from logmem.runtime.extras import require
 
 require("opentelemetry.trace", "otel")
 

@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Protocol
 
-from logmem.timing import deadline_in
+from logmem.runtime.timing import deadline_in
 from logmem_projections.errors import LogmemError
-from logmem_projections.events import Batch, Created, Record
-from logmem_projections.projection import Cursors
-from logmem_projections.routing import DEFAULT_PARTITIONS
+from logmem_projections.fold.projector import Cursors
+from logmem_projections.format.events import Batch, Created, Record
+from logmem_projections.format.routing import DEFAULT_PARTITIONS
 
 # What a record takes in a Kafka batch besides its value. Both logs count it, to share limits.
 RECORD_OVERHEAD = 64

@@ -14,8 +14,8 @@ from logmem.search.hooks import Hook, HookFailed
 from logmem.search.matrix import Vectors, unit_vectors
 from logmem.search.vector_rows import MODEL_BYTES, MODELS, VECTORS
 from logmem_projections.errors import InvalidInput
-from logmem_projections.rows import pack, unpacker
-from logmem_projections.scans import Transaction, rows_under
+from logmem_projections.rows.types import pack, unpacker
+from logmem_projections.storage.scans import Transaction, rows_under
 
 PROBE = "The quick brown fox asks for a window seat, and drinks 2 cups of tea."
 # Hosted models answer a little differently each time.

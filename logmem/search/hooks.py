@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from logmem.callbacks import call_hook
-from logmem.worker import Worker
+from logmem.runtime.callbacks import call_hook
+from logmem.runtime.worker import Worker
 
 
 class HookFailed(Exception):

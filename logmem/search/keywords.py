@@ -12,14 +12,15 @@ from functools import partial
 from typing import TypeVar
 
 from logmem.search.lazy_store import LazyStore, OffLoop
-from logmem.search.recent import Recent
-from logmem_projections import changes, keys
-from logmem_projections.events import Scope
-from logmem_projections.projection import Cursors, Projection, reached
-from logmem_projections.scans import Budget, OverBudget, Transaction, rows_under
+from logmem.search.lru import Recent
+from logmem_projections.fold import index_feed
+from logmem_projections.fold.projector import Cursors, Projection, reached
+from logmem_projections.format.events import Scope
+from logmem_projections.rows import keys
 from logmem_projections.search import following, indexing, layout
 from logmem_projections.search.following import Plan
 from logmem_projections.search.layout import Head, Snapshot, Table
+from logmem_projections.storage.scans import Budget, OverBudget, Transaction, rows_under
 
 _T = TypeVar("_T")
 
@@ -165,7 +166,7 @@ class Keywords:
 
     def _indexed_scopes(self, since: Cursors | None, txn: Transaction) -> list[Scope]:
         with self._core.rows.read() as core:
-            changed = since and changes.between(core, since, self._core.cursors(core), b"")
+            changed = since and index_feed.between(core, since, self._core.cursors(core), b"")
         if isinstance(changed, set):
             indexes = [layout.index_of(n, self._log_id) for n in following.scopes_holding(changed)]
             heads = [txn.get(layout.HEADS + index) for index in indexes]

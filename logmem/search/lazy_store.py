@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from logmem_projections.errors import Corrupt
-from logmem_projections.scans import Transaction
 from logmem_projections.storage import registry
+from logmem_projections.storage.database import Store, discard
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.locks import Busy
-from logmem_projections.storage.store import Store, discard
+from logmem_projections.storage.scans import Transaction
 
 _T = TypeVar("_T")
 

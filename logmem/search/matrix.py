@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from logmem.extras import require
+from logmem.runtime.extras import require
 from logmem_projections.errors import InvalidInput
 from logmem_projections.search.layout import Table
 

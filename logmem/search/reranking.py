@@ -4,7 +4,7 @@ from typing import Any
 
 from logmem.search.hooks import Hook
 from logmem_projections.errors import InvalidInput
-from logmem_projections.rows import Item
+from logmem_projections.rows.types import Item
 
 _LEAST_CANDIDATES = 50
 _CANDIDATES_PER_RESULT = 2

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
-from logmem.extras import require
+from logmem.runtime.extras import require
+from logmem.runtime.worker import Worker
 from logmem.search import reranking, vector_rows
 from logmem.search.hooks import Hook, HookFailed
 from logmem.search.keywords import Keywords
 from logmem.search.lazy_store import LazyStore
-from logmem.worker import Worker
 from logmem_projections.errors import Corrupt, Unavailable
-from logmem_projections.events import Scope
-from logmem_projections.projection import Cursors, Projection
-from logmem_projections.recall import Filter
-from logmem_projections.rows import Item
+from logmem_projections.fold.projector import Cursors, Projection
+from logmem_projections.format.events import Scope
+from logmem_projections.query.recall import Filter
+from logmem_projections.rows.types import Item
 from logmem_projections.search.query import parse
 from logmem_projections.search.ranking import Request, rank
 
 if TYPE_CHECKING:
-    from logmem.search.meaning import Meanings
+    from logmem.search.semantic import Meanings
 
 _T = TypeVar("_T")
 
@@ -172,7 +172,7 @@ class Searcher:
     def _meanings(self) -> "Meanings":
         if self._loaded_meanings is None:
             require("numpy", "vectors")
-            from logmem.search.meaning import Meanings
+            from logmem.search.semantic import Meanings
 
             self._loaded_meanings = Meanings(
                 self._vector_store,

@@ -8,8 +8,8 @@ This needs no numpy, so an install without it can still purge.
 
 from collections.abc import Iterator
 
-from logmem_projections.projection import Projection
-from logmem_projections.scans import Transaction, rows_under
+from logmem_projections.fold.projector import Projection
+from logmem_projections.storage.scans import Transaction, rows_under
 
 MODELS = b"m"
 VECTORS = b"v"

@@ -5,19 +5,19 @@ from datetime import datetime
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 from logmem.agents.experiences import Experience
-from logmem.agents.messages import Message
 from logmem.agents.retrieval import Retriever
 from logmem.agents.task_records import Status, Task, TaskEvent
 from logmem.api.arguments import Duration
 from logmem.api.memory import Stats
+from logmem.api.sessions.messages import Message
 from logmem.engine.options import Consistency, Progress
 from logmem.logs.address import KafkaSecurity
 from logmem.sync import admin, transfer
 from logmem.sync.background import OutcomeUnknown
-from logmem_projections.custom import Projection
-from logmem_projections.edits import Path
-from logmem_projections.effects import Change
-from logmem_projections.rows import Entry, Item
+from logmem_projections.fold.custom import Projection
+from logmem_projections.fold.effects import Change
+from logmem_projections.format.edits import Path
+from logmem_projections.rows.types import Entry, Item
 
 __all__ = [
     "DocumentStore",

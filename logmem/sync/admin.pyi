@@ -3,9 +3,9 @@ import os
 from datetime import datetime
 from typing import Unpack
 
-from logmem.admin.inspecting import ProjectionStatus, SetAside, Status
-from logmem.admin.purging import Purged
-from logmem.admin.replaying import Replayed, Verified
+from logmem.admin.erasure import Purged
+from logmem.admin.inspection import ProjectionStatus, SetAside, Status
+from logmem.admin.rebuild import Replayed, Verified
 from logmem.engine.options import Progress
 from logmem.logs.address import KafkaSecurity
 from logmem.sync import Memory

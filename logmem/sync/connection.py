@@ -14,7 +14,7 @@ from logmem.engine.follower import Follower
 from logmem.engine.options import Options
 from logmem.sync import background
 from logmem_projections.errors import Unavailable
-from logmem_projections.events import Scope
+from logmem_projections.format.events import Scope
 
 _T = TypeVar("_T")
 

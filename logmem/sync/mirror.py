@@ -7,7 +7,7 @@ from functools import partial, wraps
 from types import GeneratorType, ModuleType
 from typing import Any, ClassVar, Self
 
-from logmem.callbacks import call_hook
+from logmem.runtime.callbacks import call_hook
 from logmem.sync import background
 from logmem.sync.connection import Connection, rebound
 from logmem_projections.errors import InvalidInput, OutcomeUnknown, Unavailable

@@ -7,7 +7,13 @@ from typing import Any
 
 from logmem.transfer.json_rows import parse_json
 from logmem_projections.errors import InvalidInput
-from logmem_projections.values import MAX_WEIGHT, check_json, check_metadata, check_name, is_number
+from logmem_projections.format.values import (
+    MAX_WEIGHT,
+    check_json,
+    check_metadata,
+    check_name,
+    is_number,
+)
 
 _DECIMAL = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")

@@ -4,7 +4,7 @@ import json
 import re
 from contextlib import suppress
 
-from logmem_projections.codec import encode_json
+from logmem_projections.format.codec import encode_json
 
 # What JSON leaves bare: delete, C1 controls, line separators and changes of text direction.
 _BEYOND_JSON = "\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069"

@@ -11,9 +11,9 @@ from logmem import Memory
 from logmem.admin.dump import dump
 from logmem.transfer.columns import COLUMNS_OF, MARKER, SCOPE_FIELDS
 from logmem.transfer.escapes import guard_cell, json_text
-from logmem_projections.contents import Content
 from logmem_projections.errors import InvalidInput
-from logmem_projections.events import Improved, Remembered, Set
+from logmem_projections.format.events import Improved, Remembered, Set
+from logmem_projections.query.export import Content
 
 ExportFormat = Literal["jsonl", "csv"]
 

@@ -6,7 +6,7 @@ from hashlib import blake2b
 import msgspec
 
 from logmem_projections.errors import InvalidInput
-from logmem_projections.events import Scope
+from logmem_projections.format.events import Scope
 
 _canonical = msgspec.json.Encoder(order="sorted").encode
 

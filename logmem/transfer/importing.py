@@ -9,9 +9,9 @@ from logmem import Memory
 from logmem.admin.dump import load
 from logmem.engine.options import Progress
 from logmem.transfer.reading import CheckedFile, File, Reading, ReadOptions, check_file
-from logmem_projections.codec import MAX_RECORD_BYTES
-from logmem_projections.contents import Content
 from logmem_projections.errors import InvalidInput
+from logmem_projections.format.codec import MAX_RECORD_BYTES
+from logmem_projections.query.export import Content
 
 _EVENTS_BETWEEN_REPORTS = 1000
 

@@ -5,15 +5,15 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 from uuid import uuid4
 
-from logmem.agents.messages import MESSAGE_KIND
+from logmem.api.sessions.messages import MESSAGE_KIND
 from logmem.transfer import cells
 from logmem.transfer.columns import COLUMNS_OF, CONTENT_FIELDS, MARKER, SCOPE_FIELDS, Columns, plain
 from logmem.transfer.identities import Identities, fingerprint
 from logmem.transfer.times import Times
-from logmem_projections.contents import Content
 from logmem_projections.errors import InvalidInput
-from logmem_projections.events import Improved, Remembered, Scope, Set
-from logmem_projections.values import MAX_WEIGHT, check_json, check_metadata
+from logmem_projections.format.events import Improved, Remembered, Scope, Set
+from logmem_projections.format.values import MAX_WEIGHT, check_json, check_metadata
+from logmem_projections.query.export import Content
 
 T = TypeVar("T")
 

@@ -17,11 +17,11 @@ from logmem.transfer.interpreter import Interpreter
 from logmem.transfer.json_rows import JsonRows
 from logmem.transfer.source import Source, open_source
 from logmem.transfer.times import AmbiguousDate, Dates, Times
-from logmem_projections import codec
-from logmem_projections.contents import Content
 from logmem_projections.errors import InvalidInput, Unavailable
-from logmem_projections.events import Improved, Remembered, Scope
-from logmem_projections.values import MAX_EVENT_BYTES
+from logmem_projections.format import codec
+from logmem_projections.format.events import Improved, Remembered, Scope
+from logmem_projections.format.values import MAX_EVENT_BYTES
+from logmem_projections.query.export import Content
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 Format = Literal["json", "jsonl", "csv"]

@@ -14,7 +14,7 @@ from pathlib import PurePath
 from typing import IO, Any, NamedTuple, TextIO
 
 from logmem_projections.errors import InvalidInput
-from logmem_projections.values import MAX_EVENT_BYTES
+from logmem_projections.format.values import MAX_EVENT_BYTES
 
 # Escapes and indentation make a row longer than the event it becomes.
 MAX_ROW_CHARACTERS = 8 * MAX_EVENT_BYTES

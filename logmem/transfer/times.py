@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from zoneinfo import ZoneInfo
 
 from logmem_projections.errors import InvalidInput
-from logmem_projections.values import is_number
+from logmem_projections.format.values import is_number
 
 Dates = Literal["day-first", "month-first", "epoch", "excel"]
 

@@ -4,7 +4,7 @@ import pytest
 
 import logmem
 from logmem import admin
-from logmem_projections.keys import tokens
+from logmem_projections.rows.keys import tokens
 from tests.support import raw, topics
 from tests.support.samples import answers, fill
 

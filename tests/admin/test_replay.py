@@ -6,7 +6,8 @@ import pytest
 
 import logmem
 from logmem import admin
-from logmem_projections import keys, memories
+from logmem_projections.fold import memories
+from logmem_projections.rows import keys
 from tests.support import raw
 from tests.support.processes import begin, result_of, started
 from tests.support.samples import answers, fill

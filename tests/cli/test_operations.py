@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import logmem
-from logmem_projections import keys
-from logmem_projections.events import Scope
+from logmem_projections.format.events import Scope
+from logmem_projections.rows import keys
 
 PROJECTIONS = """
 class Counts:

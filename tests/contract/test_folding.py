@@ -8,9 +8,9 @@ import pytest
 
 import logmem
 from logmem import admin
-from logmem.logs.embedded import EmbeddedLog
-from logmem_projections import keys
-from logmem_projections.routing import memory_partition
+from logmem.logs.embedded.log import EmbeddedLog
+from logmem_projections.format.routing import memory_partition
+from logmem_projections.rows import keys
 from tests.support import raw
 from tests.support.samples import answers, fill
 

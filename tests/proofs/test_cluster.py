@@ -15,7 +15,7 @@ import pytest
 
 import logmem
 from logmem import admin
-from logmem_projections.routing import key_partition
+from logmem_projections.format.routing import key_partition
 from scripts.local_kafka import SASL_USER, Cluster
 from tests.support import raw, topics
 from tests.support.brokers import require_local_kafka

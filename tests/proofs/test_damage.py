@@ -8,7 +8,7 @@ import pytest
 
 import logmem
 from logmem import admin
-from logmem_projections import keys
+from logmem_projections.rows import keys
 from logmem_projections.storage import integrity
 from tests.support.samples import answers, fill
 from tests.support.sites import Site

@@ -13,7 +13,7 @@ from aiokafka import AIOKafkaProducer
 
 import logmem
 from logmem import admin
-from logmem_projections import codec, events
+from logmem_projections.format import codec, events
 from tests.support import topics
 
 ROOT = Path(__file__).parents[2]

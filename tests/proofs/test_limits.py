@@ -11,8 +11,9 @@ import pytest
 
 import logmem
 from logmem.engine.appender import QUEUE_BYTES
-from logmem_projections import changes, keys, outcomes
-from logmem_projections.scans import rows_under
+from logmem_projections.fold import index_feed, outcomes
+from logmem_projections.rows import keys
+from logmem_projections.storage.scans import rows_under
 from tests.contract.test_bad_input import BAD_VALUES, MIB
 from tests.support.processes import race
 from tests.support.sites import Site
@@ -121,7 +122,7 @@ async def soak(mem, _, seconds):
 async def soak_with_small_records(mem, number, seconds):
     """So that even a short run fills the bounded tables, and must then keep them level."""
     outcomes.WINDOW, outcomes.ANSWER_BYTES = 256, 32 * 1024
-    changes.WINDOW = 64
+    index_feed.WINDOW = 64
     return await soak(mem, number, seconds)
 
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from contextvars import ContextVar
 
 import logmem
-from logmem_projections.events import Cleared, Intent
-from logmem_projections.routing import key_partition
+from logmem_projections.format.events import Cleared, Intent
+from logmem_projections.format.routing import key_partition
 
 SCOPES = [
     {"user": "ana"},

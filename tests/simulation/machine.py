@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from unittest.mock import patch
 
-from logmem.worker import Worker, settle
+from logmem.runtime.worker import Worker, settle
 from logmem_projections.storage import generation, locks, registry
 
 # The life of the process that is running: it has `dead` and `random`.

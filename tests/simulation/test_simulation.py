@@ -2,9 +2,9 @@ import pytest
 
 from logmem.engine.appender import Appender
 from logmem.engine.engine import Engine
-from logmem_projections import effects, erasure, memories, named, outcomes
 from logmem_projections.errors import OutcomeUnknown, Unavailable
-from logmem_projections.projection import Projection
+from logmem_projections.fold import effects, erasure, memories, named, outcomes
+from logmem_projections.fold.projector import Projection
 from tests.simulation.client import Violation
 from tests.simulation.world import simulate
 

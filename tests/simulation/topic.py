@@ -5,10 +5,10 @@ from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from logmem.timing import deadline_in, seconds_until
-from logmem_projections import codec
+from logmem.runtime.timing import deadline_in, seconds_until
 from logmem_projections.errors import OutcomeUnknown, Unavailable
-from logmem_projections.events import Batch, Created, Purging, Record
+from logmem_projections.format import codec
+from logmem_projections.format.events import Batch, Created, Purging, Record
 from tests.simulation.machine import process
 from tests.support.model import Model
 

@@ -17,9 +17,11 @@ from logmem import admin
 from logmem.engine import opening
 from logmem.engine.options import Options
 from logmem.logs import address
-from logmem.timing import Clock, deadline_in
-from logmem_projections import codec, comparing, outcomes
-from logmem_projections.events import Changed, Remembered, Restated, Scope, Scoped
+from logmem.runtime.timing import Clock, deadline_in
+from logmem_projections.fold import outcomes
+from logmem_projections.format import codec
+from logmem_projections.format.events import Changed, Remembered, Restated, Scope, Scoped
+from logmem_projections.query import comparison
 from tests.simulation import machine
 from tests.simulation.client import KEYS, SCOPES, Client, require, stamps
 from tests.simulation.topic import EPOCH, Link, Topic
@@ -225,7 +227,7 @@ class World:
         await client.recall(mem, "fresh")
         for names, key in itertools.product(SCOPES, KEYS):
             await client.fetch(mem.scope(**names), "fresh", key)
-        return await mem._engine.read(lambda txn, _: list(comparing.data_rows(txn)), "fresh")
+        return await mem._engine.read(lambda txn, _: list(comparison.data_rows(txn)), "fresh")
 
     def _check_erased(self):
         for partition in self.topic.partitions:

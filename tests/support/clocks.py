@@ -5,7 +5,7 @@ import time
 import pytest
 
 from logmem.api import opening
-from logmem.timing import Clock
+from logmem.runtime.timing import Clock
 
 
 class MovableTime:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
-from logmem_projections import events, outcomes
+from logmem_projections.fold import outcomes
+from logmem_projections.format import events
 
 ABSENT = object()
 

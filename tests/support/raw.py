@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import contextmanager
 
-from logmem.timing import deadline_in
+from logmem.runtime.timing import deadline_in
 from logmem_projections.errors import OutcomeUnknown
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from logmem.transfer import json_rows
 from logmem.transfer.reading import ReadOptions, check_file
 from logmem_projections.errors import InvalidInput
-from logmem_projections.events import Improved, Scope
+from logmem_projections.format.events import Improved, Scope
 
 EVERYONE = Scope("default")
 AT = datetime(2024, 5, 8, 13, 56, tzinfo=UTC)

@@ -1,6 +1,6 @@
 """LangGraph's store and checkpointer, on named keys of the scope that they are given."""
 
-from logmem.extras import require
+from logmem.runtime.extras import require
 
 require("langgraph.checkpoint.base", "langgraph")
 

@@ -17,10 +17,10 @@ from msgspec import Raw, defstruct
 from logmem import Conflict, Entry, InvalidInput, Memory
 from logmem.integrations.langgraph.filters import compiled
 from logmem.integrations.names import fitted, head
-from logmem_projections.keys import KEY_HEAD_BYTES
-from logmem_projections.rows import unpack_entry, unpacker
-from logmem_projections.scans import Budget, Transaction, rows_under
-from logmem_projections.values import check_json
+from logmem_projections.format.values import check_json
+from logmem_projections.rows.keys import KEY_HEAD_BYTES
+from logmem_projections.rows.types import unpack_entry, unpacker
+from logmem_projections.storage.scans import Budget, Transaction, rows_under
 
 Namespace = tuple[str, ...]
 

@@ -21,7 +21,7 @@ from logmem import InvalidInput, Memory
 from logmem.integrations.bridge import Bridge, Handle
 from logmem.integrations.langgraph import checkpoints
 from logmem.integrations.langgraph.checkpoints import Loaded, Place, Row, Typed
-from logmem_projections.values import check_json
+from logmem_projections.format.values import check_json
 
 _Rows = list[Row]
 

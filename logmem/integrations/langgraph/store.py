@@ -27,7 +27,7 @@ from logmem.api.arguments import checked_size, expiry
 from logmem.integrations.bridge import Bridge, Handle
 from logmem.integrations.langgraph import items, ranking
 from logmem.integrations.langgraph.together import together
-from logmem_projections.values import MAX_DEPTH, check_json, is_number
+from logmem_projections.format.values import MAX_DEPTH, check_json, is_number
 
 _Vector = Sequence[float]
 

@@ -8,10 +8,10 @@ from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.offset import OffsetRequest
 from aiokafka.record.memory_records import MemoryRecords
 
-from logmem.extras import MissingExtra
 from logmem.logs.kafka.cluster import Cluster, Server, all_of, check
+from logmem.runtime.extras import MissingExtra
 from logmem_projections.errors import Corrupt, LogMismatch
-from logmem_projections.events import Batch, Record
+from logmem_projections.format.events import Batch, Record
 
 LATEST = -1
 EARLIEST = -2

@@ -13,13 +13,13 @@ from logmem.logs.kafka import topic
 from logmem.logs.kafka.cluster import Cluster, Server, TopicAbsent, all_of
 from logmem.logs.kafka.fetcher import EARLIEST, LATEST, fetch, list_offsets
 from logmem.logs.kafka.producer import Message, Producer
-from logmem.timing import deadline_in, seconds_until
-from logmem.worker import settle
-from logmem_projections import codec
+from logmem.runtime.timing import deadline_in, seconds_until
+from logmem.runtime.worker import settle
 from logmem_projections.errors import LogmemError, LogMismatch, NotFound, Unavailable
-from logmem_projections.events import Batch, Created, Record
-from logmem_projections.projection import Cursors
-from logmem_projections.routing import DEFAULT_PARTITIONS
+from logmem_projections.fold.projector import Cursors
+from logmem_projections.format import codec
+from logmem_projections.format.events import Batch, Created, Record
+from logmem_projections.format.routing import DEFAULT_PARTITIONS
 
 _BATCH_FRAMING = 128
 _POLL_MS = 500

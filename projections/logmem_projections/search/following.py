@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from itertools import islice, product
 from typing import NamedTuple
 
-from logmem_projections import changes, keys, recall
-from logmem_projections.events import Scope
-from logmem_projections.keys import ABSENT, DIGEST_BYTES, HASHED, OFFSET
-from logmem_projections.projection import Cursors
-from logmem_projections.scans import Budget, Transaction, rows_under
+from logmem_projections.fold import index_feed
+from logmem_projections.fold.projector import Cursors
+from logmem_projections.format.events import Scope
+from logmem_projections.query import recall
+from logmem_projections.rows import keys
+from logmem_projections.rows.keys import ABSENT, DIGEST_BYTES, HASHED, OFFSET
 from logmem_projections.search import layout
 from logmem_projections.search.layout import NUMBER, Head
+from logmem_projections.storage.scans import Budget, Transaction, rows_under
 
 # Comparing one memory costs about as much as passing over this many changes.
 _CHANGES_PER_MEMORY = 4
@@ -76,7 +78,9 @@ def _covers(scope: Scope, owner: tuple[bytes, ...]) -> bool:
 def _changed(core: Transaction, scope: Scope, seen: Cursors, cursors: Cursors) -> set[bytes] | None:
     names = keys.tokens(scope)
     user, agent, conversation = names.wanted()
-    changed = changes.between(core, seen, cursors, user or conversation or agent or names.namespace)
+    changed = index_feed.between(
+        core, seen, cursors, user or conversation or agent or names.namespace
+    )
     return changed and {key for key in changed if _covers(scope, _owner(key))}
 
 

@@ -10,10 +10,9 @@ from collections import Counter, defaultdict
 from hashlib import blake2b
 from itertools import compress
 
-from logmem_projections import keys
-from logmem_projections.keys import OFFSET
-from logmem_projections.rows import Item, pack, unpack_item
-from logmem_projections.scans import Transaction, rows_under
+from logmem_projections.rows import keys
+from logmem_projections.rows.keys import OFFSET
+from logmem_projections.rows.types import Item, pack, unpack_item
 from logmem_projections.search import layout
 from logmem_projections.search.english import TIME_WORDS
 from logmem_projections.search.following import Plan
@@ -32,6 +31,7 @@ from logmem_projections.search.layout import (
 )
 from logmem_projections.search.terms import STOP, terms_of
 from logmem_projections.search.text import EXPERIENCE_KIND, speaker_of, text_of
+from logmem_projections.storage.scans import Transaction, rows_under
 
 # Bounds on one transaction, so that the write lock is never held for long.
 _STEP_MEMORIES = 2048

@@ -28,10 +28,10 @@ from zlib import crc32
 
 from msgspec import Struct
 
-from logmem_projections import keys
-from logmem_projections.events import Scope
-from logmem_projections.rows import unpacker
-from logmem_projections.scans import Transaction, rows_under
+from logmem_projections.format.events import Scope
+from logmem_projections.rows import keys
+from logmem_projections.rows.types import unpacker
+from logmem_projections.storage.scans import Transaction, rows_under
 
 _T = TypeVar("_T")
 

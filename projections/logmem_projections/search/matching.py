@@ -5,10 +5,10 @@ from functools import lru_cache
 from math import log
 from typing import NamedTuple
 
-from logmem_projections.scans import Budget, Transaction, rows_under
 from logmem_projections.search import layout
 from logmem_projections.search.layout import NUMBER, POSTING_BYTES, POSTING_SLOTS, Head, Snapshot
 from logmem_projections.search.query import Query
+from logmem_projections.storage.scans import Budget, Transaction, rows_under
 
 # Memories are short, so a repeated word and a longer text both say little.
 _K1 = 0.6

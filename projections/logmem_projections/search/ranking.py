@@ -11,15 +11,15 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from logmem_projections import keys
-from logmem_projections.events import Scope
-from logmem_projections.recall import Filter, is_alive
-from logmem_projections.rows import Item, scope_of, unpack_item
-from logmem_projections.scans import Budget
+from logmem_projections.format.events import Scope
+from logmem_projections.query.recall import Filter, is_alive
+from logmem_projections.rows import keys
+from logmem_projections.rows.types import Item, scope_of, unpack_item
 from logmem_projections.search import layout, matching
 from logmem_projections.search.layout import Snapshot, Table
 from logmem_projections.search.query import Query
 from logmem_projections.search.scoring import Decay, Meaning, Scorer
+from logmem_projections.storage.scans import Budget
 
 _SEEDS = 20
 # Every turn has some likeness to lend, so a good result lies further from the best matches.

@@ -13,8 +13,8 @@ from typing import Protocol, TypeVar
 
 import lmdb
 
-from logmem_projections.scans import Transaction
 from logmem_projections.storage.files import STORAGE_ERRORS, explained, make_folder, sync
+from logmem_projections.storage.scans import Transaction
 
 _T = TypeVar("_T")
 

@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 
 from logmem_projections.errors import Unavailable
+from logmem_projections.storage.database import GATE_FILE, Store
 from logmem_projections.storage.generation import Generation, open_generations
-from logmem_projections.storage.store import GATE_FILE, Store
 
 _FORK_WAIT = 2.0
 

@@ -1,0 +1,1 @@
+"""Conversations of messages, which a `Memory` hands out."""

@@ -1,0 +1,118 @@
+"""Which id a message is stored under.
+
+It keeps its own "id" field, so that a retry adds nothing, unless another memory has that id: some
+SDKs give every message the same one. An id of None has one generated.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from logmem.api.memory_writes import NewMemory
+from logmem.api.sessions.messages import MESSAGE_KIND, Message, checked_message
+from logmem.engine.options import Consistency
+from logmem_projections.errors import InvalidInput, ScopeError
+from logmem_projections.fold import memories
+from logmem_projections.format.values import check_name
+from logmem_projections.query.recall import is_alive
+from logmem_projections.rows import keys
+from logmem_projections.rows.types import Item
+from logmem_projections.storage.scans import Budget, Transaction
+
+if TYPE_CHECKING:
+    from logmem.api.memory import Memory
+
+
+def batch_of(messages: Iterable[Message | str]) -> list[NewMemory]:
+    if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
+        raise InvalidInput(
+            f"messages must be a list, not {type(messages).__name__}; use add_message for one"
+        )
+    batch: list[NewMemory] = []
+    taken: set[str | None] = set()
+    for index, given in enumerate(messages):
+        try:
+            message = checked_message(given)
+        except InvalidInput as error:
+            raise InvalidInput(f"item {index}: {error}") from None
+        own = own_id(message)
+        batch.append(NewMemory(message, None if own in taken else own))
+        taken.add(own)
+    return batch
+
+
+def own_id(message: Message) -> str | None:
+    try:
+        return check_name(message["id"], "id") if "id" in message else None
+    except InvalidInput:
+        return None
+
+
+async def yield_before_adding(chat: "Memory", batch: list[NewMemory], *, to_gone: bool) -> None:
+    """Give up the ids that other memories have, and with `to_gone` those of forgotten ones."""
+    holders = await _holders(chat, batch, "fresh")
+    for new in batch:
+        if new.id in holders:
+            holder = holders[new.id]
+            if to_gone if holder is None else _differs(holder, new):
+                new.id = None
+        elif new.id and await _is_used_below(chat, new):
+            new.id = None
+
+
+async def yield_before_replacing(chat: "Memory", batch: list[NewMemory]) -> None:
+    """Replacing frees the ids of the messages that it removes, and no others."""
+    holders = await _holders(chat, batch, "fresh")
+    for new in batch:
+        if new.id in holders and not _is_message(holders[new.id]):
+            new.id = None
+
+
+async def add_outraced(
+    chat: "Memory", batch: list[NewMemory], spares: Mapping[str, str], ids: list[str]
+) -> list[str]:
+    """Store under its spare each message whose id another worker took just before the write."""
+    holders = await _holders(chat, batch, "local")
+    lost = {
+        name: NewMemory(new.content, spares[name])
+        for name, new in zip(ids, batch, strict=True)
+        if (holder := holders.get(name)) and _differs(holder, new)
+    }
+    if lost:
+        await chat.remember_many(lost.values(), kind=MESSAGE_KIND)
+    return [spares[name] if name in lost else name for name in ids]
+
+
+async def _is_used_below(chat: "Memory", new: NewMemory) -> bool:
+    """Whether a narrower scope's memory would make the message's id ambiguous."""
+    try:
+        holder = await chat.get(str(new.id), consistency="local")
+    except ScopeError:
+        return True
+    return holder is not None and _differs(holder, new)
+
+
+async def _holders(
+    chat: "Memory", batch: list[NewMemory], consistency: Consistency
+) -> dict[str, Item | None]:
+    """The batch's ids that this exact scope has used, with their memories, or None if gone."""
+    engine, scope = chat._engine, chat._scope
+    names = [new.id for new in batch if new.id]
+
+    def look(txn: Transaction, budget: Budget) -> dict[str, Item | None]:
+        budget.spend(len(names))
+        holders: dict[str, Item | None] = {}
+        for name in names:
+            if txn.get(keys.tokens(scope).id_key(name)) is not None:
+                own = memories.by_exact_id(txn, scope, name)[1]
+                holders[name] = own if own and is_alive(own, engine.now()) else None
+        return holders
+
+    return await engine.read(look, consistency) if names else {}
+
+
+def _is_message(item: Item | None) -> bool:
+    return item is not None and item.kind == MESSAGE_KIND
+
+
+def _differs(holder: Item, new: NewMemory) -> bool:
+    return not _is_message(holder) or bool(holder.content != new.content)

@@ -1,0 +1,145 @@
+"""Reading chat messages in three shapes: OpenAI chat, OpenAI Responses and Anthropic.
+
+Stored messages are any JSON objects, so nothing here may trust a field's type.
+"""
+
+import json
+from typing import Any, TypeAlias
+
+from logmem_projections.errors import InvalidInput
+from logmem_projections.format.values import check_json
+
+Message: TypeAlias = dict[str, Any]
+
+MESSAGE_KIND = "message"
+
+_TOOL_FIELDS = ("tool_calls", "function_call")
+# Endings, since Anthropic's own tools have parts such as `web_search_tool_result`.
+_NOISY_PARTS = ("tool_use", "tool_result", "thinking")
+
+
+def checked_message(message: Message | str, role: str = "user") -> Message:
+    if isinstance(message, str):
+        message = {"role": role, "content": message}
+    if not isinstance(message, dict):
+        raise InvalidInput(f"a message must be a dict or a string, not {type(message).__name__}")
+    label = message.get("role", message.get("type"))
+    if not label or not isinstance(label, str):
+        raise InvalidInput(
+            'a message needs a "role", as in {"role": "user", "content": "hi"}, '
+            'or a "type" if it is an OpenAI Responses item'
+        )
+    check_json(message, "message")
+    return message
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def calls_in(message: Message) -> list[str]:
+    """The ids of the tool calls that it makes."""
+    if is_call_item(message):
+        return [str(message["call_id"])]
+    calls = _objects(message.get("tool_calls")) or _parts(message, "tool_use")
+    ids = [str(call.get("id")) for call in calls]
+    return ids or [str(call.get("name")) for call in _objects([message.get("function_call")])]
+
+
+def results_in(message: Message) -> list[str]:
+    """The ids of the tool calls that it answers."""
+    if _type(message).endswith("_call_output"):
+        return [str(message.get("call_id", message.get("id")))]
+    if message.get("role") == "tool":
+        return [str(message.get("tool_call_id"))]
+    if message.get("role") == "function":
+        return [str(message.get("name"))]
+    return [str(part.get("tool_use_id")) for part in _parts(message, "tool_result")]
+
+
+def is_call_item(message: Message) -> bool:
+    """A Responses call. Several in a row are one step, where the other shapes use one message."""
+    return _type(message).endswith("_call") and "call_id" in message
+
+
+def is_reasoning(message: Message) -> bool:
+    return _type(message) == "reasoning"
+
+
+def is_from_user(message: Message) -> bool:
+    """Anthropic sends tool results as the user, and those do not count."""
+    return message.get("role") in ("user", "human") and not results_in(message)
+
+
+def said_in(message: Message) -> str:
+    """Its text, without tool traffic or media."""
+    return "" if message.get("role") in ("tool", "function") else _text(message.get("content"))
+
+
+def transcript_line(message: Message) -> str:
+    """Later lines are indented, so that no text can pass for another speaker's."""
+    texts = [_text(message.get("content")), _text(message.get("output"))]
+    texts += [_text(part.get("content")) for part in _parts(message, "tool_result")]
+    calls = [call.get("function", call) for call in _objects(message.get("tool_calls"))]
+    calls += [message] if is_call_item(message) else [message.get("function_call")]
+    for call in _objects(calls) or _parts(message, "tool_use"):
+        given = call.get("arguments", call.get("input", call.get("args", "")))
+        texts.append(f"[calls {call.get('name', 'a tool')} {as_text(given)}]")
+    speaker = "tool" if results_in(message) else message.get("role", "assistant")
+    body = "\n".join(filter(None, texts))
+    return "\n  ".join(f"{speaker}: {body}".splitlines()) if body else ""
+
+
+def turns_of(messages: list[Message]) -> list[list[Message]]:
+    """A turn begins where `turn_id` changes or, lacking those, where the user speaks."""
+    turns: list[list[Message]] = []
+    current = None
+    for message in messages:
+        turn_id = message.get("turn_id")
+        labelled = turn_id is not None and current is not None
+        if not turns or (turn_id != current if labelled else is_from_user(message)):
+            turns.append([])
+            current = None
+        turns[-1].append(message)
+        current = current if turn_id is None else turn_id
+    return turns
+
+
+def without_tool_noise(turn: list[Message]) -> list[Message]:
+    """What people and the model said, without calls, results or reasoning."""
+    kept = []
+    for message in turn:
+        if message.get("role") in ("tool", "function") or is_reasoning(message):
+            continue
+        clean = {name: value for name, value in message.items() if name not in _TOOL_FIELDS}
+        if _type(message) == "message":
+            # Responses refuses an item's id without the reasoning that led to it.
+            clean.pop("id", None)
+        if isinstance(content := clean.get("content"), list):
+            clean["content"] = [part for part in content if not _is_noise(part)]
+        if clean.get("content"):
+            kept.append(clean)
+    return kept
+
+
+def _is_noise(part: Any) -> bool:
+    return isinstance(part, dict) and _type(part).endswith(_NOISY_PARTS)
+
+
+def _type(part: Message) -> str:
+    return str(part.get("type", ""))
+
+
+def _objects(value: Any) -> list[Message]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
+def _parts(message: Message, wanted: str) -> list[Message]:
+    return [part for part in _objects(message.get("content")) if _type(part) == wanted]
+
+
+def _text(content: Any) -> str:
+    if not isinstance(content, list):
+        return "" if content is None else as_text(content)
+    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+    return "\n".join(text for text in texts if isinstance(text, str))

@@ -1,0 +1,35 @@
+"""A handle's own latest appends, kept so that folding them needs no read of the log."""
+
+from itertools import count
+
+from logmem_projections.fold.projector import Cursors
+from logmem_projections.format.events import Batch, Record
+
+_MOST_BYTES = 2 * 1024 * 1024
+
+
+class Offers:
+    """For each partition, one run of consecutive records. What it drops is still in the log."""
+
+    def __init__(self) -> None:
+        self._runs: dict[int, tuple[int, list[bytes]]] = {}
+        self._bytes = 0
+
+    def add(self, partition: int, start: int, values: list[bytes]) -> None:
+        self._bytes += sum(map(len, values))
+        run = self._runs.get(partition)
+        if self._bytes > _MOST_BYTES:
+            self._runs, self._bytes = {}, 0
+        elif run and run[0] + len(run[1]) == start:
+            run[1].extend(values)
+        else:
+            self._runs[partition] = (start, list(values))
+
+    def take(self, cursors: Cursors) -> list[Batch]:
+        """Those that go on from `cursors`. The rest are dropped."""
+        runs, self._runs, self._bytes = self._runs, {}, 0
+        return [
+            Batch(partition, at, end, [*map(Record, count(at), values[at - start :])])
+            for partition, (start, values) in runs.items()
+            if start <= (at := cursors[partition]) < (end := start + len(values))
+        ]

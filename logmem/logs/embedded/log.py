@@ -1,0 +1,216 @@
+"""The embedded log: partitions and offsets as in Kafka, in an LMDB store that syncs each commit."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from logmem.logs.base import Appended, new_header
+from logmem.logs.embedded import segments
+from logmem.runtime.timing import Pause, seconds_until
+from logmem.runtime.worker import Worker, settle
+from logmem_projections.errors import (
+    Corrupt,
+    InvalidInput,
+    LogmemError,
+    LogMismatch,
+    OutcomeUnknown,
+)
+from logmem_projections.fold.projector import Cursors
+from logmem_projections.format.codec import MAX_RECORD_BYTES
+from logmem_projections.format.events import Batch, Created, Record
+from logmem_projections.storage import registry
+from logmem_projections.storage.database import Store, discard
+from logmem_projections.storage.files import STORAGE_ERRORS, Faulty, explained
+from logmem_projections.storage.generation import Generation
+from logmem_projections.storage.scans import Transaction
+
+EMBEDDED = "embedded"
+
+_READ_BYTES = 1024 * 1024
+_BUSY_POLL = 0.04
+_IDLE_POLL = 0.2
+
+
+class EmbeddedLog:
+    batch_limit = MAX_RECORD_BYTES + 1024
+    removes_at_once = True
+
+    def __init__(self, store: Store, header: Created) -> None:
+        self.store = store
+        self.header = header
+        self.location = EMBEDDED
+        self._worker = Worker("logmem-append")
+        self._ends: Cursors = ()
+        self._ends_in: tuple[Generation, int] | None = None
+
+    @classmethod
+    def open(cls, folder: Path, *, partitions: int | None, timeout: float) -> "EmbeddedLog":
+        """Blocks."""
+        store = registry.attach(folder, durable=True, timeout=timeout)
+        try:
+            with store.read() as txn:
+                header = segments.header(txn)
+            created = new_header(partitions)
+            return cls(store, header or store.write(lambda t: segments.begin(t, created), timeout))
+        except BaseException as error:
+            registry.detach(store, timeout, intact=False)
+            if isinstance(error, STORAGE_ERRORS):
+                raise explained(error, folder) from None
+            raise
+
+    async def append(self, batches: Mapping[int, list[bytes]], deadline: float) -> Appended:
+        # Giving up on the lock just before the deadline lets us say that nothing was written.
+        patience = seconds_until(deadline) * 0.9
+        commit = self._worker.run(
+            lambda: self.store.write(lambda txn: segments.append(txn, batches), patience)
+        )
+        timer = commit.get_loop().call_at(deadline, _give_up, commit)
+        try:
+            return dict(await commit)
+        except Faulty as error:
+            return dict.fromkeys(batches, OutcomeUnknown(str(error)))
+        except LogmemError as error:
+            return dict.fromkeys(batches, error)
+        finally:
+            timer.cancel()
+
+    def known_ends(self) -> Cursors:
+        live, txn = self.store.live, self.store.read()
+        try:
+            if (state := (live, txn.id())) != self._ends_in:
+                self._ends, self._ends_in = segments.ends(txn), state
+            return self._ends
+        except STORAGE_ERRORS as error:
+            raise self._explained(error) from None
+        finally:
+            txn.abort()
+
+    async def ends(self, deadline: float) -> Cursors:
+        return self.known_ends()
+
+    async def read(self, offsets: Mapping[int, int], deadline: float) -> list[Batch]:
+        await asyncio.sleep(0)  # A long scan must let other tasks run.
+        return self.read_now(offsets)
+
+    def read_now(self, offsets: Mapping[int, int]) -> list[Batch]:
+        try:
+            with self.store.read() as txn:
+                ends = segments.ends(txn)
+                behind = {p: offset for p, offset in offsets.items() if offset != ends[p]}
+                if any(offset > ends[p] for p, offset in behind.items()):
+                    raise LogMismatch(
+                        f"{self.store.folder} ends before a position already read from it, so it "
+                        "is damaged or an older copy; restore the newest copy, or delete "
+                        "projection/ to accept the loss"
+                    )
+                share = _READ_BYTES // max(len(behind), 1)
+                return [segments.read(txn, p, at, ends[p], share) for p, at in behind.items()]
+        except STORAGE_ERRORS as error:
+            raise self._explained(error) from None
+
+    def tail(self) -> "_Tail":
+        return _Tail(self)
+
+    async def check_removable(self, deadline: float) -> None:
+        if self.header.frozen_at:
+            raise InvalidInput("a past store is read-only; delete it and replay it again instead")
+
+    async def remove(self, records: Iterable[tuple[int, Record]], timeout: float) -> None:
+        await asyncio.to_thread(self._rewrite, iter(records), timeout)
+
+    def copy_into(self, draft: Generation, without: Iterator[tuple[int, Record]]) -> None:
+        """Add to `draft` what it lacks of this log. Blocks."""
+        done = draft.write(lambda txn: (segments.begin(txn, self.header), segments.ends(txn))[1])
+        try:
+            with self.store.read() as txn:
+                kept = _kept(txn, done, without)
+                while chunk := _take(kept):
+                    draft.write(lambda target: segments.extend(target, chunk))
+        except STORAGE_ERRORS as error:
+            raise self._explained(error) from None
+
+    async def close(self, timeout: float) -> None:
+        self._worker.run(lambda: registry.detach(self.store, timeout))
+        await self._worker.close(timeout)
+
+    def _rewrite(self, without: Iterator[tuple[int, Record]], timeout: float) -> None:
+        """LMDB leaves deleted bytes in its file, so the rest is copied to a new one."""
+        self.store.remove_leftovers(timeout)
+        draft = self.store.draft("purge")
+        try:
+            self.copy_into(draft, without)
+            self.copy_into(draft, iter(()))
+        except BaseException:
+            discard(draft)
+            raise
+        self.store.switch(draft, lambda: self.copy_into(draft, iter(())), timeout)
+
+    def _explained(self, error: Exception) -> LogmemError:
+        reason = explained(error, self.store.folder)
+        if isinstance(reason, Corrupt):
+            return Corrupt(f"{reason}; restore it from a snapshot")
+        return reason
+
+
+def _give_up(commit: "asyncio.Future[dict[int, int]]") -> None:
+    settle(commit, None, OutcomeUnknown("the disk did not finish the commit in time"))
+
+
+def _kept(
+    txn: Transaction, starts: Cursors, without: Iterator[tuple[int, Record]]
+) -> Iterator[tuple[Batch, int]]:
+    unwanted = ((partition, record.offset) for partition, record in without)
+    skip = next(unwanted, None)
+    for partition, end in enumerate(segments.ends(txn)):
+        for segment, size in segments.each(txn, partition, starts[partition], end):
+            records = []
+            for record in segment.records:
+                while skip is not None and skip < (partition, record.offset):
+                    skip = next(unwanted, None)
+                if skip != (partition, record.offset):
+                    records.append(record)
+            if records or segment.end == end:
+                yield segment._replace(records=records), size
+
+
+def _take(sized: Iterator[tuple[Batch, int]]) -> list[Batch]:
+    chunk, room = [], _READ_BYTES
+    for segment, size in sized:
+        chunk.append(segment)
+        room -= size
+        if room <= 0:
+            break
+    return chunk
+
+
+class _Tail:
+    """Polls, since other processes append too. Anyone who is waiting cuts the pause short."""
+
+    def __init__(self, log: EmbeddedLog) -> None:
+        self._log = log
+        self._pause = Pause()
+        self._seconds = _BUSY_POLL
+        self._backlog = True
+
+    async def next(self, cursors: Cursors) -> list[Batch]:
+        if not self._backlog:
+            # Pausing even when records are there lets a writer that never reads fold in bulk.
+            await self._pause.wait(self._seconds)
+        else:
+            await asyncio.sleep(0)
+        self._backlog = False
+        ends = self._log.known_ends()
+        if ends == cursors:
+            self._seconds = min(self._seconds * 1.5, _IDLE_POLL)
+            return []
+        batches = self._log.read_now(dict(enumerate(cursors)))
+        self._seconds = _BUSY_POLL
+        self._backlog = any(batch.end < ends[batch.partition] for batch in batches)
+        return batches
+
+    def hurry(self) -> None:
+        self._backlog = True
+        self._pause.cut_short()
+
+    def close(self) -> None:
+        pass

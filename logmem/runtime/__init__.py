@@ -1,0 +1,1 @@
+"""Threads, deadlines and optional imports, which every layer uses."""

@@ -1,0 +1,1 @@
+"""What each event does to the rows. dispatch.py lists them all."""

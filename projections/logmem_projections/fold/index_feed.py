@@ -1,0 +1,52 @@
+"""Which memories the latest batches touched, so that an index can follow without a scan.
+
+    CHANGES   partition cursor   -> the MEMORIES keys that the batch up to `cursor` touched
+
+That is one row for each batch, whatever its size, so writers pay next to nothing. The rows are
+bookkeeping: they depend on how events were batched, and only the last WINDOW offsets are kept.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from logmem_projections.rows.keys import CHANGES, OFFSET, PARTITION, POSITION
+from logmem_projections.rows.types import pack, unpacker
+from logmem_projections.storage.scans import Transaction, rows_under
+
+WINDOW = 4096
+_BLANK = b""
+
+_unpack_keys = unpacker(list[bytes])
+
+
+def record(txn: Transaction, partition: int, cursor: int, changed: list[bytes]) -> None:
+    txn.put(CHANGES + POSITION.pack(partition, cursor), pack(changed))
+    here = CHANGES + PARTITION.pack(partition)
+    rows = txn.cursor()
+    rows.set_range(here)
+    # Trimming in bulk spares most commits a second dirty page.
+    if OFFSET.unpack_from(rows.key(), len(here))[0] < cursor - 2 * WINDOW:
+        while rows.key() <= here + OFFSET.pack(cursor - WINDOW):
+            rows.delete()
+
+
+def blanked(rows: Iterable[tuple[bytes, bytes]]) -> Iterator[tuple[bytes, bytes]]:
+    """A projection's rows, with these emptied: they hold the names of forgotten scopes."""
+    return ((key, _BLANK if key.startswith(CHANGES) else row) for key, row in rows)
+
+
+def between(
+    txn: Transaction, seen: tuple[int, ...], cursors: tuple[int, ...], holding: bytes
+) -> set[bytes] | None:
+    """Keys touched after `seen` that have `holding` in them, or None if that is not on record."""
+    changed: set[bytes] = set()
+    for partition, (start, end) in enumerate(zip(seen, cursors, strict=True)):
+        if not 0 <= end - start <= WINDOW:
+            return None
+        if end > start:
+            here = CHANGES + PARTITION.pack(partition)
+            for _, row in rows_under(txn, here, here + OFFSET.pack(start + 1)):
+                if row == _BLANK:
+                    return None
+                if holding in row:
+                    changed.update([key for key in _unpack_keys(row) if holding in key])
+    return changed

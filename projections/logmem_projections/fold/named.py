@@ -1,0 +1,136 @@
+"""Folding named keys. Each write is an intent, decided here in log order, so none is lost.
+
+A version is the offset of the change plus one, never a count, so purging leaves it as it was.
+"""
+
+from datetime import datetime
+from typing import Any
+
+from logmem_projections.errors import InvalidInput
+from logmem_projections.fold import outcomes
+from logmem_projections.fold.memories import cleared_since
+from logmem_projections.fold.outcomes import Outcome, Verdict
+from logmem_projections.format import edits
+from logmem_projections.format.codec import encode_json, in_utc
+from logmem_projections.format.edits import MISSING
+from logmem_projections.format.events import Cleared, Edited, Patched, Restated, Scope, Set, Unset
+from logmem_projections.format.values import MAX_EVENT_BYTES
+from logmem_projections.rows import keys
+from logmem_projections.rows.types import NamedRow, pack, unpack_named
+from logmem_projections.storage.scans import Transaction, streams
+
+# JSON is never more than six times the size of MessagePack, so smaller rows need no measuring.
+_SURELY_FITS = MAX_EVENT_BYTES // 6
+
+
+def change(
+    txn: Transaction, event: Set | Patched | Edited, partition: int, offset: int
+) -> tuple[Outcome, Any]:
+    at = in_utc((event.at if isinstance(event, Set) else None) or event.time)
+    expires = event.expires and in_utc(event.expires)
+    key, stored = row_for(txn, event.scope, event.key)
+    old = alive(stored, event.time)
+    version = old.version if old else 0
+    if event.if_version not in (None, version):
+        return Outcome(Verdict.CONFLICT, version), MISSING
+    try:
+        value, answer = _next_value(event, old.value if old else MISSING)
+    except InvalidInput as refusal:
+        return Outcome(Verdict.REFUSED, version, str(refusal)), MISSING
+    if old and not isinstance(event, Set):
+        expires = expires or old.expires
+    born = old.born if old else offset
+    row = NamedRow(event.key, value, offset + 1, at, expires, born, partition, event.scope)
+    packed = pack(row)
+    if len(packed) > _SURELY_FITS and len(encode_json(value)) > MAX_EVENT_BYTES:
+        reason = "the value would grow past the limit of 8 MiB; split it across keys"
+        return Outcome(Verdict.REFUSED, version, reason), MISSING
+    _replace(txn, key, stored, packed, expires)
+    return Outcome(Verdict.APPLIED, row.version, None, expires), answer
+
+
+def unset(txn: Transaction, event: Unset) -> Outcome:
+    key, stored = row_for(txn, event.scope, event.key)
+    old = alive(stored, event.time)
+    if old and event.if_version not in (None, old.version):
+        return Outcome(Verdict.CONFLICT, old.version)
+    if stored:
+        _drop(txn, key, stored)
+    if old:
+        return Outcome(Verdict.APPLIED)
+    if stored:
+        return Outcome(Verdict.EXPIRED)
+    return Outcome(Verdict.CONFLICT if event.if_version else Verdict.NO_EFFECT)
+
+
+def restate(txn: Transaction, event: Restated, partition: int, offset: int) -> Outcome:
+    """On a whole log this changes nothing. It corrects a replica that saw part of a purged life."""
+    at = in_utc(event.at or event.time)
+    expires = event.expires and in_utc(event.expires)
+    if (
+        not max(event.version, offset - outcomes.WINDOW) <= event.as_of <= offset
+        or outcomes.key_named_since(txn, event, partition, event.as_of)
+        or cleared_since(txn, event.scope, None, partition, event.as_of)
+    ):
+        return Outcome(Verdict.NO_EFFECT)
+    key, stored = row_for(txn, event.scope, event.key)
+    if event.version:
+        value = event.value if event.binary is None else event.binary
+        row = NamedRow(
+            event.key, value, event.version, at, expires, event.born, partition, event.scope
+        )
+        _replace(txn, key, stored, pack(row), expires)
+    elif stored:
+        _drop(txn, key, stored)
+    return Outcome(Verdict.APPLIED, event.version)
+
+
+def clear(txn: Transaction, event: Cleared, partition: int) -> None:
+    names = keys.tokens(event.scope)
+    cursor = txn.cursor()
+    for stream in streams(txn.cursor(), keys.NAMED + names.namespace, names.wanted()):
+        seek = stream
+        while cursor.set_range(seek) and (key := cursor.key()).startswith(stream):
+            seek = key + b"\x00"
+            row = unpack_named(cursor.value())
+            if row.partition == partition:
+                _drop(txn, key, row)
+
+
+def row_for(txn: Transaction, scope: Scope, name: str) -> tuple[bytes, NamedRow | None]:
+    key = keys.named_key(keys.tokens(scope).named, name)
+    row = txn.get(key)
+    return key, None if row is None else unpack_named(row)
+
+
+def alive(row: NamedRow | None, now: datetime) -> NamedRow | None:
+    return row if row and (row.expires is None or row.expires > now) else None
+
+
+def _next_value(event: Set | Patched | Edited, old: Any) -> tuple[Any, Any]:
+    """The new value, and the answer that the writer cannot work out for itself."""
+    if isinstance(event, Set):
+        return event.value if event.binary is None else event.binary, MISSING
+    if isinstance(old, bytes):
+        raise InvalidInput("the key holds bytes, which cannot be patched; use set_named")
+    if isinstance(event, Patched):
+        value = edits.merge_patch(old, event.patch)
+        return value, value
+    value, answer = edits.edit(old, event.op, event.path, event.operand)
+    return value, value if event.op == "set" else answer
+
+
+def _replace(
+    txn: Transaction, key: bytes, stored: NamedRow | None, row: bytes, expires: datetime | None
+) -> None:
+    if stored and stored.expires:
+        txn.delete(keys.EXPIRING + keys.time_key(stored.expires) + key)
+    txn.put(key, row)
+    if expires:
+        txn.put(keys.EXPIRING + keys.time_key(expires) + key, b"")
+
+
+def _drop(txn: Transaction, key: bytes, row: NamedRow) -> None:
+    txn.delete(key)
+    if row.expires:
+        txn.delete(keys.EXPIRING + keys.time_key(row.expires) + key)

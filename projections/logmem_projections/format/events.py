@@ -1,0 +1,186 @@
+"""The events of format 1. docs/event-format.md describes them for writers in any language."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+
+from msgspec import Meta, Struct
+
+from logmem_projections.format.values import MAX_NAME_BYTES, MAX_WEIGHT
+
+FORMAT = 1
+
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_BYTES)]
+Time = Annotated[datetime, Meta(tz=True)]
+Offset = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class Scope(
+    Struct,
+    frozen=True,
+    omit_defaults=True,
+    repr_omit_defaults=True,
+    forbid_unknown_fields=True,
+    cache_hash=True,
+):
+    """Whose data it is. A field that is absent matches anything when the scope is a filter."""
+
+    namespace: Name
+    user: Name | None = None
+    agent: Name | None = None
+    conversation: Name | None = None
+
+    def covers(self, other: "Scope") -> bool:
+        return (
+            self.namespace == other.namespace
+            and self.user in (None, other.user)
+            and self.agent in (None, other.agent)
+            and self.conversation in (None, other.conversation)
+        )
+
+
+class Record(Struct, array_like=True, gc=False):
+    """One entry of a partition. On Kafka `key` is unique, so compaction can remove it alone."""
+
+    offset: int
+    value: bytes
+    key: bytes | None = None
+
+
+class Batch(NamedTuple):
+    """Every record of a partition from offset `start` up to `end`. Offsets may have gaps."""
+
+    partition: int
+    start: int
+    end: int
+    records: list[Record]
+
+
+class Position(NamedTuple):
+    """Where an event stands in the log."""
+
+    partition: int
+    offset: int
+
+
+# Unknown fields are refused: skipping them would hide typos, and nesting that no limit checks.
+class Envelope(Struct, tag_field="type", omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    v: Literal[1]
+    time: Time
+
+
+class Created(Envelope, tag="created"):
+    """The log's first record: its identity, and how many partitions events are routed to."""
+
+    id: Name
+    partitions: Annotated[int, Meta(ge=1, le=1024)]
+    frozen_at: Time | None = None
+
+
+class Purging(Envelope, tag="purging"):
+    """Records before this one may be removed, so writes from before it cannot be retried."""
+
+
+class Scoped(Envelope):
+    scope: Scope
+
+
+class Remembered(Scoped, tag="remembered"):
+    """Adds a memory, unless its exact scope has seen the id before."""
+
+    id: Name
+    content: Any = None
+    binary: bytes | None = None
+    kind: Name | None = None
+    metadata: dict[str, Any] | None = None
+    at: Time | None = None
+    expires: Time | None = None
+    vector: list[float] | None = None
+
+
+class Improved(Scoped, tag="improved"):
+    """Adds feedback to a memory, once for each `feedback_id`."""
+
+    id: Name
+    feedback_id: Name
+    weight: Annotated[float, Meta(ge=-MAX_WEIGHT, le=MAX_WEIGHT)]
+    note: str | None = None
+    at: Time | None = None
+    target: Offset | None = None
+
+
+class Intent(Scoped, kw_only=True):
+    """An event whose outcome is recorded, and which is applied once for each `intent` id."""
+
+    intent: Annotated[str, Meta(min_length=1, max_length=64)]
+    retry_since: Offset | None = None
+
+
+class Forgotten(Intent, tag="forgotten"):
+    """Drops a memory and bars its id. Void if the scope was cleared after offset `target`."""
+
+    id: Name
+    kind: Name | None = None
+    target: Offset | None = None
+
+
+class Cleared(Intent, tag="cleared"):
+    """Drops this partition's part of a scope: everything, or only the memories of one kind."""
+
+    kind: Name | None = None
+
+
+class Keyed(Intent):
+    key: Name
+
+
+class Changed(Keyed, kw_only=True):
+    if_version: Offset | None = None
+    expires: Time | None = None
+
+
+class Set(Changed, tag="set"):
+    """Replaces a named value."""
+
+    value: Any = None
+    binary: bytes | None = None
+    at: Time | None = None
+
+
+class Patched(Changed, tag="patched"):
+    """Applies an RFC 7386 merge patch to a named value."""
+
+    patch: Any
+
+
+class Edited(Changed, tag="edited"):
+    """Changes one place inside a named value."""
+
+    op: Literal["set", "increment", "append"]
+    path: list[str | int]
+    operand: Any
+
+
+class Unset(Keyed, tag="unset"):
+    """Drops a named key."""
+
+    if_version: Offset | None = None
+
+
+class Restated(Keyed, tag="restated"):
+    """Says how a key stood before offset `as_of`, so that its earlier lives can be removed.
+
+    Version 0 means absent. Void if any event has named or cleared the key since.
+    """
+
+    as_of: Offset
+    version: Offset = 0
+    born: Offset = 0
+    value: Any = None
+    binary: bytes | None = None
+    at: Time | None = None
+    expires: Time | None = None
+
+
+MemoryEvent: TypeAlias = Remembered | Improved | Forgotten
+NamedEvent: TypeAlias = Set | Patched | Edited | Unset | Restated
+Event: TypeAlias = Created | Purging | Cleared | MemoryEvent | NamedEvent

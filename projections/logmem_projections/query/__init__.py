@@ -1,0 +1,1 @@
+"""The reads. With fold/ and search/, the only code that sees a transaction."""

@@ -1,0 +1,56 @@
+"""Reading many named keys of one exact scope, in key order."""
+
+from collections.abc import Iterator
+from itertools import groupby, islice
+from operator import attrgetter
+from typing import Any
+
+from logmem_projections.format.events import Scope
+from logmem_projections.format.values import contains
+from logmem_projections.query.recall import Now
+from logmem_projections.rows import keys
+from logmem_projections.rows.types import Entry, unpack_entry
+from logmem_projections.storage.scans import Budget, Transaction, rows_before, rows_under
+
+
+def entries(
+    txn: Transaction,
+    scope: Scope,
+    *,
+    prefix: str,
+    after: str | None,
+    where: dict[str, Any] | None,
+    limit: int | None,
+    reverse: bool,
+    now: Now,
+    budget: Budget,
+) -> list[Entry]:
+    """`after` is the last key of the previous page, in whichever direction is asked for."""
+    wanted = (
+        entry
+        for entry in _candidates(txn, scope, prefix, after, reverse, budget)
+        if entry.key.startswith(prefix)
+        and (after is None or (entry.key < after if reverse else entry.key > after))
+        and (entry.expires is None or entry.expires > now())
+        and (where is None or contains(entry.value, where))
+    )
+    return list(islice(wanted, limit))
+
+
+def _candidates(
+    txn: Transaction, scope: Scope, prefix: str, after: str | None, reverse: bool, budget: Budget
+) -> Iterator[Entry]:
+    base = keys.tokens(scope).named
+    head = base + prefix.encode()[: keys.KEY_HEAD_BYTES]
+    resume = None if after is None else base + after.encode()[: keys.KEY_HEAD_BYTES]
+    if reverse:
+        rows = rows_before(txn, head, min(resume or keys.PAST, head + keys.PAST) + keys.PAST)
+    else:
+        rows = rows_under(txn, head, max(resume or head, head))
+    # Long keys that share their head are stored in the order of their hashes.
+    for _, run in groupby(rows, lambda row: row[0][: len(base) + keys.KEY_HEAD_BYTES]):
+        same_head = []
+        for _, row in run:
+            budget.spend(1)
+            same_head.append(unpack_entry(row))
+        yield from sorted(same_head, key=attrgetter("key"), reverse=reverse)

@@ -1,0 +1,92 @@
+"""A replica may meet any subset of the records that a purge removes, and must end the same."""
+
+from itertools import combinations
+
+import pytest
+from msgspec.structs import replace
+
+from logmem_projections.fold import erasure
+from logmem_projections.fold.dispatch import CoreFold
+from logmem_projections.fold.projector import Projection
+from logmem_projections.format import codec
+from logmem_projections.format.events import (
+    Batch,
+    Cleared,
+    Created,
+    Edited,
+    Purging,
+    Record,
+    Remembered,
+    Restated,
+    Scope,
+    Set,
+    Unset,
+)
+from logmem_projections.query import comparison
+from logmem_projections.storage.generation import Generation
+from tests.core.test_fold import START
+
+ANA = Scope("n", "ana")
+PURGING = Purging(1, START)
+FIRST, SECOND = (Set(1, START, ANA, "k", n, intent=f"set {n}") for n in (1, 2))
+ADD = Edited(1, START, ANA, "k", "increment", [], 1, intent="add")
+
+# Each has the log, how much of it the purge judged, and the offsets that it may remove.
+HISTORIES = {
+    "a first attempt that lands after its own late retry": (
+        [PURGING, replace(ADD, retry_since=0), ADD, PURGING],
+        4,
+        [1],
+    ),
+    "a retry that lands between a purge and its restatement": (
+        [
+            *(FIRST, SECOND, Unset(1, START, ANA, "k", 2, intent="unset"), PURGING),
+            *(replace(SECOND, retry_since=0), Restated(1, START, ANA, "k", 4, intent="r"), ADD),
+        ],
+        4,
+        [0, 1],
+    ),
+    "a repeat that lands in the key's next life": (
+        [
+            *(ADD, Unset(1, START, ANA, "k", intent="unset"), FIRST, ADD, PURGING),
+            Restated(1, START, ANA, "k", 5, 3, 2, 1, intent="r"),
+        ],
+        5,
+        [0, 3],
+    ),
+    "an id repeated with another kind": (
+        [
+            *(Remembered(1, START, ANA, "id", kind=kind) for kind in "ab"),
+            *(Cleared(1, START, ANA, "a", intent="clear"), PURGING),
+        ],
+        4,
+        [1],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HISTORIES)
+def test_any_part_of_a_purge_folds_to_the_same_rows(tmp_path, name):
+    events, judged, expected = HISTORIES[name]
+    records = [Record(offset, codec.encode(event)) for offset, event in enumerate(events)]
+
+    def folded(fold, without=()):
+        rows = Generation.scratch(tmp_path)
+        kept = [record for record in records if record.offset not in without]
+        projection = Projection(rows, fold, Created(1, START, "log", 1), "test")
+        projection.apply([Batch(0, 0, len(records), kept)], 0)
+        return rows
+
+    def removable(txn):
+        erasure.mark_dead(txn, Batch(0, 0, judged, records[:judged]), 1)
+        for event in events[judged:]:
+            if isinstance(event, Restated):
+                erasure.note_if_anchored(txn, event, 0)
+        return [record.offset for _, record, safe in erasure.dead_records(txn) if safe]
+
+    assert folded(erasure.NotingFold()).write(removable) == expected
+    with folded(CoreFold()).read() as whole:
+        for size in range(1, len(expected) + 1):
+            for gone in combinations(expected, size):
+                with folded(CoreFold(), gone).read() as part:
+                    assert list(comparison.differences(part, whole)) == []
