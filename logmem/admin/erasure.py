@@ -18,7 +18,7 @@ from logmem.runtime.timing import deadline_in
 from logmem_projections.errors import OutcomeUnknown, Unavailable
 from logmem_projections.fold import erasure, index_feed, outcomes
 from logmem_projections.fold.erasure import Adrift
-from logmem_projections.fold.projector import Cursors, Projection
+from logmem_projections.fold.projector import Cursors, Projector
 from logmem_projections.format import codec
 from logmem_projections.format.events import Batch, Purging, Record, Restated
 from logmem_projections.storage.database import discard
@@ -58,7 +58,7 @@ async def _purge(job: Job) -> Purged:
     ends = await job.ends()
 
     rows = await job.scratch()
-    fresh = Projection(rows, erasure.NotingFold(), log.header, log.location)
+    fresh = Projector(rows, erasure.NotingFold(), log.header, log.location)
     await job.fold(fresh, ends)
     async for batch in job.batches((0,) * engine.partitions, ends):
         await job.run(rows.write, partial(erasure.mark_dead, batch=batch, partitions=len(ends)))
@@ -99,7 +99,7 @@ def _removable(txn: Transaction, at_once: bool, tally: Purged) -> Iterator[tuple
             tally.deferred += 1
 
 
-async def _anchor_keys(job: Job, fresh: Projection) -> None:
+async def _anchor_keys(job: Job, fresh: Projector) -> None:
     """Restate each key that has no anchor. One that is written to meanwhile stays adrift."""
     engine = job.engine
     last: Adrift | None = None
@@ -121,7 +121,7 @@ async def _anchor_keys(job: Job, fresh: Projection) -> None:
 
 
 def _restatements(
-    job: Job, fresh: Projection, after: Adrift | None
+    job: Job, fresh: Projector, after: Adrift | None
 ) -> list[tuple[Adrift, Restated, bytes]]:
     chunk, room = [], _RESTATED_BYTES
     time = job.engine.clock.now()

@@ -16,9 +16,9 @@ from logmem.runtime.timing import deadline_in, seconds_until
 from logmem.runtime.worker import Worker
 from logmem_projections.errors import InvalidInput, ScopeError, Unavailable
 from logmem_projections.fold import custom
-from logmem_projections.fold.projector import Cursors, Projection
+from logmem_projections.fold.projector import Cursors, Projector
 from logmem_projections.format.events import Batch
-from logmem_projections.storage.database import Store, discard
+from logmem_projections.storage.database import Database, discard
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.locks import FileLock
@@ -113,7 +113,7 @@ class Job:
             if self._progress is not None:
                 self._progress(done, sum(ends))
 
-    async def fold(self, projection: Projection, ends: Cursors, sift: Sift | None = None) -> int:
+    async def fold(self, projection: Projector, ends: Cursors, sift: Sift | None = None) -> int:
         """Fold up to exactly `ends`, and return how many records that took."""
 
         def apply(batch: Batch) -> None:
@@ -131,7 +131,7 @@ class Job:
     ) -> None:
         """Bring `draft` level with the live generation, and switch to it."""
         store, projection = follower.store, follower.projection.beside(draft)
-        locked: list[Store] = []
+        locked: list[Database] = []
 
         def lock() -> None:
             store.write_lock.acquire(self.engine.timeout)

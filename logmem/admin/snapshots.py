@@ -21,7 +21,7 @@ from logmem.runtime.worker import Worker
 from logmem_projections.errors import Corrupt, InvalidInput, LogMismatch, NotFound
 from logmem_projections.fold import custom
 from logmem_projections.format.events import FORMAT
-from logmem_projections.storage.database import Store, discard, plant
+from logmem_projections.storage.database import Database, discard, plant
 from logmem_projections.storage.files import explained, sync, write_atomically
 from logmem_projections.storage.generation import DATA_FILE, Generation
 
@@ -83,7 +83,7 @@ async def restore(
             ) from None
 
 
-def _copy_rows(store: Store, copy: Generation) -> None:
+def _copy_rows(store: Database, copy: Generation) -> None:
     with store.read() as txn:
         copy.fill(txn.cursor().iternext())
 

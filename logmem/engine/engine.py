@@ -18,8 +18,8 @@ from logmem.logs.base import Log
 from logmem.runtime.timing import Clock, deadline_in, seconds_until
 from logmem.runtime.worker import Worker
 from logmem_projections.errors import Corrupt, InvalidInput, Unavailable
-from logmem_projections.fold.projector import Cursors, Projection, reached
-from logmem_projections.storage.database import Store
+from logmem_projections.fold.projector import Cursors, Projector, reached
+from logmem_projections.storage.database import Database
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.scans import Budget, OverBudget, Transaction
@@ -42,7 +42,7 @@ class Engine:
         options: Options,
         folder: Folder,
         log: Log,
-        projections: dict[str, tuple[Projection, Store]],
+        projections: dict[str, tuple[Projector, Database]],
         clock: Clock,
         worker: Worker,
     ) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from logmem_projections.errors import InvalidInput
 from logmem_projections.storage import registry
-from logmem_projections.storage.database import GATE_FILE, Store
+from logmem_projections.storage.database import GATE_FILE, Database
 from logmem_projections.storage.files import explained
 
 CORE = "core"
@@ -38,7 +38,7 @@ class Folder:
         self.log = self.path / "log"
         self.projection = self.path / "projection"
         self._timeout = timeout
-        self._stores: dict[str, Store] = {}
+        self._stores: dict[str, Database] = {}
         self._remove = None if path else weakref.finalize(self, _remove, self.path, os.getpid())
 
     def has_log(self) -> bool:
@@ -64,7 +64,7 @@ class Folder:
         except OSError as error:
             raise explained(error, self.path) from None
 
-    def derived(self, name: str) -> Store:
+    def derived(self, name: str) -> Database:
         if name not in self._stores:
             path = self.projection / name
             self._stores[name] = registry.attach(path, durable=False, timeout=self._timeout)

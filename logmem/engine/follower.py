@@ -10,9 +10,9 @@ from logmem.logs.base import Log, Tail
 from logmem.runtime.timing import Pause
 from logmem.runtime.worker import Worker, settle
 from logmem_projections.errors import Corrupt, LogmemError, Unavailable
-from logmem_projections.fold.projector import Cursors, Projection, reached
+from logmem_projections.fold.projector import Cursors, Projector, reached
 from logmem_projections.format.events import Batch
-from logmem_projections.storage.database import Store
+from logmem_projections.storage.database import Database
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.locks import Busy
 
@@ -34,7 +34,7 @@ class Follower:
     """With `folds` off, it only watches the cursors that another process moves."""
 
     def __init__(
-        self, projection: Projection, store: Store, log: Log, *, folds: bool, timeout: float
+        self, projection: Projector, store: Database, log: Log, *, folds: bool, timeout: float
     ) -> None:
         self.projection = projection
         self.store = store

@@ -15,8 +15,8 @@ from logmem.runtime.worker import Worker
 from logmem_projections.errors import Corrupt, LogmemError, LogMismatch, NotFound
 from logmem_projections.fold import custom
 from logmem_projections.fold.dispatch import CoreFold
-from logmem_projections.fold.projector import Projection, Source, source_of
-from logmem_projections.storage.database import Store
+from logmem_projections.fold.projector import Projector, Source, source_of
+from logmem_projections.storage.database import Database
 from logmem_projections.storage.files import STORAGE_ERRORS
 
 Connect = Callable[[Options, Source | None], Awaitable[Log]]
@@ -106,7 +106,7 @@ def _inspect(folder: Folder, options: Options) -> Source | None:
     return source
 
 
-def _source_in(store: Store, timeout: float) -> Source | None:
+def _source_in(store: Database, timeout: float) -> Source | None:
     try:
         with store.read() as txn:
             return source_of(txn)
@@ -115,13 +115,13 @@ def _source_in(store: Store, timeout: float) -> Source | None:
         return None
 
 
-def _attach(folder: Folder, log: Log, options: Options) -> dict[str, tuple[Projection, Store]]:
+def _attach(folder: Folder, log: Log, options: Options) -> dict[str, tuple[Projector, Database]]:
     """The core and each of the user's projections, by name."""
     store = folder.derived(CORE)
-    attached = {CORE: (Projection(store, CoreFold(), log.header, log.location), store)}
+    attached = {CORE: (Projector(store, CoreFold(), log.header, log.location), store)}
     for declared in options.projections:
         store = folder.derived(custom.folder_name(declared))
-        projection: Projection = custom.HaltingProjection(
+        projection: Projector = custom.HaltingProjector(
             store, custom.UserFold(declared), log.header, log.location
         )
         attached[declared.name] = projection, store

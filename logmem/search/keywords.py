@@ -12,9 +12,9 @@ from functools import partial
 from typing import TypeVar
 
 from logmem.search.lazy_store import LazyStore, OffLoop
-from logmem.search.lru import Recent
+from logmem.search.lru import LruCache
 from logmem_projections.fold import index_feed
-from logmem_projections.fold.projector import Cursors, Projection, reached
+from logmem_projections.fold.projector import Cursors, Projector, reached
 from logmem_projections.format.events import Scope
 from logmem_projections.rows import keys
 from logmem_projections.search import following, indexing, layout
@@ -56,13 +56,13 @@ class _Known:
 
 
 class Keywords:
-    def __init__(self, store: LazyStore, core: Projection, off_loop: OffLoop) -> None:
+    def __init__(self, store: LazyStore, core: Projector, off_loop: OffLoop) -> None:
         self._store = store
         self._core = core
         self._off_loop = off_loop
         self._log_id = core.source.header.id
-        self._known: Recent[Scope, _Known] = Recent(_KEPT_SCOPES)
-        self._tables: Recent[bytes, tuple[bytes, Table]] = Recent(_KEPT_TABLE_BYTES)
+        self._known: LruCache[Scope, _Known] = LruCache(_KEPT_SCOPES)
+        self._tables: LruCache[bytes, tuple[bytes, Table]] = LruCache(_KEPT_TABLE_BYTES)
 
     def cursors(self) -> Cursors:
         with self._core.rows.read() as core:

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 from logmem_projections.errors import Corrupt
 from logmem_projections.storage import registry
-from logmem_projections.storage.database import Store, discard
+from logmem_projections.storage.database import Database, discard
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.locks import Busy
 from logmem_projections.storage.scans import Transaction
@@ -26,7 +26,7 @@ class LazyStore:
     def __init__(self, folder: Path, timeout: float) -> None:
         self.folder = folder
         self._timeout = timeout
-        self._store: Store | None = None
+        self._store: Database | None = None
 
     @property
     def is_open(self) -> bool:
@@ -81,7 +81,7 @@ class LazyStore:
             self._store = None
             registry.detach(store, self._timeout)
 
-    def _opened(self) -> Store:
+    def _opened(self) -> Database:
         if self._store is None:
             self._store = registry.attach(self.folder, durable=False, timeout=self._timeout)
         return self._store

@@ -16,7 +16,7 @@ from logmem.search.hooks import Hook, HookFailed
 from logmem.search.keywords import Keywords
 from logmem.search.lazy_store import LazyStore
 from logmem_projections.errors import Corrupt, Unavailable
-from logmem_projections.fold.projector import Cursors, Projection
+from logmem_projections.fold.projector import Cursors, Projector
 from logmem_projections.format.events import Scope
 from logmem_projections.query.recall import Filter
 from logmem_projections.rows.types import Item
@@ -24,7 +24,7 @@ from logmem_projections.search.query import parse
 from logmem_projections.search.ranking import Request, rank
 
 if TYPE_CHECKING:
-    from logmem.search.semantic import Meanings
+    from logmem.search.semantic import SemanticSearch
 
 _T = TypeVar("_T")
 
@@ -37,7 +37,7 @@ logger = logging.getLogger("logmem.search")
 class Searcher:
     def __init__(
         self,
-        core: Projection,
+        core: Projector,
         folder: Path,
         *,
         timeout: float,
@@ -55,7 +55,7 @@ class Searcher:
         self._keyword_store = LazyStore(folder / "keywords", timeout)
         self._vector_store = LazyStore(folder / "vectors", timeout)
         self._keywords = Keywords(self._keyword_store, core, self._off_loop)
-        self._loaded_meanings: Meanings | None = None
+        self._loaded_semantic: SemanticSearch | None = None
         self._refreshed: Cursors | None = None
         self._closed = False
 
@@ -100,8 +100,8 @@ class Searcher:
         if self._closed:
             return
         self._closed = True
-        if self._loaded_meanings is not None:
-            await self._loaded_meanings.close()
+        if self._loaded_semantic is not None:
+            await self._loaded_semantic.close()
         if self._reranker is not None:
             await self._reranker.close()
         await self._purger.close(self._timeout)
@@ -113,9 +113,9 @@ class Searcher:
     async def _ranked(self, request: Request, text: str, vector: list[float] | None) -> list[Item]:
         try:
             if vector is not None:
-                return await self._meanings().by_vector(request, vector)
+                return await self._semantic().by_vector(request, vector)
             if self._embedder is not None:
-                return await self._meanings().by_text(request, text)
+                return await self._semantic().by_text(request, text)
         except HookFailed as failure:
             if not text:
                 raise Unavailable(f"{failure}; try again, or search with a query") from failure
@@ -136,7 +136,7 @@ class Searcher:
             await self._keywords.catch_up(scope, self._now())
         try:
             for scope in scopes if self._embedder is not None else ():
-                await self._meanings().catch_up(scope, self._now())
+                await self._semantic().catch_up(scope, self._now())
         except HookFailed as failure:
             logger.warning("%s, so new memories will be embedded later", failure)
         else:
@@ -169,12 +169,12 @@ class Searcher:
                 stores.remove(damaged)
                 await self._off_loop(damaged.start_over)
 
-    def _meanings(self) -> "Meanings":
-        if self._loaded_meanings is None:
+    def _semantic(self) -> "SemanticSearch":
+        if self._loaded_semantic is None:
             require("numpy", "vectors")
-            from logmem.search.semantic import Meanings
+            from logmem.search.semantic import SemanticSearch
 
-            self._loaded_meanings = Meanings(
+            self._loaded_semantic = SemanticSearch(
                 self._vector_store,
                 self._core,
                 self._keywords,
@@ -182,7 +182,7 @@ class Searcher:
                 self._embedder,
                 self._timeout,
             )
-        return self._loaded_meanings
+        return self._loaded_semantic
 
     def _off_loop(self, job: Callable[[], _T]) -> Awaitable[_T]:
         self._check_open()

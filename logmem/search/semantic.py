@@ -18,11 +18,11 @@ import numpy as np
 from logmem.search.embedding import Embedding, Model
 from logmem.search.keywords import Keywords
 from logmem.search.lazy_store import LazyStore, OffLoop
-from logmem.search.lru import Recent
+from logmem.search.lru import LruCache
 from logmem.search.matrix import Likeness, Matrix, Vectors, unit_vectors
 from logmem_projections.errors import InvalidInput, LogmemError
 from logmem_projections.fold.memories import vector_at
-from logmem_projections.fold.projector import Projection
+from logmem_projections.fold.projector import Projector
 from logmem_projections.format.events import Scope
 from logmem_projections.rows.types import Item, unpack_item
 from logmem_projections.search import layout, matching
@@ -67,11 +67,11 @@ class _Space:
         self.refused: dict[int, float] = {}
 
 
-class Meanings:
+class SemanticSearch:
     def __init__(
         self,
         store: LazyStore,
-        core: Projection,
+        core: Projector,
         keywords: Keywords,
         off_loop: OffLoop,
         embedder: Callable[..., Any] | None,
@@ -82,7 +82,7 @@ class Meanings:
         self._keywords = keywords
         self._off_loop = off_loop
         self._embedding = None if embedder is None else Embedding(embedder, timeout)
-        self._spaces: Recent[tuple[Scope, bool, int], _Space] = Recent(_KEPT_BYTES)
+        self._spaces: LruCache[tuple[Scope, bool, int], _Space] = LruCache(_KEPT_BYTES)
         self._growing: asyncio.Task[None] | None = None
 
     async def by_text(self, request: Request, text: str) -> list[Item]:

@@ -8,7 +8,7 @@ This needs no numpy, so an install without it can still purge.
 
 from collections.abc import Iterator
 
-from logmem_projections.fold.projector import Projection
+from logmem_projections.fold.projector import Projector
 from logmem_projections.storage.scans import Transaction, rows_under
 
 MODELS = b"m"
@@ -16,7 +16,7 @@ VECTORS = b"v"
 MODEL_BYTES = 8
 
 
-def live_rows(core: Projection, txn: Transaction) -> Iterator[tuple[bytes, bytes]]:
+def live_rows(core: Projector, txn: Transaction) -> Iterator[tuple[bytes, bytes]]:
     yield from rows_under(txn, MODELS)
     with core.rows.read() as memories:
         for key, row in rows_under(txn, VECTORS):

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from logmem_projections.errors import InvalidInput, LogMismatch
 from logmem_projections.fold import effects
 from logmem_projections.fold.dispatch import CoreFold
-from logmem_projections.fold.projector import Projection, events_in
+from logmem_projections.fold.projector import Projector, events_in
 from logmem_projections.format import codec
 from logmem_projections.format.events import Batch, Created, Record, Remembered, Scope, Scoped
 from logmem_projections.format.routing import key_partition, memory_partition
 from logmem_projections.format.values import check_json
 from logmem_projections.storage.generation import Generation
-from tests.core.test_fold import START
+from tests.projections.test_fold import START
 
 SAMPLES = [
     json.loads(line)["event"]
@@ -63,7 +63,7 @@ def test_any_record_is_folded_or_set_aside(tmp_path, sized):
     @given(st.lists(records(), min_size=5, max_size=20))
     def fold(raws):
         rows = Generation.scratch(tmp_path)
-        projection = Projection(rows, CoreFold(), Created(1, START, "log", 1), "test")
+        projection = Projector(rows, CoreFold(), Created(1, START, "log", 1), "test")
         batch = Batch(0, 0, len(raws), [Record(*numbered) for numbered in enumerate(raws)])
         try:
             assert projection.apply([batch], 0) == (len(raws),)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from logmem_projections.fold import erasure
 from logmem_projections.fold.dispatch import CoreFold
-from logmem_projections.fold.projector import Projection
+from logmem_projections.fold.projector import Projector
 from logmem_projections.format import codec
 from logmem_projections.format.events import (
     Batch,
@@ -24,7 +24,7 @@ from logmem_projections.format.events import (
 )
 from logmem_projections.query import comparison
 from logmem_projections.storage.generation import Generation
-from tests.core.test_fold import START
+from tests.projections.test_fold import START
 
 ANA = Scope("n", "ana")
 PURGING = Purging(1, START)
@@ -73,7 +73,7 @@ def test_any_part_of_a_purge_folds_to_the_same_rows(tmp_path, name):
     def folded(fold, without=()):
         rows = Generation.scratch(tmp_path)
         kept = [record for record in records if record.offset not in without]
-        projection = Projection(rows, fold, Created(1, START, "log", 1), "test")
+        projection = Projector(rows, fold, Created(1, START, "log", 1), "test")
         projection.apply([Batch(0, 0, len(records), kept)], 0)
         return rows
 

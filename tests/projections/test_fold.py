@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logmem_projections.fold.dispatch import CoreFold
-from logmem_projections.fold.projector import Projection
+from logmem_projections.fold.projector import Projector
 from logmem_projections.format import codec
 from logmem_projections.format.events import (
     Batch,
@@ -80,7 +80,7 @@ events = st.one_of(
 
 def folded(batches):
     rows = Generation.scratch(Path(tempfile.gettempdir()))
-    projection = Projection(rows, CoreFold(), Created(1, START, "log", PARTITIONS), "test")
+    projection = Projector(rows, CoreFold(), Created(1, START, "log", PARTITIONS), "test")
     for batch in batches:
         projection.apply([batch], 0)
     return rows

@@ -4,7 +4,7 @@ from logmem.engine.appender import Appender
 from logmem.engine.engine import Engine
 from logmem_projections.errors import OutcomeUnknown, Unavailable
 from logmem_projections.fold import effects, erasure, memories, named, outcomes
-from logmem_projections.fold.projector import Projection
+from logmem_projections.fold.projector import Projector
 from tests.simulation.client import Violation
 from tests.simulation.world import simulate
 
@@ -54,7 +54,7 @@ def unconditionally(txn, event, *position, change=named.change):
     return change(txn, event, *position)
 
 
-def skipping_one(self, txn, batch, cursor, fold=Projection._fold_batch):
+def skipping_one(self, txn, batch, cursor, fold=Projector._fold_batch):
     fold(self, txn, batch, cursor + (cursor > batch.start))
 
 
@@ -70,7 +70,7 @@ PLANTED = {
     "a retry is applied twice": (outcomes, "is_repeat", lambda *_: False),
     "a retry outlives a purge": (outcomes, "is_too_late", lambda *_: False),
     "compare-and-set does not compare": (named, "change", unconditionally),
-    "an overlapping batch skips an event": (Projection, "_fold_batch", skipping_one),
+    "an overlapping batch skips an event": (Projector, "_fold_batch", skipping_one),
     "a late forget crosses a clear": (memories, "cleared_since", lambda *_: False),
     "purge removes tombstones": (effects, "is_forgotten", dead_tombstones),
     "purge removes nothing": (effects, "is_forgotten", lambda *_: False),

@@ -20,7 +20,7 @@ from logmem.logs import address
 from logmem.runtime.timing import Clock, deadline_in
 from logmem_projections.fold import outcomes
 from logmem_projections.format import codec
-from logmem_projections.format.events import Changed, Remembered, Restated, Scope, Scoped
+from logmem_projections.format.events import KeyWrite, Remembered, Restated, Scope, Scoped
 from logmem_projections.query import comparison
 from tests.simulation import machine
 from tests.simulation.client import KEYS, SCOPES, Client, require, stamps
@@ -236,7 +236,7 @@ class World:
             for event in (codec.decode(r.value) for _, some in partition.appends for r in some):
                 if isinstance(event, Remembered):
                     require(event.content in contents, f"{event} outlived its purge")
-                elif isinstance(event, Changed):
+                elif isinstance(event, KeyWrite):
                     require((event.scope, event.key) in model.values, f"{event} outlived its purge")
 
 

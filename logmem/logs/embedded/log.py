@@ -19,7 +19,7 @@ from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.codec import MAX_RECORD_BYTES
 from logmem_projections.format.events import Batch, Created, Record
 from logmem_projections.storage import registry
-from logmem_projections.storage.database import Store, discard
+from logmem_projections.storage.database import Database, discard
 from logmem_projections.storage.files import STORAGE_ERRORS, Faulty, explained
 from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.scans import Transaction
@@ -35,7 +35,7 @@ class EmbeddedLog:
     batch_limit = MAX_RECORD_BYTES + 1024
     removes_at_once = True
 
-    def __init__(self, store: Store, header: Created) -> None:
+    def __init__(self, store: Database, header: Created) -> None:
         self.store = store
         self.header = header
         self.location = EMBEDDED

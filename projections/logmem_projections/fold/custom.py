@@ -20,9 +20,9 @@ from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.effects import Change
 from logmem_projections.format.events import (
     Batch,
-    Changed,
     Event,
     Improved,
+    KeyWrite,
     Position,
     Remembered,
     Scoped,
@@ -129,7 +129,7 @@ class UserFold:
         if effects.had_no_effect(txn, event, partition, offset, offset + 1):
             return
         change = effects.describe(event, partition, offset)
-        if isinstance(event, Changed) and (row := named.row_for(txn, event.scope, event.key)[1]):
+        if isinstance(event, KeyWrite) and (row := named.row_for(txn, event.scope, event.key)[1]):
             change.value = row.value
         try:
             self._declared.fold(View(txn, event.scope.namespace), change)
@@ -149,7 +149,7 @@ class UserFold:
         txn.delete(_HALTED)
 
 
-class HaltingProjection(projector.Projection):
+class HaltingProjector(projector.Projector):
     """Keeps what came before the event that its fold raised on, and goes no further."""
 
     _halted: Halted | None = None

@@ -8,7 +8,6 @@ from msgspec import Struct
 from logmem_projections.fold import memories, named, outcomes
 from logmem_projections.fold.outcomes import Verdict
 from logmem_projections.format.events import (
-    Changed,
     Cleared,
     Edited,
     Envelope,
@@ -16,6 +15,7 @@ from logmem_projections.format.events import (
     Improved,
     Intent,
     Keyed,
+    KeyWrite,
     Patched,
     Remembered,
     Restated,
@@ -68,7 +68,7 @@ def describe(event: Scoped, partition: int, offset: int, *, redacted: bool = Fal
         kind=event.kind if isinstance(event, Remembered | Forgotten | Cleared) else None,
         data={} if redacted else _carried(event),
         redacted=redacted,
-        version=offset + 1 if isinstance(event, Changed) else None,
+        version=offset + 1 if isinstance(event, KeyWrite) else None,
     )
 
 
@@ -97,7 +97,7 @@ def is_forgotten(txn: Transaction, event: Envelope, offset: int, now: datetime |
         if item is None or (now is not None and not is_alive(item, now)):
             return True
         return _held_at(txn, event) != offset
-    if isinstance(event, Changed) or (isinstance(event, Restated) and event.version):
+    if isinstance(event, KeyWrite) or (isinstance(event, Restated) and event.version):
         row = named.row_for(txn, event.scope, event.key)[1]
         if now is not None:
             row = named.alive(row, now)
@@ -127,6 +127,6 @@ def _carried(event: Scoped) -> dict[str, Any]:
         data = {"patch": event.patch}
     elif isinstance(event, Edited):
         data = {"op": event.op, "path": event.path, "operand": event.operand}
-    if isinstance(event, Remembered | Changed) and event.expires:
+    if isinstance(event, Remembered | KeyWrite) and event.expires:
         data["expires"] = event.expires
     return data

@@ -90,14 +90,14 @@ def events_in(batch: Batch, partitions: int) -> Iterator[tuple[Record, Event]]:
         yield record, event
 
 
-class Projection:
+class Projector:
     def __init__(self, rows: Transactional, fold: Fold, header: Created, location: str) -> None:
         self.rows = rows
         self.fold = fold
         self.source = Source(header, location, fold.version)
         self._start = (0,) * header.partitions
 
-    def beside(self, rows: Transactional) -> "Projection":
+    def beside(self, rows: Transactional) -> "Projector":
         """The same fold of the same log, in other rows."""
         return type(self)(rows, self.fold, self.source.header, self.source.location)
 

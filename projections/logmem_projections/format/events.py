@@ -133,12 +133,12 @@ class Keyed(Intent):
     key: Name
 
 
-class Changed(Keyed, kw_only=True):
+class KeyWrite(Keyed, kw_only=True):
     if_version: Offset | None = None
     expires: Time | None = None
 
 
-class Set(Changed, tag="set"):
+class Set(KeyWrite, tag="set"):
     """Replaces a named value."""
 
     value: Any = None
@@ -146,13 +146,13 @@ class Set(Changed, tag="set"):
     at: Time | None = None
 
 
-class Patched(Changed, tag="patched"):
+class Patched(KeyWrite, tag="patched"):
     """Applies an RFC 7386 merge patch to a named value."""
 
     patch: Any
 
 
-class Edited(Changed, tag="edited"):
+class Edited(KeyWrite, tag="edited"):
     """Changes one place inside a named value."""
 
     op: Literal["set", "increment", "append"]

@@ -42,7 +42,7 @@ _FOLLOW_ATTEMPTS = 8
 logger = logging.getLogger("logmem.storage")
 
 
-class Store:
+class Database:
     """Get one from `registry.attach`: LMDB allows each environment once in a process.
 
     A `durable` store syncs every commit and raises `Corrupt` when damaged. Any other is derived,

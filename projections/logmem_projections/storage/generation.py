@@ -36,7 +36,7 @@ class Transactional(Protocol):
 
 
 class Generation:
-    """On its own, for one writer. `Store` adds the lock that lets processes share one."""
+    """On its own, for one writer. `Database` adds the lock that lets processes share one."""
 
     def __init__(self, path: Path, *, durable: bool) -> None:
         self.path = path

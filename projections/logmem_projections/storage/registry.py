@@ -1,4 +1,4 @@
-"""One `Store` for each folder in a process, however many handles use it, and across `fork`."""
+"""One `Database` for each folder in a process, however many handles use it, and across `fork`."""
 
 import os
 import threading
@@ -6,27 +6,27 @@ from collections import Counter
 from pathlib import Path
 
 from logmem_projections.errors import Unavailable
-from logmem_projections.storage.database import GATE_FILE, Store
+from logmem_projections.storage.database import GATE_FILE, Database
 from logmem_projections.storage.generation import Generation, open_generations
 
 _FORK_WAIT = 2.0
 
 _guard = threading.Lock()
 # By the gate file's identity, not the path: a deleted and re-created folder is another store.
-_stores: dict[tuple[int, int], Store] = {}
-_users: Counter[Store] = Counter()
+_stores: dict[tuple[int, int], Database] = {}
+_users: Counter[Database] = Counter()
 _inherited: list[Generation] = []
 _held_for_fork: list[threading.Lock] = []
 
 
-def attach(folder: Path, *, durable: bool, timeout: float) -> Store:
+def attach(folder: Path, *, durable: bool, timeout: float) -> Database:
     if not _guard.acquire(timeout=timeout):
         raise Unavailable(f"cannot open {folder}: another thread is still opening a store")
     try:
         _close_inherited(timeout)
         store = _stores.get(_identity(folder))
         if store is None:
-            store = Store(folder, durable=durable, timeout=timeout)
+            store = Database(folder, durable=durable, timeout=timeout)
             _stores[_identity(folder)] = store
         _users[store] += 1
         return store
@@ -34,7 +34,7 @@ def attach(folder: Path, *, durable: bool, timeout: float) -> Store:
         _guard.release()
 
 
-def detach(store: Store, timeout: float, *, intact: bool = True) -> None:
+def detach(store: Database, timeout: float, *, intact: bool = True) -> None:
     with _guard:
         if store not in _users:
             return  # It is the parent process's.
