@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_type_hints
 
 import msgspec
 
-from logmem.agents.key_prefix import Shelf
+from logmem.agents.key_prefix import KeyPrefix
 from logmem.api import arguments
 from logmem.api.arguments import Duration
 from logmem_projections.errors import InvalidInput, NotFound
@@ -25,7 +25,9 @@ class DocumentStore(Generic[_Document]):
     def __init__(self, mem: "Memory", schema: type[_Document], name: str | None = None) -> None:
         self._schema = schema
         self._types = _field_types(schema)
-        self._shelf = Shelf(mem, "doc/").within(schema.__name__ if name is None else name, "name")
+        self._keys = KeyPrefix(mem, "doc/").within(
+            schema.__name__ if name is None else name, "name"
+        )
         self._mem = mem
 
     async def put(
@@ -44,10 +46,10 @@ class DocumentStore(Generic[_Document]):
             {f: value for f, value in fields.items() if value is not msgspec.UNSET}
         )
         self._document(stored, id)
-        return await self._mem.set_named(self._shelf.key(id, "id"), stored, ttl=ttl)
+        return await self._mem.set_named(self._keys.key(id, "id"), stored, ttl=ttl)
 
     async def get(self, id: str) -> _Document | None:
-        entry = await self._mem.fetch_entry(self._shelf.key(id, "id"))
+        entry = await self._mem.fetch_entry(self._keys.key(id, "id"))
         return None if entry is None else self._document(entry.value, id)
 
     async def get_field(self, id: str, field: str) -> Any:
@@ -77,7 +79,7 @@ class DocumentStore(Generic[_Document]):
             return merged
 
         # Not a merge patch, which would drop a None, blend two dicts, and create half a document.
-        await self._mem.update_at(self._shelf.key(id, "id"), [], changed)
+        await self._mem.update_at(self._keys.key(id, "id"), [], changed)
 
     async def find(
         self, where: dict[str, Any] | None = None, *, limit: int | None = None
@@ -89,25 +91,25 @@ class DocumentStore(Generic[_Document]):
         wanted = where or {}
         self._encoded(wanted)
         found: dict[str, _Document] = {}
-        async for page in self._shelf.pages():
+        async for page in self._keys.pages():
             for entry in page:
                 if len(found) == limit:
                     return found
                 # Compared once decoded, so that a field newer than the document has its default.
-                document = self._document(entry.value, id := self._shelf.name_of(entry))
+                document = self._document(entry.value, id := self._keys.name_of(entry))
                 if all(getattr(document, field) == value for field, value in wanted.items()):
                     found[id] = document
         return found
 
     async def delete(self, id: str) -> bool:
-        return await self._mem.forget_named(self._shelf.key(id, "id"))
+        return await self._mem.forget_named(self._keys.key(id, "id"))
 
     async def count(self) -> int:
-        return len(await self._shelf.names())
+        return len(await self._keys.names())
 
     async def clear(self) -> int:
         """Returns how many went."""
-        return await self._shelf.clear()
+        return await self._keys.clear()
 
     def _type_of(self, field: str) -> Any:
         if not isinstance(field, str) or field not in self._types:

@@ -12,15 +12,15 @@ if TYPE_CHECKING:
     from logmem.api.memory import Memory
 
 
-class Shelf:
+class KeyPrefix:
     def __init__(self, mem: "Memory", prefix: str) -> None:
         self.mem = calls.checked_memory(mem)
         self.prefix = prefix
 
-    def within(self, name: str, what: str) -> "Shelf":
-        """The name is escaped, so that the shelf `a` never holds the keys of `a/b`."""
+    def within(self, name: str, what: str) -> "KeyPrefix":
+        """The name is escaped, so that the store `a` never holds the keys of `a/b`."""
         escaped = check_name(name, what).replace("%", "%25").replace("/", "%2F")
-        return Shelf(self.mem, self._fitting(escaped + "/", what))
+        return KeyPrefix(self.mem, self._fitting(escaped + "/", what))
 
     def key(self, name: str, what: str) -> str:
         return self._fitting(check_name(name, what), what)

@@ -3,7 +3,7 @@
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from logmem.agents.key_prefix import Shelf
+from logmem.agents.key_prefix import KeyPrefix
 from logmem.api import arguments
 from logmem.api.arguments import NOT_GIVEN, Duration
 from logmem_projections.rows.types import Entry
@@ -18,13 +18,13 @@ class KeyValueStore:
     def __init__(
         self, mem: "Memory", name: str = "default", *, ttl: Duration | None = None
     ) -> None:
-        self._shelf = Shelf(mem, "kv/").within(name, "name")
+        self._keys = KeyPrefix(mem, "kv/").within(name, "name")
         self._mem = mem
         self._ttl = _lifetime(ttl)
 
     def named_key(self, key: str) -> str:
         """Where the value lies, for `increment`, `history` and the other calls on named keys."""
-        return self._shelf.key(key, "key")
+        return self._keys.key(key, "key")
 
     async def put(self, key: str, value: Any, *, ttl: Duration | None = NOT_GIVEN) -> Entry:
         ttl = self._ttl if ttl is NOT_GIVEN else _lifetime(ttl)
@@ -37,25 +37,25 @@ class KeyValueStore:
         return await self._mem.forget_named(self.named_key(key))
 
     async def keys(self, prefix: str = "") -> list[str]:
-        return await self._shelf.names(prefix)
+        return await self._keys.names(prefix)
 
     async def items(self, prefix: str = "") -> list[tuple[str, Any]]:
-        pages = self._shelf.pages(prefix)
-        return [(self._shelf.name_of(entry), entry.value) async for page in pages for entry in page]
+        pages = self._keys.pages(prefix)
+        return [(self._keys.name_of(entry), entry.value) async for page in pages for entry in page]
 
     async def count(self) -> int:
-        return len(await self._shelf.names())
+        return len(await self._keys.names())
 
     async def clear(self) -> int:
         """Returns how many went."""
-        return await self._shelf.clear()
+        return await self._keys.clear()
 
 
 class StateStore:
     """One value for each agent and session. It lasts `ttl` from its last save; 0 means for good."""
 
     def __init__(self, mem: "Memory", *, ttl: Duration | None = None) -> None:
-        self._shelf = Shelf(mem, "state/")
+        self._keys = KeyPrefix(mem, "state/")
         self._mem = mem
         self._ttl = _lifetime(ttl)
 
@@ -72,21 +72,21 @@ class StateStore:
         return await self._mem.forget_named(self._key(agent, session))
 
     async def sessions(self, agent: str) -> list[str]:
-        return await self._shelf.within(agent, "agent").names()
+        return await self._keys.within(agent, "agent").names()
 
     async def count(self, agent: str = NOT_GIVEN) -> int:
-        return len(await self._shelf_of(agent).names())
+        return len(await self._keys_of(agent).names())
 
     async def clear(self, agent: str = NOT_GIVEN) -> int:
         """One agent's state, or all. Returns how many went."""
-        return await self._shelf_of(agent).clear()
+        return await self._keys_of(agent).clear()
 
-    def _shelf_of(self, agent: str) -> Shelf:
+    def _keys_of(self, agent: str) -> KeyPrefix:
         """None is refused, so that an unset variable never clears every agent's."""
-        return self._shelf if agent is NOT_GIVEN else self._shelf.within(agent, "agent")
+        return self._keys if agent is NOT_GIVEN else self._keys.within(agent, "agent")
 
     def _key(self, agent: str, session: str) -> str:
-        return self._shelf.within(agent, "agent").key(session, "session")
+        return self._keys.within(agent, "agent").key(session, "session")
 
 
 def _lifetime(ttl: Duration | None) -> timedelta | None:

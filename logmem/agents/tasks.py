@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from logmem.agents import experiences
 from logmem.agents.experiences import Experience, experience_of
-from logmem.agents.key_prefix import Shelf
+from logmem.agents.key_prefix import KeyPrefix
 from logmem.agents.task_records import (
     TASK_PREFIX,
     Status,
@@ -48,7 +48,7 @@ class Tasks:
         max_tasks: int | None = None,
         max_experiences: int | None = None,
     ) -> None:
-        self._shelf = Shelf(mem, TASK_PREFIX)
+        self._keys = KeyPrefix(mem, TASK_PREFIX)
         self._mem = mem
         self._distiller = calls.checked_function(distiller, "distiller")
         self._max_tasks = calls.checked_cap(max_tasks, "max_tasks")
@@ -64,7 +64,7 @@ class Tasks:
         check_json(input, "input")
         check_metadata(metadata := {} if metadata is None else metadata)
         name = calls.new_id(self._mem) if id is None else id
-        key = self._shelf.key(name, "id")
+        key = self._keys.key(name, "id")
         task = Task(id=name, input=input, metadata=metadata, created_at=calls.now(self._mem))
         surplus = await self._to_make_room(key)
 
@@ -83,7 +83,7 @@ class Tasks:
             raise Conflict(f"another task has the id {name!r:.80}; choose a new one") from None
 
     async def get(self, id: str) -> Task | None:
-        entry = await self._mem.fetch_entry(self._shelf.key(id, "id"))
+        entry = await self._mem.fetch_entry(self._keys.key(id, "id"))
         return None if entry is None else self._task(entry)
 
     async def find(self, *, status: Status | None = None, limit: int | None = None) -> list[Task]:
@@ -92,7 +92,7 @@ class Tasks:
         if status not in (None, *get_args(Status)):
             raise InvalidInput(f"status must be one of {get_args(Status)}, not {status!r:.60}")
         found: list[Task] = []
-        async for page in self._shelf.pages():
+        async for page in self._keys.pages():
             found += [task for task in map(self._task, page) if status in (None, task.status)]
             if limit is not None and len(found) >= limit:
                 break
@@ -209,7 +209,7 @@ class Tasks:
         return (event async for change in changes if (event := event_of(change)))
 
     def _key(self, task: Task | str) -> str:
-        return self._shelf.key(task.id if isinstance(task, Task) else task, "the task's id")
+        return self._keys.key(task.id if isinstance(task, Task) else task, "the task's id")
 
     def _task(self, entry: Entry) -> Task:
         return task_of(entry, calls.now(self._mem))

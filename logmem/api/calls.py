@@ -1,7 +1,7 @@
 """What the layers' calls share: checks, ids, and keeping the engine's promises across steps.
 
-A call has one deciding write. `then` makes a doubt about it resume the whole call, and `tidying`
-and `finishing` keep a later step's failure from claiming that nothing was written.
+A call has one deciding write. `then` makes the retry of an `OutcomeUnknown` resume the whole call.
+`tidying` and `finishing` keep a later step's failure from claiming that nothing was written.
 """
 
 import asyncio
@@ -61,11 +61,11 @@ def new_id(mem: "Memory") -> str:
 async def then(write: Awaitable[_T], finish: Callable[[_T], Awaitable[_R]]) -> _R:
     try:
         result = await write
-    except OutcomeUnknown as doubt:
-        resume = doubt.resume
+    except OutcomeUnknown as unknown:
+        resume = unknown.resume
         if resume is None:
             raise
-        raise OutcomeUnknown(str(doubt), lambda: then(resume(), finish)) from None
+        raise OutcomeUnknown(str(unknown), lambda: then(resume(), finish)) from None
     return await finish(result)
 
 
@@ -88,9 +88,9 @@ def tidying(what: str) -> Iterator[None]:
         logger.warning("could not %s, which a later call will do: %s", what, error)
 
 
-async def for_each(forget: Callable[[_T], Awaitable[object]], things: Sequence[_T]) -> int:
-    """Forget them a page at a time, so that the writes share commits. Counts the True results."""
-    return await _run([partial(forget, thing) for thing in things], [])
+async def for_each(write: Callable[[_T], Awaitable[object]], things: Sequence[_T]) -> int:
+    """Write a page of them at a time, so that they share commits. Counts the True results."""
+    return await _run([partial(write, thing) for thing in things], [])
 
 
 async def _run(steps: list[_Step], done: list[object]) -> int:

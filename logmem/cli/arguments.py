@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from logmem.transfer import cells
-from logmem.transfer.json_rows import parse_json
+from logmem.transfer.json_stream import parse_json
 from logmem.transfer.times import Times
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.values import MAX_EVENT_BYTES, check_json, check_name

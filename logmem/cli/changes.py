@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from logmem import Change
 from logmem.cli import output
 from logmem.cli.command import command, json_option
-from logmem.cli.store import SCOPE, Store
+from logmem.cli.target import SCOPE, Target
 
 REDACTED = "(forgotten)"
 
@@ -26,7 +26,7 @@ REDACTED = "(forgotten)"
 @click.option("--limit", "-n", type=click.IntRange(min=1), metavar="N", help="End after N events.")
 @json_option
 async def tail(
-    store: Store, after: str | None, from_start: bool, follow: bool, limit: int, as_json: bool
+    target: Target, after: str | None, from_start: bool, follow: bool, limit: int, as_json: bool
 ) -> None:
     """Print a scope's events as they happen.
 
@@ -41,13 +41,13 @@ async def tail(
     if from_start or (after is None and not follow):
         after = "start"
     position, seen = None, 0
-    async with store.open() as scope:
+    async with target.open() as scope:
         try:
             async for change in scope.watch(after=after, follow=follow):
                 if as_json:
                     output.say_json(for_programs(change))
                 else:
-                    output.say(_for_people(change, store))
+                    output.say(_for_people(change, target))
                 sys.stdout.flush()
                 position, seen = change.position, seen + 1
                 if seen == limit:
@@ -61,8 +61,8 @@ def for_programs(change: Change) -> dict[str, Any]:
     return {name: field for name, field in asdict(change).items() if name != "value"}
 
 
-def _for_people(change: Change, store: Store) -> str:
-    names = store.open_fields(change) | {"id": change.id, "key": change.key, "kind": change.kind}
+def _for_people(change: Change, target: Target) -> str:
+    names = target.open_fields(change) | {"id": change.id, "key": change.key, "kind": change.kind}
     words = [f"{field}={output.cell(name)}" for field, name in names.items() if name is not None]
     data = REDACTED if change.redacted else output.cell(change.data or None)
     return "  ".join([output.cell(change.time), f"{change.type:10}", *words, data]).rstrip()

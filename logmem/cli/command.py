@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from logmem.cli import security
-from logmem.cli.store import LOCATION, Store
+from logmem.cli.target import LOCATION, Target
 
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object per line."
@@ -29,7 +29,7 @@ class Command(click.Command):
 
 
 class StoreCommand(Command):
-    """Calls its function, which may be async, with a `Store` made from the shared options."""
+    """Calls its function, which may be async, with a `Target` made from the shared options."""
 
     def __init__(self, *, shared: Sequence[click.Option], **settings: Any) -> None:
         super().__init__(**settings)
@@ -41,8 +41,10 @@ class StoreCommand(Command):
         chosen = {
             option.name: ctx.params.pop(option.name) for option in self._shared if option.name
         }
-        store = Store(**chosen, security=security.settings(ctx, on_kafka=chosen["log"] is not None))
-        outcome = ctx.invoke(self.callback, store, **ctx.params)
+        target = Target(
+            **chosen, security=security.settings(ctx, on_kafka=chosen["log"] is not None)
+        )
+        outcome = ctx.invoke(self.callback, target, **ctx.params)
         if inspect.iscoroutine(outcome):
             asyncio.run(outcome)
 

@@ -7,7 +7,7 @@ import click
 from logmem.cli import arguments
 from logmem.cli.arguments import Setting
 from logmem.cli.command import command
-from logmem.cli.store import EMBEDDER, PROJECTION, Store
+from logmem.cli.target import EMBEDDER, PROJECTION, Target
 
 
 @arguments.parameter_type
@@ -43,7 +43,7 @@ def address(text: str) -> tuple[str, int]:
     default="info",
 )
 def daemon(
-    store: Store, listen: tuple[str, int], purge_every: float | None, verbosity: str
+    target: Target, listen: tuple[str, int], purge_every: float | None, verbosity: str
 ) -> None:
     """Follow the log, and serve /healthz, /readyz and /metrics.
 
@@ -57,5 +57,5 @@ def daemon(
     from logmem.daemon import logs, service
 
     logs.log_as_json(verbosity)
-    if not asyncio.run(service.run(store.path, store.options(), listen, purge_every)):
+    if not asyncio.run(service.run(target.path, target.options(), listen, purge_every)):
         raise click.exceptions.Exit(1)

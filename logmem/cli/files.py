@@ -15,7 +15,7 @@ import click
 
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
-from logmem.cli.store import CONSISTENCY, SCOPE, Store
+from logmem.cli.target import CONSISTENCY, SCOPE, Target
 from logmem.transfer.exporting import ExportFormat, export_to, row_of
 from logmem.transfer.importing import write_checked
 from logmem.transfer.reading import CheckedFile, Format, Reading, ReadOptions, check_file
@@ -43,7 +43,7 @@ _PREVIEWED = 5
 @click.option("--timezone", metavar="ZONE", help="Of times that name none. The default is UTC.")
 @json_option
 def import_(
-    store: Store,
+    target: Target,
     file: str,
     dry_run: bool,
     columns: tuple[tuple[str, str], ...],
@@ -64,18 +64,18 @@ def import_(
     source = sys.stdin.buffer if file == "-" else file
     with (
         output.progress("Checking", "bytes") as bar,
-        check_file(source, store.scope, options, bar) as checked,
+        check_file(source, target.scope, options, bar) as checked,
     ):
         bar.clear()
         if dry_run:
             _preview(checked, as_json)
         else:
-            asyncio.run(_write(store, checked, as_json))
+            asyncio.run(_write(target, checked, as_json))
 
 
-async def _write(store: Store, checked: CheckedFile, as_json: bool) -> None:
+async def _write(target: Target, checked: CheckedFile, as_json: bool) -> None:
     reading = checked.reading
-    async with store.open(create=True) as scope:
+    async with target.open(create=True) as scope:
         with output.progress("Importing") as bar:
             await write_checked(scope, checked, bar)
     if as_json:
@@ -131,7 +131,7 @@ def _contents(reading: Reading) -> str:
     default="-",
     help="Write a file that only you can read, whole or not at all.",
 )
-async def export(store: Store, format: ExportFormat | None, as_json: bool, file: str) -> None:
+async def export(target: Target, format: ExportFormat | None, as_json: bool, file: str) -> None:
     """Print a scope's data in a form that `import` reads.
 
     Examples:
@@ -141,7 +141,7 @@ async def export(store: Store, format: ExportFormat | None, as_json: bool, file:
     if as_json and format == "csv":
         raise click.UsageError("give --json or --format csv, not both")
     format = format or ("csv" if file.lower().endswith(".csv") and not as_json else "jsonl")
-    async with store.open() as scope:
+    async with target.open() as scope:
         with _destination(file) as out, output.progress("Exporting", "rows") as bar:
             await export_to(scope, out, format, progress=None if out.isatty() else bar)
 

@@ -1,11 +1,11 @@
 """mcp."""
 
 from logmem.cli.command import command
-from logmem.cli.store import EMBEDDER, SCOPE, Store
+from logmem.cli.target import EMBEDDER, SCOPE, Target
 
 
 @command(*SCOPE, EMBEDDER)
-async def mcp(store: Store) -> None:
+async def mcp(target: Target) -> None:
     """Serve memory to an MCP client, on standard input and output.
 
     The scope is fixed here, and no tool can leave it.
@@ -16,5 +16,5 @@ async def mcp(store: Store) -> None:
     """
     from logmem.integrations.mcp import serve
 
-    async with store.open(create=True) as scope:
+    async with target.open(create=True) as scope:
         await serve(scope)

@@ -9,7 +9,7 @@ import click
 from logmem import Item, Memory, NotFound
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
-from logmem.cli.store import CONSISTENCY, EMBEDDER, SCOPE, Store
+from logmem.cli.target import CONSISTENCY, EMBEDDER, SCOPE, Target
 from logmem.transfer.exporting import payload_cell
 
 _SHOWN = ("kind", "metadata", "at", "user", "agent", "conversation", "feedback", "score", "expires")
@@ -56,7 +56,7 @@ def _filters(function: Callable[..., Any]) -> Callable[..., Any]:
     help="How to store TEXT.",
 )
 @json_option
-def remember(store: Store, text: str, form: str, as_json: bool, **details: Any) -> None:
+def remember(target: Target, text: str, form: str, as_json: bool, **details: Any) -> None:
     """Store a memory, and print its id.
 
     TEXT may be - for standard input.
@@ -68,7 +68,7 @@ def remember(store: Store, text: str, form: str, as_json: bool, **details: Any) 
     content = arguments.payload(text, form)
 
     async def write() -> str:
-        async with store.open(create=True) as scope:
+        async with target.open(create=True) as scope:
             return await scope.remember(content, **details)
 
     memory_id = asyncio.run(write())
@@ -92,7 +92,7 @@ def remember(store: Store, text: str, form: str, as_json: bool, **details: Any) 
 @click.option("--explain", is_flag=True, help="Show the parts of each score.")
 @json_option
 async def recall(
-    store: Store, query: str | None, limit: int | None, unlimited: bool, as_json: bool, **how: Any
+    target: Target, query: str | None, limit: int | None, unlimited: bool, as_json: bool, **how: Any
 ) -> None:
     """List memories: the newest, or the best for a query.
 
@@ -105,7 +105,7 @@ async def recall(
         raise click.UsageError("give --limit or --all, not both")
     if limit is None and not unlimited:
         limit = 10
-    async with store.open() as scope:
+    async with target.open() as scope:
         for edge in ("before", "after"):
             if how[edge] is not None:
                 how[edge] = await _existing(scope, how[edge])
@@ -114,21 +114,21 @@ async def recall(
         for item in items:
             output.say_json(_for_programs(item))
     else:
-        output.table([_for_people(item, store) for item in items], "No memories match.")
+        output.table([_for_people(item, target) for item in items], "No memories match.")
 
 
 @command(*SCOPE, CONSISTENCY)
 @click.argument("id", type=arguments.name)
 @click.option("--raw", is_flag=True, help="Print only the content, exactly as it is stored.")
 @json_option
-async def get(store: Store, id: str, raw: bool, as_json: bool) -> None:
+async def get(target: Target, id: str, raw: bool, as_json: bool) -> None:
     """Show one memory.
 
     Examples:
       logmem get ana-seat --user ana
       logmem get scan-1 --raw > scan.pdf
     """
-    async with store.open() as scope:
+    async with target.open() as scope:
         item = await _existing(scope, id)
     if raw:
         output.raw(item.content)
@@ -142,13 +142,13 @@ async def get(store: Store, id: str, raw: bool, as_json: bool) -> None:
 @command(*SCOPE, CONSISTENCY)
 @_filters
 @json_option
-async def count(store: Store, as_json: bool, **filters: Any) -> None:
+async def count(target: Target, as_json: bool, **filters: Any) -> None:
     """Count memories.
 
     Examples:
       logmem count --user ana --kind fact
     """
-    async with store.open() as scope:
+    async with target.open() as scope:
         number = await scope.count(**filters)
     output.result(as_json, {"count": number}, str(number))
 
@@ -164,13 +164,13 @@ async def count(store: Store, as_json: bool, **filters: Any) -> None:
 )
 @click.option("--note", type=arguments.text, help="Why.")
 @json_option
-async def improve(store: Store, id: str, weight: float, note: str | None, as_json: bool) -> None:
+async def improve(target: Target, id: str, weight: float, note: str | None, as_json: bool) -> None:
     """Give feedback on a memory, and print the feedback's id.
 
     Examples:
       logmem improve ana-seat --user ana --weight -1 --note "out of date"
     """
-    async with store.open() as scope:
+    async with target.open() as scope:
         feedback_id = await scope.improve(id, weight=weight, note=note)
     output.result(as_json, {"id": id, "feedback_id": feedback_id}, feedback_id)
 
@@ -181,7 +181,7 @@ async def improve(store: Store, id: str, weight: float, note: str | None, as_jso
 @click.option("--everything", is_flag=True, help="With --all, allow the whole namespace.")
 @json_option
 async def forget(
-    store: Store, id: str | None, whole: bool, everything: bool, as_json: bool
+    target: Target, id: str | None, whole: bool, everything: bool, as_json: bool
 ) -> None:
     """Forget a memory, or a whole scope.
 
@@ -193,12 +193,12 @@ async def forget(
     """
     if whole == (id is not None) or (everything and not whole):
         raise click.UsageError("give either an ID or --all")
-    if whole and bool(store.user or store.agent or store.conversation) == everything:
+    if whole and bool(target.user or target.agent or target.conversation) == everything:
         raise click.UsageError(
             "--all needs either a scope (--user, --agent, --conversation) "
             "or --everything, which forgets the whole namespace"
         )
-    async with store.open() as scope:
+    async with target.open() as scope:
         if id is None:
             await scope.forget_all(everything=everything)
             output.result(as_json, {"forgotten": True}, "Forgot everything in the scope.")
@@ -225,14 +225,14 @@ def _for_programs(item: Item) -> dict[str, Any]:
     return row if item.explanation is None else row | {"explanation": item.explanation}
 
 
-def _for_people(item: Item, store: Store) -> dict[str, Any]:
+def _for_people(item: Item, target: Target) -> dict[str, Any]:
     parts = [f"{part}={share:.3g}" for part, share in (item.explanation or {}).items()]
     return {
         "score": None if item.score is None else f"{item.score:.3f}",
         "why": " ".join(parts) or None,
         "id": item.id,
         "at": item.at,
-        **store.open_fields(item),
+        **target.open_fields(item),
         "kind": item.kind,
         "feedback": f"{item.feedback:+g}" if item.feedback else None,
         "content": item.content,

@@ -10,12 +10,12 @@ import msgspec
 from logmem import Corrupt, Halted, NotFound, Unavailable, admin
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
-from logmem.cli.store import CONSISTENCY, PROJECTION, Store
+from logmem.cli.target import CONSISTENCY, PROJECTION, Target
 
 
 @command(CONSISTENCY, PROJECTION)
 @json_option
-async def status(store: Store, as_json: bool) -> None:
+async def status(target: Target, as_json: bool) -> None:
     """Show the log, and how far each projection has folded it.
 
     Folds what is new first, unless --consistency is local. Fails if the log cannot be reached,
@@ -25,13 +25,13 @@ async def status(store: Store, as_json: bool) -> None:
       logmem status
       logmem status --projection projections:KindCounts --json
     """
-    found = await _as_it_stands(store)
-    if store.consistency == "fresh" and any(any(each.lag or ()) for each in found.projections):
-        async with store.open() as mem:
+    found = await _as_it_stands(target)
+    if target.consistency == "fresh" and any(any(each.lag or ()) for each in found.projections):
+        async with target.open() as mem:
             for each in found.projections:
                 with suppress(NotFound, Halted, Unavailable):
-                    await mem.projection(each.name).get("any")  # waits for it to be level
-        found = await _as_it_stands(store)
+                    await mem.projection(each.name).get("any")  # waits for it to catch up
+        found = await _as_it_stands(target)
     if as_json:
         output.say_json(found)
     else:
@@ -40,9 +40,9 @@ async def status(store: Store, as_json: bool) -> None:
         raise click.exceptions.Exit(1)
 
 
-async def _as_it_stands(store: Store) -> admin.Status:
+async def _as_it_stands(target: Target) -> admin.Status:
     """Opened so that it folds nothing, and needs no broker."""
-    async with store.open(consistency="local", fold=False) as mem:
+    async with target.open(consistency="local", fold=False) as mem:
         return await admin.status(mem)
 
 
@@ -85,7 +85,7 @@ def _show_status(found: admin.Status) -> None:
 @click.option("--until", type=arguments.time, help="Fold only what was logged up to this time.")
 @click.option("--into", type=click.Path(), help="A new folder for that read-only store.")
 @json_option
-async def replay(store: Store, until: datetime | None, into: str | None, as_json: bool) -> None:
+async def replay(target: Target, until: datetime | None, into: str | None, as_json: bool) -> None:
     """Rebuild the projection from the log.
 
     Workers may keep running. With --until and --into, make a read-only store as it stood at an
@@ -97,7 +97,7 @@ async def replay(store: Store, until: datetime | None, into: str | None, as_json
     """
     if (until is None) != (into is None):
         raise click.UsageError("--until and --into go together")
-    async with store.open() as mem:
+    async with target.open() as mem:
         with output.progress("Replaying") as bar:
             if until is None or into is None:
                 done = await admin.replay(mem, progress=bar)
@@ -114,7 +114,7 @@ async def replay(store: Store, until: datetime | None, into: str | None, as_json
 
 @command(PROJECTION)
 @json_option
-async def verify(store: Store, as_json: bool) -> None:
+async def verify(target: Target, as_json: bool) -> None:
     """Compare the projection with a fresh fold of the log.
 
     Succeeds only if they are equal.
@@ -122,7 +122,7 @@ async def verify(store: Store, as_json: bool) -> None:
     Examples:
       logmem verify || logmem replay
     """
-    async with store.open() as mem:
+    async with target.open() as mem:
         with output.progress("Verifying") as bar:
             found = await admin.verify(mem, progress=bar)
     fold = f"a fresh fold of {output.counted(found.events, 'event')}"
@@ -140,19 +140,19 @@ async def verify(store: Store, as_json: bool) -> None:
 
 @command(PROJECTION)
 @json_option
-async def purge(store: Store, as_json: bool) -> None:
+async def purge(target: Target, as_json: bool) -> None:
     """Erase forgotten and expired data from the log and the disk.
 
     Examples:
       logmem forget --all --user ana && logmem purge
     """
-    async with store.open() as mem:
+    async with target.open() as mem:
         with output.progress("Purging") as bar:
             done = await admin.purge(mem, progress=bar)
     lines = [f"Removed {output.counted(done.removed, 'event')} in {done.seconds:.2f} s."]
     if done.deferred:
         lines.append(f"{done.deferred:,} could not be removed yet; purge again.")
-    if store.log:
+    if target.log:
         lines.append("Kafka's cleaner erases them on its own schedule. Purge on each host too.")
     output.result(as_json, _fields(done), "\n".join(lines))
 
@@ -160,7 +160,7 @@ async def purge(store: Store, as_json: bool) -> None:
 @command(PROJECTION)
 @click.argument("into", type=click.Path())
 @json_option
-async def snapshot(store: Store, into: str, as_json: bool) -> None:
+async def snapshot(target: Target, into: str, as_json: bool) -> None:
     """Copy a live store into a new folder.
 
     An embedded log is copied too.
@@ -168,7 +168,7 @@ async def snapshot(store: Store, into: str, as_json: bool) -> None:
     Examples:
       logmem snapshot ./backup
     """
-    async with store.open() as mem:
+    async with target.open() as mem:
         await admin.snapshot(mem, into)
     output.result(as_json, {"snapshot": into}, f"Wrote a snapshot to {into}.")
 
@@ -176,7 +176,7 @@ async def snapshot(store: Store, into: str, as_json: bool) -> None:
 @command()
 @click.argument("snapshot", type=click.Path())
 @json_option
-async def restore(store: Store, snapshot: str, as_json: bool) -> None:
+async def restore(target: Target, snapshot: str, as_json: bool) -> None:
     """Start a new folder from a snapshot.
 
     On Kafka, it then folds what was logged since.
@@ -186,9 +186,9 @@ async def restore(store: Store, snapshot: str, as_json: bool) -> None:
       logmem restore ./backup --path /data/memory --log kafka://kafka:9092/memory
     """
     await admin.restore(
-        snapshot, store.path, log=store.log, timeout=store.timeout, **store.security
+        snapshot, target.path, log=target.log, timeout=target.timeout, **target.security
     )
-    output.result(as_json, {"path": store.path}, f"Restored {snapshot} to {store.path}.")
+    output.result(as_json, {"path": target.path}, f"Restored {snapshot} to {target.path}.")
 
 
 def _fields(result: msgspec.Struct) -> dict[str, Any]:

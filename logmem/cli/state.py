@@ -10,7 +10,7 @@ from logmem import Entry, Memory, NotFound
 from logmem.cli import arguments, changes, output
 from logmem.cli.command import command, json_option
 from logmem.cli.memories import ttl_option, where_option
-from logmem.cli.store import CONSISTENCY, SCOPE, Store
+from logmem.cli.target import CONSISTENCY, SCOPE, Target
 from logmem.transfer.exporting import payload_cell
 
 _key = click.argument("key", type=arguments.name)
@@ -26,13 +26,13 @@ _if_version = click.option(
 @_key
 @click.option("--raw", is_flag=True, help="Print text without quotes, and bytes as they are.")
 @json_option
-async def get(store: Store, key: str, raw: bool, as_json: bool) -> None:
+async def get(target: Target, key: str, raw: bool, as_json: bool) -> None:
     """Print a key's value as JSON. With --json, its version and time too.
 
     Examples:
       logmem state get profile --user ana
     """
-    async with store.open() as scope:
+    async with target.open() as scope:
         entry = await scope.fetch_entry(key)
     if entry is None:
         raise _absent(key)
@@ -56,7 +56,7 @@ async def get(store: Store, key: str, raw: bool, as_json: bool) -> None:
 @_if_version
 @ttl_option
 @json_option
-def set_(store: Store, key: str, value: str, form: str | None, as_json: bool, **how: Any) -> None:
+def set_(target: Target, key: str, value: str, form: str | None, as_json: bool, **how: Any) -> None:
     """Replace a key's value.
 
     VALUE may be - for standard input.
@@ -66,7 +66,7 @@ def set_(store: Store, key: str, value: str, form: str | None, as_json: bool, **
       logmem state set claim worker-1 --if-version 0 --ttl 5m
     """
     parsed = arguments.payload(value, form)
-    asyncio.run(_change(store, lambda scope: scope.set_named(key, parsed, **how), as_json))
+    asyncio.run(_change(target, lambda scope: scope.set_named(key, parsed, **how), as_json))
 
 
 @command(*SCOPE)
@@ -75,7 +75,7 @@ def set_(store: Store, key: str, value: str, form: str | None, as_json: bool, **
 @_if_version
 @ttl_option
 @json_option
-def patch(store: Store, key: str, patch: str, as_json: bool, **how: Any) -> None:
+def patch(target: Target, key: str, patch: str, as_json: bool, **how: Any) -> None:
     """Apply a JSON merge patch (RFC 7386), in which null removes a field.
 
     PATCH may be - for standard input.
@@ -84,20 +84,20 @@ def patch(store: Store, key: str, patch: str, as_json: bool, **how: Any) -> None
       logmem state patch profile '{"seat": null, "tier": "gold"}' --user ana
     """
     parsed = arguments.payload(patch, "json")
-    asyncio.run(_change(store, lambda scope: scope.update_named(key, parsed, **how), as_json))
+    asyncio.run(_change(target, lambda scope: scope.update_named(key, parsed, **how), as_json))
 
 
 @command(*SCOPE)
 @_key
 @_if_version
 @json_option
-async def forget(store: Store, key: str, if_version: int | None, as_json: bool) -> None:
+async def forget(target: Target, key: str, if_version: int | None, as_json: bool) -> None:
     """Forget a key, and its history.
 
     Examples:
       logmem state forget profile --user ana
     """
-    async with store.open() as scope:
+    async with target.open() as scope:
         if not await scope.forget_named(key, if_version=if_version):
             raise _absent(key)
     output.result(as_json, {"key": key, "forgotten": True}, f"Forgot {output.cell(key)}.")
@@ -109,14 +109,14 @@ async def forget(store: Store, key: str, if_version: int | None, as_json: bool) 
 @click.option("--limit", "-n", type=click.IntRange(min=0), metavar="N", help="At most this many.")
 @click.option("--after", type=arguments.name, metavar="KEY", help="The page after this key.")
 @json_option
-async def list_(store: Store, where: dict[str, Any] | None, as_json: bool, **how: Any) -> None:
+async def list_(target: Target, where: dict[str, Any] | None, as_json: bool, **how: Any) -> None:
     """List the keys of exactly this scope.
 
     Examples:
       logmem state list --user ana
       logmem state list --prefix task/ --where status=open --json
     """
-    async with store.open() as scope:
+    async with target.open() as scope:
         entries = await (scope.find_named(where, **how) if where else scope.list_named(**how))
     if as_json:
         for entry in entries:
@@ -128,13 +128,13 @@ async def list_(store: Store, where: dict[str, Any] | None, as_json: bool, **how
 @command(*SCOPE)
 @_key
 @json_option
-async def history(store: Store, key: str, as_json: bool) -> None:
+async def history(target: Target, key: str, as_json: bool) -> None:
     """List a key's changes, oldest first.
 
     Examples:
       logmem state history profile --user ana
     """
-    async with store.open() as scope:
+    async with target.open() as scope:
         found = await scope.history(key)
     if as_json:
         for change in found:
@@ -167,8 +167,10 @@ state = click.Group(
 )
 
 
-async def _change(store: Store, write: Callable[[Memory], Awaitable[Entry]], as_json: bool) -> None:
-    async with store.open(create=True) as scope:
+async def _change(
+    target: Target, write: Callable[[Memory], Awaitable[Entry]], as_json: bool
+) -> None:
+    async with target.open(create=True) as scope:
         entry = await write(scope)
     if as_json:
         output.say_json(_for_programs(entry))

@@ -1,1 +1,1 @@
-"""The daemon: folds for a host's workers, keeps the indexes level, and reports on both."""
+"""The daemon: folds for a host's workers, keeps the indexes caught up, and reports on both."""

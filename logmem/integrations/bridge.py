@@ -52,7 +52,7 @@ class Bridge:
         engine, job = memory._engine, partial(work, memory, *arguments, **options)
         if memory is not self._native:
             return background.block(job)
-        return background.block(job, engine.loop, patience=engine.timeout)
+        return background.block(job, engine.loop, start_within=engine.timeout)
 
     def _elsewhere(self) -> logmem.Memory:
         """A handle whose loop runs in another thread."""

@@ -99,7 +99,7 @@ class LogmemSession(SessionABC):
             try:
                 if await forget():
                     return item.content
-            except OutcomeUnknown as doubt:
-                doubt.resume = doubt.resume and partial(self._pop, mem, (item, doubt.resume))
+            except OutcomeUnknown as unknown:
+                unknown.resume = unknown.resume and partial(self._pop, mem, (item, unknown.resume))
                 raise
             claim = None

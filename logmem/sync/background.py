@@ -78,11 +78,11 @@ def start(job: Job[_T], on: asyncio.AbstractEventLoop) -> Future[_T]:
 
 
 def block(
-    job: Job[_T], on: asyncio.AbstractEventLoop | None = None, patience: float | None = None
+    job: Job[_T], on: asyncio.AbstractEventLoop | None = None, start_within: float | None = None
 ) -> _T:
     """Run `job` on a loop, by default the background one. Ctrl-C cancels it.
 
-    A user's loop may itself be waiting for this thread, so it has `patience` seconds to begin.
+    A user's loop may itself be waiting for this thread, so it has `start_within` seconds to begin.
     """
     begun = threading.Lock()
 
@@ -93,15 +93,15 @@ def block(
 
     future = start(unless_given_up, on or loop())
     try:
-        if patience and wait([future], patience).not_done and begun.acquire(blocking=False):
+        if start_within and wait([future], start_within).not_done and begun.acquire(blocking=False):
             raise Unavailable(
-                f"the handle's event loop was blocked for {patience:g} s, perhaps waiting for "
+                f"the handle's event loop was blocked for {start_within:g} s, perhaps waiting for "
                 "this thread; use the async method, or a handle from logmem.sync.open"
             )
         return future.result()
-    except errors.OutcomeUnknown as doubt:
-        message = str(doubt).replace("await error.retry()", "error.retry()")
-        resume: Any = doubt.resume and partial(block, doubt.resume, on, patience)
+    except errors.OutcomeUnknown as unknown:
+        message = str(unknown).replace("await error.retry()", "error.retry()")
+        resume: Any = unknown.resume and partial(block, unknown.resume, on, start_within)
         raise OutcomeUnknown(message, resume) from None
     finally:
         future.cancel()
@@ -111,8 +111,8 @@ async def visit(job: Job[_T], on: asyncio.AbstractEventLoop) -> _T:
     """Run `job` on another thread's loop, without blocking this one."""
     try:
         return await asyncio.wrap_future(start(job, on))
-    except errors.OutcomeUnknown as doubt:
-        doubt.resume = doubt.resume and partial(visit, doubt.resume, on)
+    except errors.OutcomeUnknown as unknown:
+        unknown.resume = unknown.resume and partial(visit, unknown.resume, on)
         raise
 
 

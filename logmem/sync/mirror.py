@@ -155,8 +155,8 @@ def _call(function: Callable[..., Any], arguments: tuple[Any, ...], options: dic
             result = step()
             result = await result if inspect.isawaitable(result) else result
             return _mirrored(result, connection, engine)
-        except OutcomeUnknown as doubt:
-            doubt.resume = doubt.resume and partial(finished, doubt.resume)
+        except OutcomeUnknown as unknown:
+            unknown.resume = unknown.resume and partial(finished, unknown.resume)
             raise
 
     return background.block(partial(finished, lambda: function(*positional, **named)))

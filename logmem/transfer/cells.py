@@ -5,7 +5,7 @@ import re
 from base64 import b64decode
 from typing import Any
 
-from logmem.transfer.json_rows import parse_json
+from logmem.transfer.json_stream import parse_json
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.values import (
     MAX_WEIGHT,

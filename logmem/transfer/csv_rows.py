@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from logmem.transfer.columns import MARKER, Columns, plain
 from logmem.transfer.escapes import unguard_cell
-from logmem.transfer.source import MAX_ROW_CHARACTERS, Row, Source
+from logmem.transfer.source import MAX_ROW_CHARACTERS, Row, Source, lines_of
 from logmem_projections.errors import InvalidInput
 
 _SEPARATORS = ",;\t|"
@@ -47,7 +47,7 @@ class CsvRows:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         self._source = source
         with source.text() as text:
-            top = list(islice(source.lines(text), _HEADER_WITHIN))
+            top = list(islice(lines_of(text), _HEADER_WITHIN))
         if separator is None and top and (hint := _EXCEL_HINT.fullmatch(top[0])):
             separator = hint[1] if hint[1] not in '"\r\n' else None
         header = self._header = _find_header(top, separator or _SEPARATORS, columns)
@@ -64,7 +64,7 @@ class CsvRows:
         exported = MARKER in self._names
         with self._source.text() as text:
             reader = csv.reader(
-                islice(self._source.lines(text), above, None),
+                islice(lines_of(text), above, None),
                 delimiter=self._header.separator,
                 skipinitialspace=self._padded,
                 strict=True,

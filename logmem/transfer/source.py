@@ -3,8 +3,8 @@
 import codecs
 import gzip
 import io
+import json
 import os
-import re
 import shutil
 import tempfile
 import zlib
@@ -20,14 +20,6 @@ from logmem_projections.format.values import MAX_EVENT_BYTES
 MAX_ROW_CHARACTERS = 8 * MAX_EVENT_BYTES
 ROW_TOO_LONG = "the row is far past the limit of 8 MiB; split it"
 
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
@@ -38,7 +30,7 @@ _NOT_TEXT = {
     b"BZh91AY": "compressed with bzip2; pipe it through `bzip2 -dc`",
     b"```": "wrapped in a Markdown fence; remove the lines of backticks",
 }
-_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+_CHUNK = 1 << 16
 
 
 class Row(NamedTuple):
@@ -61,7 +53,10 @@ class Source:
         for magic, what in _NOT_TEXT.items():
             if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(magic):
                 raise InvalidInput(f"{name} is {what}")
-        self.encoding = _encoding_of(head, encoding)
+        self.encoding: str = json.detect_encoding(head)
+        # These three come from a byte-order mark, which says more than an option does.
+        if encoding is not None and self.encoding not in ("utf-8-sig", "utf-16", "utf-32"):
+            self.encoding = encoding
 
     @property
     def suffix(self) -> str:
@@ -73,34 +68,33 @@ class Source:
 
     @contextmanager
     def text(self) -> Iterator[TextIO]:
-        """Read from the start. Bytes that do not decode are kept for `check_decoded` to find."""
+        """Read from the start."""
         with self._bytes() as stream:
-            text = io.TextIOWrapper(stream, self.encoding, errors="surrogateescape", newline="")
+            try:
+                text = io.TextIOWrapper(stream, self.encoding, newline="")
+            except LookupError:
+                raise InvalidInput(
+                    f"{self.encoding!r} is no text encoding; try utf-8 or cp1252"
+                ) from None
             try:
                 yield text
-            except UnicodeError:
-                raise InvalidInput(f"{self.name} {self._wrong_encoding()}") from None
+            except UnicodeDecodeError as error:
+                encoding = self.encoding.removesuffix("-sig").upper()
+                line = self._line_before(stream, len(error.object) - error.start)
+                raise InvalidInput(
+                    f"line {line} of {self.name} is not valid {encoding}; name its "
+                    "encoding with --encoding (Excel on Western Windows saves cp1252), "
+                    "or save it as UTF-8"
+                ) from None
             finally:
                 if not stream.closed:
                     text.detach()
 
-    def lines(self, text: TextIO) -> Iterator[str]:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""), 1):
-            if len(line) == MAX_ROW_CHARACTERS:
-                raise InvalidInput(f"line {number}: {ROW_TOO_LONG}")
-            self.check_decoded(line, number)
-            yield line
-
-    def check_decoded(self, text: str, first_line: int) -> None:
-        if not text.isascii() and (found := _UNDECODED_BYTE.search(text)):
-            line = first_line + text.count("\n", 0, found.start())
-            raise InvalidInput(f"line {line} of {self.name} {self._wrong_encoding()}")
-
-    def _wrong_encoding(self) -> str:
-        return (
-            f"is not valid {self.encoding.removesuffix('-sig').upper()}; name its encoding with "
-            "--encoding (Excel on Western Windows saves cp1252), or save it as UTF-8"
-        )
+    def _line_before(self, stream: IO[bytes], back: int) -> int:
+        end = stream.tell() - back - (0 if self.compressed else self._start)
+        with self._bytes() as again:
+            parts = (again.read(min(_CHUNK, end - at)) for at in range(0, end, _CHUNK))
+            return 1 + sum(part.count(b"\n") for part in parts)
 
     @contextmanager
     def _bytes(self) -> Iterator[Any]:
@@ -136,19 +130,8 @@ def open_source(file: str | os.PathLike[str] | IO[bytes], encoding: str | None) 
         yield Source(raw, name, encoding)
 
 
-def _encoding_of(head: bytes, asked: str | None) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if asked is not None:
-        try:
-            "".encode(asked)
-        except LookupError:
-            raise InvalidInput(f"{asked!r} is no text encoding; try utf-8 or cp1252") from None
-        return asked
-    # Without a mark, UTF-16 shows in the zero that accompanies each Latin letter of the header.
-    if head[1:8:2] == b"\0\0\0\0":
-        return "utf-16-le"
-    if head[0:8:2] == b"\0\0\0\0":
-        return "utf-16-be"
-    return "utf-8"
+def lines_of(text: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""), 1):
+        if len(line) == MAX_ROW_CHARACTERS:
+            raise InvalidInput(f"line {number}: {ROW_TOO_LONG}")
+        yield line

@@ -114,9 +114,9 @@ async def test_a_key_value_store_of_several_pages(embedded, clock):
 async def test_a_retry_finishes_a_clear(embedded, land):
     store = KeyValueStore(embedded)
     await asyncio.gather(*(store.put(str(number), number) for number in range(300)))
-    with doubtful_appends(embedded, land=land), pytest.raises(logmem.OutcomeUnknown) as doubt:
+    with doubtful_appends(embedded, land=land), pytest.raises(logmem.OutcomeUnknown) as unknown:
         await store.clear()
-    assert await doubt.value.retry() == 300 and await store.count() == 0
+    assert await unknown.value.retry() == 300 and await store.count() == 0
 
 
 @each_schema

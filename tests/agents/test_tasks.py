@@ -246,9 +246,9 @@ async def test_caps_drop_the_oldest_of_their_own_scope_and_never_open_work(embed
 @pytest.mark.parametrize("land", [True, False], ids=["landed", "lost"])
 async def test_a_retry_gives_the_calls_own_result_and_acts_once(embedded, land):
     async def retried(call):
-        with doubtful_appends(embedded, land=land), pytest.raises(logmem.OutcomeUnknown) as doubt:
+        with doubtful_appends(embedded, land=land), pytest.raises(logmem.OutcomeUnknown) as unknown:
             await call
-        return await doubt.value.retry()
+        return await unknown.value.retry()
 
     tasks = Tasks(embedded)
     await retried(tasks.create("job"))

@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from mcp import Client, StdioServerParameters
@@ -47,7 +48,9 @@ async def test_the_command_serves_every_tool_over_stdio(site, mem):
 def test_ctrl_c_closes_the_store_while_its_input_is_open(tmp_path):
     command = [sys.executable, "-m", "logmem", "mcp", "--path", tmp_path]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, **pipes, bufsize=0) as run:
+    # A shell that runs the tests in the background makes its children ignore Ctrl-C.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, **pipes, bufsize=0, preexec_fn=heed) as run:
         run.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
         assert json.loads(run.stdout.readline())["id"] == 1
         run.send_signal(signal.SIGINT)

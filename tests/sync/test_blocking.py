@@ -167,7 +167,7 @@ def test_watch_is_an_iterator_that_any_thread_can_end(ana):
 
 @pytest.mark.parametrize("land", [True, False])
 def test_retry_blocks_and_returns_what_the_call_would_have(ana, land):
-    def doubt(call):
+    def unknown(call):
         with (
             doubtful_appends(ana._target(), land=land),
             pytest.raises(logmem.OutcomeUnknown) as raised,
@@ -176,10 +176,10 @@ def test_retry_blocks_and_returns_what_the_call_would_have(ana, land):
         assert "await" not in str(raised.value)
         return raised.value
 
-    error = doubt(doubt(lambda: ana.increment("n")).retry)
+    error = unknown(unknown(lambda: ana.increment("n")).retry)
     assert error.retry() == error.retry() == ana.fetch_named("n") == 1
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
-    assert doubt(ana.create_session).retry().messages() == []
+    assert unknown(ana.create_session).retry().messages() == []
 
 
 def test_the_stubs_are_in_step():

@@ -47,17 +47,17 @@ def test_what_was_made_before_a_fork_works_on_both_sides(site):
 
         mem = logmem.sync.open(sys.argv[1], log=sys.argv[2] or None, projections=[Count])
         ana, counted = mem.scope(user="ana"), mem.projection("count")
-        session, shelf = ana.create_session("c"), logmem.sync.KeyValueStore(ana)
+        session, values = ana.create_session("c"), logmem.sync.KeyValueStore(ana)
 
         def work(number):
             session.add_message(str(number))
-            shelf.put(str(number), counted.get("n"))
+            values.put(str(number), counted.get("n"))
             return ana.increment("n")
 
         work(0)
         with multiprocessing.get_context("fork").Pool(3) as pool:
             print(sorted([*pool.map(work, range(1, 7)), work(7)]))
-        print(session.count(), shelf.count())
+        print(session.count(), values.count())
     """
     assert lines_of(started(code, site.path, site.log or "")) == [str([*range(2, 9)]), "8 8"]
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logmem.transfer import json_rows
+from logmem.transfer import json_stream
 from logmem.transfer.reading import ReadOptions, check_file
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.events import Improved, Scope
@@ -303,7 +303,7 @@ def test_tool_calls_in_a_cell_are_json():
         (lines({"messages": [HELLO]}, {"messages": [HELLO]}), "not kept apart"),
     ],
 )
-def test_a_doubtful_reading_is_pointed_out(data, said):
+def test_an_uncertain_reading_is_pointed_out(data, said):
     assert said in notes_on(data)
 
 
@@ -372,7 +372,7 @@ json_values = st.recursive(
 @given(st.lists(json_values, max_size=4), st.integers(1, 9), st.sampled_from([None, 1]))
 def test_an_array_reads_the_same_wherever_the_chunks_end(values, chunk, indent):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_CHUNK", chunk)
+        patch.setattr(json_stream, "_CHUNK", chunk)
         events = read(json.dumps([{"content": [value]} for value in values], indent=indent))
     assert [event.content for event in events] == [[value] for value in values]
 

@@ -67,7 +67,7 @@ async def yield_before_replacing(chat: "Memory", batch: list[NewMemory]) -> None
             new.id = None
 
 
-async def add_outraced(
+async def add_displaced(
     chat: "Memory", batch: list[NewMemory], spares: Mapping[str, str], ids: list[str]
 ) -> list[str]:
     """Store under its spare each message whose id another worker took just before the write."""

@@ -140,12 +140,12 @@ class Sessions:
             return False
         try:
             await calls.for_each(chat.forget, items)
-        except OutcomeUnknown as doubt:
+        except OutcomeUnknown as unknown:
             # Its retry would not finish the caller's own write, which has not begun.
             raise Unavailable(
                 f"could not finish removing the old session {newest.conversation!r:.80}; "
                 "repeat the call"
-            ) from doubt
+            ) from unknown
         return True
 
 
@@ -257,7 +257,7 @@ class Session:
         # Limits end a session by forgetting, which must not bar the next one's ids.
         await message_ids.yield_before_adding(self.memory, batch, to_gone=self._sessions._limited)
         spares = {new.id: calls.new_id(self.memory) for new in batch if new.id}
-        mend = partial(message_ids.add_outraced, self.memory, batch, spares)
+        mend = partial(message_ids.add_displaced, self.memory, batch, spares)
         write = self._write(batch, starts, replace=False)
         return await calls.then(write, lambda ids: calls.finishing(partial(mend, ids)))
 

@@ -22,7 +22,7 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from logmem import Entry, Memory
-from logmem.integrations.langgraph.together import together
+from logmem.api.calls import for_each
 from logmem.integrations.names import digest
 
 # A serializer's name for a format, and the bytes.
@@ -159,7 +159,7 @@ async def select(
 async def delete_thread(mem: Memory, thread: str) -> None:
     for root in (_ROWS, _WRITES, _CHUNKS):
         async for page in _pages(mem, _key(root, thread)):
-            await together(mem.forget_named(entry.key) for entry in page)
+            await for_each(mem.forget_named, [entry.key for entry in page])
 
 
 async def delete(mem: Memory, thread: str, choose: Callable[[list[Row]], list[Row]]) -> None:
@@ -175,7 +175,7 @@ async def delete(mem: Memory, thread: str, choose: Callable[[list[Row]], list[Ro
         [entry.key for entry in writes],
         [*map(_row_key, doomed)],
     ):
-        await together(map(mem.forget_named, keys))
+        await for_each(mem.forget_named, keys)
 
 
 async def copy_thread(mem: Memory, source: str, target: str) -> None:
@@ -184,9 +184,9 @@ async def copy_thread(mem: Memory, source: str, target: str) -> None:
     for root in (_CHUNKS, _WRITES):
         old, new = _key(root, source), _key(root, target)
         async for page in _pages(mem, old):
-            await together(mem.set_named(new + e.key.removeprefix(old), e.value) for e in page)
+            await _set_all(mem, [(new + each.key.removeprefix(old), each.value) for each in page])
     copies = [replace(row, place=row.place._replace(thread=target)) for row in reversed(rows)]
-    await together(mem.set_named(_row_key(row.place), _pack(row)) for row in copies)
+    await _set_all(mem, [(_row_key(row.place), _pack(row)) for row in copies])
 
 
 class _Deleted(Exception):
@@ -214,10 +214,8 @@ class _Chunks:
         return _Value(format, data[:_HEAD_BYTES], names, tail)
 
     async def write(self) -> None:
-        await together(
-            self._mem.set_named(self._prefix + name.hex(), zlib.compress(chunk))
-            for name, chunk in self._new.items()
-        )
+        new = self._new.items()
+        await _set_all(self._mem, [(self._prefix + n.hex(), zlib.compress(c)) for n, c in new])
 
     async def join(self, value: _Value) -> Typed:
         parts = [value.head]
@@ -239,6 +237,10 @@ class _Chunks:
         # Its partition may have been folded less far than its row's.
         chunk: bytes | None = await fetch(consistency="local") or await fetch(consistency="fresh")
         return chunk
+
+
+async def _set_all(mem: Memory, values: list[tuple[str, object]]) -> None:
+    await for_each(lambda pair: mem.set_named(*pair), values)
 
 
 def _names(values: Iterable[_Value]) -> set[bytes]:

@@ -71,7 +71,9 @@ PROJECTION = Setting(
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Store:
+class Target:
+    """The store and the scope that a command works on."""
+
     path: str
     log: str | None
     namespace: str
