@@ -3,9 +3,10 @@
 import logging
 
 from logmem.agents import Session
-from logmem.api.memory import Memory, Stats
+from logmem.api.memory import Memory
 from logmem.api.memory_writes import NewMemory
 from logmem.api.opening import open
+from logmem.engine.engine import Stats
 from logmem_projections.errors import (
     Conflict,
     Corrupt,

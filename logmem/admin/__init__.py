@@ -1,10 +1,12 @@
 """Operating a store. Each call takes the handle that `open` returned, and covers all namespaces."""
 
 from logmem.admin.erasure import Purged, purge
-from logmem.admin.inspection import ProjectionStatus, SetAside, Status, refresh_indexes, status
+from logmem.admin.inspection import ProjectionStatus, Status, refresh_indexes, status
 from logmem.admin.rebuild import Replayed, Verified, replay, verify
+from logmem.admin.records import set_aside
 from logmem.admin.snapshots import restore, snapshot
 from logmem.admin.time_travel import replay_until
+from logmem_projections.query.progress import SetAside
 
 __all__ = [
     "ProjectionStatus",
@@ -18,6 +20,7 @@ __all__ = [
     "replay",
     "replay_until",
     "restore",
+    "set_aside",
     "snapshot",
     "status",
     "verify",

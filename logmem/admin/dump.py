@@ -1,56 +1,45 @@
 """A scope's live data as events, and such events back into a store."""
 
-from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator
+from functools import partial
 from itertools import islice
-from typing import Any
 
 from msgspec.structs import replace
 
-from logmem.admin.job import working
 from logmem.api.memory import Memory
+from logmem.api.scoped import backend_of, scope_of_handle
+from logmem.runtime.tasks import on_own_thread
+from logmem.runtime.timing import Clock
 from logmem_projections.errors import OutcomeUnknown, ScopeError
 from logmem_projections.format import codec
-from logmem_projections.format.events import Event, Improved, Set
-from logmem_projections.format.routing import owner
-from logmem_projections.query import export
+from logmem_projections.format.events import Improved, Set
 from logmem_projections.query.export import Content
 
 _EVENTS_AT_ONCE = 2000
 _BYTES_AT_ONCE = 4 * 1024 * 1024
 
 
-async def dump(memory: Memory) -> AsyncIterator[Content]:
-    """As of one moment: memories in log order, each with its feedback, and then named values."""
-    engine = memory._engine
-    await engine.level(None)
-    async with working(engine) as job:
-        txn = engine.store.read()
-        job.at_end(txn.abort)
-        events = export.of_scope(txn, memory._scope, engine.now(), await job.scratch())
-        while chunk := await job.run(_some, events):
-            for event in chunk:
-                yield event
+def dump(memory: Memory) -> AsyncIterator[Content]:
+    """Memories in log order, each with its feedback, and then named values."""
+    return backend_of(memory).export(scope_of_handle(memory))
 
 
 async def load(memory: Memory, events: Iterable[Content]) -> int:
     """Safe to repeat: memories and feedback are known by their ids, and keys are only created."""
-    engine = memory._engine
+    backend, scope = backend_of(memory), scope_of_handle(memory)
     sent, source = 0, iter(events)
-    async with working(engine) as job:
-        while chunk := await job.run(_some, source):
-            routed: dict[Any, list[Event]] = defaultdict(list)
-            for event in chunk:
-                if not memory._scope.covers(event.scope):
-                    raise ScopeError(f"{event.scope} is outside the scope that is being loaded")
-                routed[owner(event, engine.partitions)].append(_restamped(memory, event))
-            try:
-                await engine.writer.store(routed, None, limit=codec.MAX_RECORD_BYTES)
-            except OutcomeUnknown as error:
-                raise OutcomeUnknown(
-                    f"only part was stored; it is safe to run again ({error})"
-                ) from None
-            sent += len(chunk)
+    while chunk := await on_own_thread(partial(_some, source)):
+        for event in chunk:
+            if not scope.covers(event.scope):
+                raise ScopeError(f"{event.scope} is outside the scope that is being loaded")
+        stamped = [_restamped(backend.clock, event) for event in chunk]
+        try:
+            await backend.append(stamped, None, limit=codec.MAX_RECORD_BYTES)
+        except OutcomeUnknown as error:
+            raise OutcomeUnknown(
+                f"only part was stored; it is safe to run again ({error})"
+            ) from None
+        sent += len(chunk)
     return sent
 
 
@@ -63,9 +52,9 @@ def _some(events: Iterator[Content]) -> list[Content]:
     return chunk
 
 
-def _restamped(memory: Memory, event: Content) -> Content:
+def _restamped(clock: Clock, event: Content) -> Content:
     """`time` is when this log got it, which time travel goes by. `at` keeps the data's own."""
-    time, intent = memory._engine.clock.stamp()
+    time, intent = clock.stamp()
     event = replace(event, time=time, at=event.at or event.time)
     if isinstance(event, Set):
         return replace(event, intent=intent, if_version=0)

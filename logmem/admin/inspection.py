@@ -1,27 +1,21 @@
 """How a store stands."""
 
 from datetime import datetime
-from itertools import islice
 
 from msgspec import Struct
 
 from logmem.admin.job import engine_of
 from logmem.api.memory import Memory
-from logmem.engine.folder import CORE, Folder
+from logmem.engine.folder import Folder
 from logmem.runtime.timing import deadline_in
 from logmem_projections.errors import LogmemError, Unavailable
-from logmem_projections.fold import custom, projector
+from logmem_projections.fold import custom
 from logmem_projections.fold.dispatch import CoreFold
+from logmem_projections.fold.migration import versioned
 from logmem_projections.fold.projector import Cursors
+from logmem_projections.query.progress import SetAside, summary
+from logmem_projections.rows.types import CORE
 from logmem_projections.storage.files import STORAGE_ERRORS, explained, size_of
-
-_SET_ASIDE_SHOWN = 20
-
-
-class SetAside(Struct):
-    partition: int
-    offset: int
-    reason: str
 
 
 class ProjectionStatus(Struct):
@@ -71,33 +65,30 @@ async def status(mem: Memory) -> Status:
 
 
 async def refresh_indexes(mem: Memory) -> None:
-    """Bring the search indexes that exist level, so that the next query need not."""
-    engine = engine_of(mem)
-    await engine.level("local")
-    await engine.searcher.refresh()
+    """Have the search indexes that exist catch up, so that the next query need not."""
+    await engine_of(mem).indexes.refresh()
 
 
 def _survey(folder: Folder, ends: Cursors | None) -> tuple[int, list[ProjectionStatus]]:
     found = []
+    others = filter(custom.FOLDER_NAME.fullmatch, folder.derived_names())
     try:
-        for name in [CORE, *filter(custom.FOLDER_NAME.fullmatch, folder.derived_names())]:
-            with folder.derived(name).read() as txn:
-                source = projector.source_of(txn)
-                if source is None and name != CORE:
-                    continue  # Emptied, and nobody runs it any more.
-                cursors = projector.stored_cursors(txn) or (0,) * len(ends or ())
-                records = islice(projector.set_aside_records(txn), _SET_ASIDE_SHOWN)
-                found.append(
-                    ProjectionStatus(
-                        name.rpartition("-v")[0] or name,
-                        source.version if source else CoreFold.version,
-                        cursors,
-                        ends and tuple(max(e - c, 0) for e, c in zip(ends, cursors, strict=False)),
-                        projector.set_aside_count(txn),
-                        [SetAside(*position, reason) for position, reason in records],
-                        custom.halt_of(txn),
-                    )
+        for name in [CORE, *(n.partition(".")[0] for n in others if n.endswith(versioned("")))]:
+            state = summary(folder.derived(versioned(name)))
+            if state is None and name != CORE:
+                continue  # Emptied, and nobody runs it any more.
+            cursors = state.cursors if state else (0,) * len(ends or ())
+            found.append(
+                ProjectionStatus(
+                    name.rpartition("-v")[0] or name,
+                    state.source.version if state else CoreFold.version,
+                    cursors,
+                    ends and tuple(max(e - c, 0) for e, c in zip(ends, cursors, strict=False)),
+                    state.set_aside if state else 0,
+                    state.set_aside_records if state else [],
+                    state.halted if state else None,
                 )
+            )
     except STORAGE_ERRORS as error:
         raise explained(error, folder.path) from None
     return size_of(folder.path), found

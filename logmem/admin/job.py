@@ -1,72 +1,73 @@
-"""What the long operations share: a thread, the folder's maintenance lock, and folding the log."""
+"""What the long operations share: a task, a thread, the maintenance lock, and folding the log.
+
+A job may be cancelled, or its handle closed, at any moment. `Job.run` never returns while its
+thread is still at work, so the clean-ups that follow close nothing that is in use.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from logmem.api.memory import Memory
+from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.engine.engine import Engine
-from logmem.engine.folder import CORE
 from logmem.engine.follower import Follower
 from logmem.engine.options import Progress
 from logmem.logs.base import scan
+from logmem.runtime.tasks import to_its_end, until_stopped
 from logmem.runtime.timing import deadline_in, seconds_until
 from logmem.runtime.worker import Worker
 from logmem_projections.errors import InvalidInput, ScopeError, Unavailable
-from logmem_projections.fold import custom
+from logmem_projections.fold.custom import Halted
 from logmem_projections.fold.projector import Cursors, Projector
 from logmem_projections.format.events import Batch
-from logmem_projections.storage.database import Database, discard
+from logmem_projections.storage.database import discard
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.generation import Generation
-from logmem_projections.storage.locks import FileLock
 
 _T = TypeVar("_T")
 Sift = Callable[[Batch], Batch]
 
-# A draft this close behind is brought level while folding waits.
-_NEARLY_LEVEL = 2000
+# A draft this close behind catches up while folding waits.
+_NEARLY_CAUGHT_UP = 2000
 _CHASES = 20
 
 
 def engine_of(mem: Memory) -> Engine:
     if not isinstance(mem, Memory):
         raise InvalidInput(f"pass the handle that logmem.open gave, not {type(mem).__name__}")
-    if not mem._is_whole_namespace():
+    if not scope_of_handle(mem).is_whole_namespace():
         raise ScopeError("this covers the whole store; pass the handle that logmem.open gave")
-    mem._engine.check_usable()
-    return mem._engine
+    engine = backend_of(mem).local
+    engine.lifecycle.check_usable()
+    return engine
 
 
-@asynccontextmanager
-async def working(engine: Engine, progress: Progress | None = None) -> AsyncIterator["Job"]:
-    job = Job(engine, progress)
-    try:
-        yield job
-    except STORAGE_ERRORS as error:
-        raise explained(error, engine.folder.path) from None
-    finally:
-        await job.finish()
+async def perform(
+    mem: Memory,
+    work: Callable[["Job"], Awaitable[_T]],
+    progress: Progress | None = None,
+    *,
+    exclusive: bool = True,
+) -> _T:
+    """Run `work` as a job. Of `exclusive` ones, a folder has one at a time."""
+    engine = engine_of(mem)
 
+    async def run() -> _T:
+        job = Job(engine, progress)
+        try:
+            if exclusive:
+                await job.lock_folder()
+            return await work(job)
+        except STORAGE_ERRORS as error:
+            raise explained(error, engine.folder.path) from None
+        finally:
+            await job.finish()
 
-@asynccontextmanager
-async def maintaining(mem: Memory, progress: Progress | None = None) -> AsyncIterator["Job"]:
-    """As `working`, and one at a time for each folder."""
-    async with working(engine_of(mem), progress) as job:
-        job.engine.store.check_in_place()
-        lock = FileLock(job.engine.folder.projection / "maintenance.lock")
-        job.at_end(lock.close)
-        deadline = deadline_in(job.engine.timeout)
-        while not lock.try_exclusive():
-            if seconds_until(deadline) <= 0:
-                raise Unavailable(
-                    "another replay, verify, purge or snapshot is running on "
-                    f"{job.engine.folder.path}; try again when it has finished"
-                )
-            await asyncio.sleep(0.05)
-        yield job
+    return await engine.lifecycle.run_job(run())
 
 
 class Job:
@@ -76,52 +77,74 @@ class Job:
         self._progress = progress
         self._began = deadline_in(0)
         self._worker = Worker("logmem-admin")
-        self._cleanups: list[Callable[[], object]] = []
+        self._stop = threading.Event()
+        self._cleanups = ExitStack()
 
     @property
     def seconds(self) -> float:
         return -seconds_until(self._began)
 
     async def run(self, work: Callable[..., _T], *args: Any) -> _T:
-        return await self._worker.run(partial(work, *args))
+        return await to_its_end(self._worker.run(partial(work, *args)), self._stop.set)
+
+    def stoppable(self, rows: Iterable[_T]) -> Iterator[_T]:
+        """For a long loop on the thread, which a cancellation then cuts short."""
+        return until_stopped(rows, self._stop)
 
     def at_end(self, cleanup: Callable[[], object]) -> None:
-        self._cleanups.append(cleanup)
+        self._cleanups.callback(cleanup)
 
     async def finish(self) -> None:
-        """On the job's own thread, so after whatever a cancellation left running there."""
-        while self._cleanups:
-            self._worker.run(self._cleanups.pop())
-        await self._worker.close(self.engine.timeout)
+        await self.run(self._cleanups.close)
+        await self._worker.close()
+
+    async def lock_folder(self) -> None:
+        self.engine.follower.database.check_in_place()
+        lock = self.engine.folder.maintenance_lock()
+        self.at_end(lock.close)
+        deadline = deadline_in(self.engine.timeout)
+        while not lock.try_exclusive():
+            if seconds_until(deadline) <= 0:
+                raise Unavailable(
+                    "another replay, verify, purge or snapshot is running on "
+                    f"{self.engine.folder.path}; try again when it has finished"
+                )
+            await asyncio.sleep(0.05)
+
+    async def opened(self, make: Callable[[], Generation]) -> Generation:
+        """A generation that is closed when the job ends, even if it ends while this is made."""
+
+        def make_and_keep() -> Generation:
+            generation = make()
+            self.at_end(generation.close)
+            return generation
+
+        return await self.run(make_and_keep)
 
     async def scratch(self) -> Generation:
-        rows = await self.run(Generation.scratch, self.engine.folder.projection)
-        self.at_end(rows.close)
-        return rows
+        return await self.opened(partial(Generation.scratch, self.engine.folder.projection))
 
     async def ends(self) -> Cursors:
-        self.engine.check_usable()
-        return await self.engine.log.ends(deadline_in(self.engine.timeout))
+        return await self.engine.log.ends(self.engine.lifecycle.deadline())
 
     async def batches(self, starts: Cursors, ends: Cursors) -> AsyncIterator[Batch]:
         engine = self.engine
         done = sum(map(min, starts, ends))
         async for batch in scan(engine.log, dict(enumerate(starts)), ends, engine.timeout):
             yield batch
-            engine.check_usable()
             done += batch.end - batch.start
             if self._progress is not None:
                 self._progress(done, sum(ends))
 
-    async def fold(self, projection: Projector, ends: Cursors, sift: Sift | None = None) -> int:
+    async def fold(self, projector: Projector, ends: Cursors, sift: Sift | None = None) -> int:
         """Fold up to exactly `ends`, and return how many records that took."""
 
         def apply(batch: Batch) -> None:
-            projection.apply([sift(batch) if sift else batch], 0)
+            projector.apply([sift(batch) if sift else batch], 0)
 
         records = 0
-        async for batch in self.batches(await self.run(projection.apply, [], 0), ends):
-            await self.run(apply, batch)
+        async for batch in self.batches(await self.run(projector.apply, [], 0), ends):
+            await self.engine.follower.skips.obeyed(projector, partial(self.run, apply, batch))
             records += len(batch.records)
         self.events += records
         return records
@@ -129,44 +152,28 @@ class Job:
     async def rebuild(
         self, follower: Follower, draft: Generation, sift: Sift | None = None
     ) -> None:
-        """Bring `draft` level with the live generation, and switch to it."""
-        store, projection = follower.store, follower.projection.beside(draft)
-        locked: list[Database] = []
-
-        def lock() -> None:
-            store.write_lock.acquire(self.engine.timeout)
-            locked.append(store)
-
-        def unlock() -> None:
-            while locked:
-                locked.pop().write_lock.release()
-
-        self.at_end(draft.close)
-        self.at_end(unlock)
+        """Have `draft` catch up with the live generation, and switch to it."""
+        database, projector = follower.database, follower.projector.beside(draft)
+        locked = ExitStack()
+        self.at_end(locked.close)
         try:
             # A user's projection that halts in the draft is switched to as far as it got.
-            with suppress(custom.Halted):
+            with suppress(Halted):
                 for _ in range(_CHASES):
-                    if await self.fold(projection, await self.ends(), sift) < _NEARLY_LEVEL:
+                    if await self.fold(projector, await self.ends(), sift) < _NEARLY_CAUGHT_UP:
                         await self.run(draft.sync)
                         break
-            await self.run(lock)
-            with suppress(custom.Halted):
-                await self.fold(projection, follower.look(), sift)
+            await self.run(locked.enter_context, database.write_lock.held(self.engine.timeout))
+            with suppress(Halted):
+                await self.fold(projector, follower.refresh_cursors(), sift)
         except Exception:
             await self.run(discard, draft)  # A full disk needs the room. Only a kill resumes.
             raise
-        await self.run(store.promote, draft)
-        await self.run(unlock)
-        await self.run(store.remove_leftovers, self.engine.timeout)
+        await self.run(database.promote, draft)
+        await self.run(locked.close)
+        await self.run(database.remove_leftovers, self.engine.timeout)
 
-    def empty_other_stores(self, keep: tuple[str, ...] = ()) -> None:
-        """Indexes, and projections that this handle was not given. Their users rebuild them."""
-        engine = self.engine
-        own = {CORE, *keep, *map(custom.folder_name, engine.options.projections)}
-        for name in engine.folder.derived_names():
-            if name not in own:
-                store = engine.folder.derived(name)
-                store.read().abort()
-                store.start_over(store.live, engine.timeout)
-                store.remove_leftovers(engine.timeout)
+    async def empty_other_databases(self, keep: Iterable[str] = ()) -> None:
+        """Indexes, other versions' rows, and projections that this handle was not given."""
+        own = [follower.database.folder.name for follower in self.engine.followers.values()]
+        await self.run(self.engine.folder.empty_all_but, {*own, *keep})

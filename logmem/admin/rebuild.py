@@ -1,10 +1,11 @@
 """Rebuilding the projection from the log, and checking it against the log."""
 
+from itertools import islice
 from functools import partial
 
 from msgspec import Struct
 
-from logmem.admin.job import maintaining
+from logmem.admin.job import Job, perform
 from logmem.api.memory import Memory
 from logmem.engine.options import Progress
 from logmem_projections.query import comparison
@@ -30,31 +31,28 @@ async def replay(mem: Memory, *, progress: Progress | None = None) -> Replayed:
 
     Workers carry on meanwhile. A replay that was killed resumes where it stopped.
     """
-    async with maintaining(mem, progress) as job:
-        for follower in job.engine.followers.values():
-            draft = await job.run(partial(follower.store.draft, "replay", resume=True))
-            await job.rebuild(follower, draft)
-        await job.run(job.empty_other_stores)
-        return Replayed(job.events, job.seconds)
+    return await perform(mem, _replay, progress)
 
 
 async def verify(mem: Memory, *, progress: Progress | None = None) -> Verified:
     """Compare the core projection, row by row, with a fresh fold of the log."""
-    async with maintaining(mem, progress) as job:
-        engine = job.engine
-        await engine.catch_up(None)
-        rows = await job.scratch()
-        live = engine.store.read()
-        job.at_end(live.abort)
-        await job.fold(engine.core.beside(rows), engine.core.cursors(live))
+    return await perform(mem, _verify, progress)
 
-        def compare() -> Verified:
-            result = Verified(job.events, 0, [])
-            with rows.read() as fresh:
-                for difference in comparison.differences(live, fresh):
-                    result.differing += 1
-                    if result.differing <= _DIFFERENCES_NAMED:
-                        result.differences.append(difference)
-            return result
 
-        return await job.run(compare)
+async def _replay(job: Job) -> Replayed:
+    for follower in job.engine.followers.values():
+        draft = await job.opened(partial(follower.database.draft, "replay", resume=True))
+        await job.rebuild(follower, draft)
+    await job.empty_other_databases()
+    return Replayed(job.events, job.seconds)
+
+
+async def _verify(job: Job) -> Verified:
+    await job.engine.catch_up()
+    projector, fresh = job.engine.follower.projector, await job.scratch()
+    live = comparison.Snapshot(projector)
+    job.at_end(live.close)
+    await job.fold(projector.beside(fresh), live.cursors)
+    found = job.stoppable(live.differences(fresh))
+    named = await job.run(lambda: list(islice(found, _DIFFERENCES_NAMED)))
+    return Verified(job.events, len(named) + await job.run(lambda: sum(1 for _ in found)), named)

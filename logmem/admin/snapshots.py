@@ -10,18 +10,18 @@ from typing import Unpack
 
 import msgspec
 
-import logmem
-from logmem.admin.job import maintaining
+from logmem.admin.job import Job, perform
 from logmem.admin.staging import staged
+from logmem.api import opening
 from logmem.api.memory import Memory
-from logmem.engine.folder import CORE, checked_path
+from logmem.engine.folder import CORE_NAME, checked_path
 from logmem.logs.address import KafkaSecurity
 from logmem.logs.embedded.log import EMBEDDED, EmbeddedLog
-from logmem.runtime.worker import Worker
+from logmem.runtime.tasks import on_own_thread
 from logmem_projections.errors import Corrupt, InvalidInput, LogMismatch, NotFound
 from logmem_projections.fold import custom
 from logmem_projections.format.events import FORMAT
-from logmem_projections.storage.database import Database, discard, plant
+from logmem_projections.storage.database import discard, plant
 from logmem_projections.storage.files import explained, sync, write_atomically
 from logmem_projections.storage.generation import DATA_FILE, Generation
 
@@ -39,20 +39,24 @@ class _Manifest(msgspec.Struct):
 
 async def snapshot(mem: Memory, into: str | os.PathLike[str]) -> None:
     """Copy the store, while it is in use, to the new folder `into`."""
-    with staged(checked_path(into, "into")) as stage:
-        async with maintaining(mem) as job:
-            engine, log = job.engine, job.engine.log
-            await engine.catch_up(None)
-            manifest = _Manifest(FORMAT, log.header.id, log.location, engine.clock.now(), {})
-            # Projections first, so that the log's copy holds all that they have folded.
-            for follower in engine.followers.values():
-                name, copy = follower.store.folder.name, partial(_copy_rows, follower.store)
-                manifest.sha256[name] = await job.run(_save, stage, name, copy)
-            if isinstance(log, EmbeddedLog):
-                copy_log = partial(log.copy_into, without=iter(()))
-                manifest.sha256[_LOG] = await job.run(_save, stage, _LOG, copy_log)
-            text = msgspec.json.format(msgspec.json.encode(manifest)).decode()
-            await job.run(write_atomically, stage / _MANIFEST, text)
+    await perform(mem, partial(_snapshot, checked_path(into, "into")))
+
+
+async def _snapshot(into: Path, job: Job) -> None:
+    engine, log = job.engine, job.engine.log
+    with staged(into) as stage:
+        await engine.catch_up()
+        manifest = _Manifest(FORMAT, log.header.id, log.location, engine.clock.now(), {})
+        # Projections first, so that the log's copy holds all that they have folded.
+        for follower in engine.followers.values():
+            name, rows = follower.database.folder.name, job.stoppable(follower.database.rows())
+            copy = partial(Generation.fill, rows=rows)
+            manifest.sha256[name] = await job.run(_save, stage, name, copy)
+        if isinstance(log, EmbeddedLog):
+            copy_log = partial(log.copy_into, stoppable=job.stoppable)
+            manifest.sha256[_LOG] = await job.run(_save, stage, _LOG, copy_log)
+        text = msgspec.json.format(msgspec.json.encode(manifest)).decode()
+        await job.run(write_atomically, stage / _MANIFEST, text)
 
 
 async def restore(
@@ -69,23 +73,14 @@ async def restore(
     if (log is None) != (manifest.location == EMBEDDED):
         remedy = "pass that as its log" if log is None else "restore it with no log address"
         raise LogMismatch(f"{source} is a snapshot of another log ({manifest.location}); {remedy}")
-    worker = Worker("logmem-admin")
     with staged(checked_path(path)) as stage:
+        await on_own_thread(partial(_unpack, source, manifest, stage))
         try:
-            await worker.run(partial(_unpack, source, manifest, stage))
-        finally:
-            await worker.close(timeout)
-        try:
-            await (await logmem.open(stage, log=log, timeout=timeout, **security)).close()
+            await (await opening.open(stage, log=log, timeout=timeout, **security)).close()
         except LogMismatch as error:
             raise LogMismatch(
                 f"{source} does not fit this log, and was not restored: {error}"
             ) from None
-
-
-def _copy_rows(store: Database, copy: Generation) -> None:
-    with store.read() as txn:
-        copy.fill(txn.cursor().iternext())
 
 
 def _save(stage: Path, name: str, fill: Callable[[Generation], None]) -> str:
@@ -114,9 +109,10 @@ def _manifest_in(source: Path) -> _Manifest:
         raise _damaged(source, _MANIFEST) from None
     if manifest.format > FORMAT:
         raise InvalidInput(f"{source} is of format {manifest.format}; upgrade logmem to restore it")
-    needed = {CORE, _LOG} if manifest.location == EMBEDDED else {CORE}
-    others = manifest.sha256.keys() - needed
-    if needed - manifest.sha256.keys() or not all(map(custom.FOLDER_NAME.fullmatch, others)):
+    cores = set(filter(CORE_NAME.fullmatch, manifest.sha256))
+    others = manifest.sha256.keys() - cores - {_LOG}
+    lacks_log = (manifest.location == EMBEDDED) != (_LOG in manifest.sha256)
+    if not cores or lacks_log or not all(map(custom.FOLDER_NAME.fullmatch, others)):
         raise _damaged(source, _MANIFEST)
     return manifest
 

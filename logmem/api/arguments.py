@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias
+from zoneinfo import ZoneInfo
 
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.values import MAX_EVENT_BYTES, check_json, is_number
@@ -91,3 +92,16 @@ def vector_of(value: Any) -> list[float] | None:
     ):
         raise InvalidInput(f"vector must be a list of 1 to {_MAX_VECTOR_LENGTH:,} finite numbers")
     return [float(number) for number in numbers]
+
+
+def time_zone(zone: object) -> str:
+    """The zone's IANA name."""
+    name = (
+        "UTC" if zone is None or zone is UTC else zone.key if isinstance(zone, ZoneInfo) else zone
+    )
+    try:
+        return "UTC" if name == "UTC" else ZoneInfo(name).key  # type: ignore[arg-type]
+    except (KeyError, ValueError, TypeError, OSError):
+        raise InvalidInput(
+            f"timezone must be a name such as 'Europe/Lisbon', not {zone!r:.60}"
+        ) from None

@@ -1,68 +1,40 @@
-"""What every handle has: a scope, and the engine that it shares with the others."""
+"""Every call of a `Memory` but those for sessions, which are built on this."""
 
+from collections.abc import AsyncIterator
 from typing import Self
 
-from msgspec.structs import replace
-
-from logmem.api.arguments import NOT_GIVEN
-from logmem.engine.engine import Engine
-from logmem_projections.errors import InvalidInput, ScopeError
-from logmem_projections.format.events import Scope
-from logmem_projections.format.routing import memory_partition
-from logmem_projections.format.values import check_name
-from logmem_projections.rows import keys
+from logmem.api.memory_writes import MemoryWrites
+from logmem.api.paths import Paths
+from logmem.api.projected import Projected
+from logmem.engine.engine import Stats
+from logmem_projections.errors import ScopeError
+from logmem_projections.fold.effects import Change
 
 
-class BadScopeName(ScopeError, InvalidInput):
-    """Both a bad argument and a would-be wider scope, so either `except` catches it."""
+class Handle(MemoryWrites, Paths):
+    def watch(self, after: str | None = None, *, follow: bool = True) -> AsyncIterator[Change]:
+        """This scope's changes: from now, from "start", or after a change's `position`.
 
+        Each conversation's, and each key's, come in order. Without `follow` it stops at the end.
+        """
+        return self._backend.watch(self._scope, after, follow)
 
-class Handle:
-    def __init__(self, engine: Engine, scope: Scope) -> None:
-        self._engine = engine
-        self._scope = scope
-        self._partition = memory_partition(scope, engine.partitions)
-        self._key_prefix = keys.tokens(scope).named
+    def projection(self, name: str) -> Projected:
+        """The rows of one of the `projections=` that the store was opened with."""
+        if not self._scope.is_whole_namespace():
+            raise ScopeError("a projection holds every scope's rows; read it from the open handle")
+        self._backend.check_projection(name)
+        return Projected(self, name)
 
-    @property
-    def namespace(self) -> str:
-        return self._scope.namespace
+    def stats(self) -> Stats:
+        return self._backend.stats()
 
-    @property
-    def user(self) -> str | None:
-        return self._scope.user
+    async def close(self) -> None:
+        """Finish the writes under way, and close the store for this handle and all its scopes."""
+        await self._backend.close()
 
-    @property
-    def agent(self) -> str | None:
-        return self._scope.agent
+    async def __aenter__(self) -> Self:
+        return self
 
-    @property
-    def conversation(self) -> str | None:
-        return self._scope.conversation
-
-    def scope(
-        self, *, user: str = NOT_GIVEN, agent: str = NOT_GIVEN, conversation: str = NOT_GIVEN
-    ) -> Self:
-        """A narrower view of the same store. It holds no resources, so make as many as you like."""
-        names = {}
-        for field, given in (("user", user), ("agent", agent), ("conversation", conversation)):
-            if given is NOT_GIVEN:
-                continue
-            try:
-                name = names[field] = check_name(given, field)
-            except InvalidInput as error:
-                raise BadScopeName(*error.args) from None
-            if getattr(self._scope, field) not in (None, name):
-                raise ScopeError(
-                    f"this scope's {field} is already set, and a scope can only narrow; "
-                    f"make the other {field}'s scope from a wider handle"
-                )
-        return type(self)(self._engine, replace(self._scope, **names))
-
-    def __repr__(self) -> str:
-        fields = ((name, getattr(self._scope, name)) for name in Scope.__struct_fields__)
-        shown = " ".join(f"{name}={value!r}" for name, value in fields if value is not None)
-        return f"<logmem.{type(self).__name__} {shown}>"
-
-    def _is_whole_namespace(self) -> bool:
-        return self._scope == Scope(self._scope.namespace)
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()

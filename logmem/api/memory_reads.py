@@ -2,21 +2,22 @@
 
 from datetime import datetime
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from logmem.api import arguments
 from logmem.api.arguments import Duration
-from logmem.api.handle import Handle
+from logmem.api.scoped import ScopedHandle
 from logmem.engine.options import Consistency
 from logmem_projections.errors import InvalidInput, ScopeError
 from logmem_projections.format.values import check_metadata, check_name
-from logmem_projections.query import recall
-from logmem_projections.query.recall import EVERYTHING, Filter
+from logmem_projections.query.recall import EVERYTHING, Count, Filter, Get, GetExact, Recent
+from logmem_projections.query.search import Search
 from logmem_projections.rows.types import Item, scope_of
 
 _NO_FILTERS = (None,) * 6
 
 
-class Recalling(Handle):
+class MemoryReads(ScopedHandle):
     async def recall(
         self,
         query: str | None = None,
@@ -33,21 +34,18 @@ class Recalling(Handle):
         min_score: float | None = None,
         half_life: Duration | None = None,
         explain: bool = False,
+        timezone: str | ZoneInfo | None = None,
         consistency: Consistency | None = None,
     ) -> list[Item]:
         """Newest first, or best first for a `query` or a `vector`. Filters precede the limit."""
-        engine, scope = self._engine, self._scope
         if type(limit) is not int or limit < 0:
             arguments.check_count(limit, "limit")
         wanted = self._filter(kind, where, since, until, before, after)
         if query is None and vector is None:
             if min_score is not None or half_life is not None or explain:
                 raise InvalidInput("min_score, half_life and explain need a query or a vector")
-            return await engine.read(
-                lambda txn, budget: recall.recent(
-                    txn, scope, wanted, limit, oldest_first, engine.now, budget
-                ),
-                consistency,
+            return await self._backend.read(
+                Recent(self._scope, wanted, limit, oldest_first), consistency
             )
         if not isinstance(query, str | None):
             raise InvalidInput(
@@ -59,29 +57,17 @@ class Recalling(Handle):
             arguments.check_score(min_score, "min_score")
         vector = arguments.vector_of(vector)
         decay = None if half_life is None else arguments.duration(half_life, "half_life")
-        await engine.level(consistency)
-        return await engine.searcher.recall(
-            scope,
-            query,
-            wanted,
-            limit,
-            vector=vector,
-            min_score=min_score,
-            half_life=decay,
-            explain=explain,
-        )
+        zone = arguments.time_zone(timezone)
+        search = Search(self._scope, query, wanted, limit, vector, min_score, decay, explain, zone)
+        return await self._backend.search(search, consistency)
 
     async def get(self, id: str | Item, *, consistency: Consistency | None = None) -> Item | None:
         """None if it is absent, expired or outside this scope."""
-        engine, scope = self._engine, self._scope
-        if isinstance(id, Item):
-            return await engine.read(
-                lambda txn, _: recall.get_again(txn, scope, id, engine.now), consistency
-            )
-        name = check_name(id, "id")
-        return await engine.read(
-            lambda txn, budget: recall.get(txn, scope, name, engine.now, budget), consistency
-        )
+        if not isinstance(id, Item):
+            return await self._backend.read(Get(self._scope, check_name(id, "id")), consistency)
+        exact = scope_of(id)
+        read = GetExact(exact, [id.id]) if self._scope.covers(exact) else GetExact(self._scope, [])
+        return (await self._backend.read(read, consistency)).get(id.id)
 
     async def count(
         self,
@@ -92,11 +78,8 @@ class Recalling(Handle):
         until: datetime | None = None,
         consistency: Consistency | None = None,
     ) -> int:
-        engine, scope = self._engine, self._scope
         wanted = self._filter(kind, where, since, until, None, None)
-        return await engine.read(
-            lambda txn, budget: recall.count(txn, scope, wanted, engine.now, budget), consistency
-        )
+        return await self._backend.read(Count(self._scope, wanted), consistency)
 
     def _filter(
         self,

@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from logmem.api import arguments
 from logmem.api.arguments import Duration
-from logmem.api.memory_reads import Recalling
+from logmem.api.memory_reads import MemoryReads
 from logmem_projections.errors import InvalidInput, NotFound, ScopeError
 from logmem_projections.fold.outcomes import Verdict
-from logmem_projections.format.events import Cleared, Event, Forgotten, Improved, Remembered
+from logmem_projections.format.events import Cleared, Forgotten, Improved, Remembered
 from logmem_projections.format.values import (
     MAX_WEIGHT,
     check_json,
@@ -40,7 +40,7 @@ class NeedsEverything(ScopeError, InvalidInput):
     """Both a missing argument and too wide a scope, so either `except` catches it."""
 
 
-class Remembering(Recalling):
+class MemoryWrites(MemoryReads):
     async def remember(
         self,
         content: Any,
@@ -57,7 +57,7 @@ class Remembering(Recalling):
         Repeating an `id` in this exact scope does nothing, even after `forget`.
         """
         event = self._remembered(content, id, kind, metadata, at, ttl, vector)
-        return await self._engine.writer.store_one(self._partition, event, event.id)
+        return await self._backend.append_one(event, event.id)
 
     async def remember_many(
         self,
@@ -99,10 +99,9 @@ class Remembering(Recalling):
             except InvalidInput as error:
                 raise InvalidInput(f"item {index}: {error}") from None
         ids = [event.id for event in events]
-        group: dict[int, list[Event]] = {self._partition: [*clear, *events]}
         if replace:
-            return await self._engine.writer.decide(group, lambda *_: ids, certain=True)
-        return await self._engine.writer.store(group, ids, atomic=atomic)
+            return await self._backend.decide([*clear, *events], lambda *_: ids, certain=True)
+        return await self._backend.append(events, ids, atomic=atomic)
 
     async def improve(self, id: str | Item, weight: float = 1.0, note: str | None = None) -> str:
         """Add feedback, which moves the memory up or down in ranked recall. Returns its id."""
@@ -117,39 +116,34 @@ class Remembering(Recalling):
         if item is None:
             shown = id.id if isinstance(id, Item) else id
             raise NotFound(f"this scope has no memory {shown!r}; check the id and the scope")
-        time, feedback_id = self._engine.clock.stamp()
+        time, feedback_id = self._backend.clock.stamp()
         event = Improved(
             1, time, scope_of(item), item.id, feedback_id, float(weight), note, None, item.offset
         )
-        return await self._engine.writer.store_one(item.partition, event, feedback_id)
+        return await self._backend.append_one(event, feedback_id)
 
     async def forget(self, id: str | Item) -> bool:
         """Return whether it was there. Of callers that race, exactly one gets True."""
         item = await self.get(id, consistency="fresh")
         if item is None:
             return False
-        time, intent = self._engine.clock.stamp()
+        time, intent = self._backend.clock.stamp()
         event = Forgotten(1, time, scope_of(item), item.id, item.kind, item.offset, intent=intent)
-        return await self._engine.writer.decide(
-            {item.partition: [event]}, lambda outcome, _: outcome.verdict == Verdict.APPLIED
+        return await self._backend.decide(
+            [event], lambda outcome, _: outcome.verdict == Verdict.APPLIED
         )
 
     async def forget_all(self, *, kind: str | None = None, everything: bool = False) -> None:
         """Forget the memories and named keys in this scope and below, or memories of one `kind`."""
-        if self._is_whole_namespace() and everything is not True:
+        if self._scope.is_whole_namespace() and everything is not True:
             raise NeedsEverything(
                 "this handle has no scope, so that would forget every user's data; "
                 "narrow it with scope(), or pass everything=True"
             )
-        event = self._cleared(kind)
-        # Named keys lie in every partition, but a conversation's memories in only one.
-        in_one = kind is not None and self._scope.conversation is not None
-        partitions = [self._partition] if in_one else range(self._engine.partitions)
-        events = {partition: [event] for partition in partitions}
-        await self._engine.writer.decide(events, lambda *_: None, certain=True)
+        await self._backend.decide([self._cleared(kind)], lambda *_: None, certain=True)
 
     def _cleared(self, kind: str | None) -> Cleared:
-        time, intent = self._engine.clock.stamp()
+        time, intent = self._backend.clock.stamp()
         kind = None if kind is None else check_name(kind, "kind")
         return Cleared(1, time, self._scope, kind, intent=intent)
 
@@ -163,7 +157,7 @@ class Remembering(Recalling):
         ttl: Duration | None,
         vector: Any,
     ) -> Remembered:
-        time, generated = self._engine.clock.stamp()
+        time, generated = self._backend.clock.stamp()
         content, binary = arguments.payload(content, "content")
         if metadata is not None:
             check_metadata(metadata)

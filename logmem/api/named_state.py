@@ -5,30 +5,27 @@ from typing import Any, TypeVar
 
 from logmem.api import arguments
 from logmem.api.arguments import Duration
-from logmem.api.handle import Handle
-from logmem.engine import history
+from logmem.api.scoped import ScopedHandle
 from logmem.engine.options import Consistency
 from logmem_projections.errors import Conflict, InvalidInput
 from logmem_projections.fold.effects import Change
 from logmem_projections.fold.outcomes import Outcome, Verdict
 from logmem_projections.format.events import Edited, Patched, Set, Unset
-from logmem_projections.format.routing import key_partition
 from logmem_projections.format.values import check_json, check_metadata, check_name
-from logmem_projections.query import entries
-from logmem_projections.rows import keys
-from logmem_projections.rows.types import Entry, unpack_entry
+from logmem_projections.query.entries import FetchEntry, ListEntries
+from logmem_projections.rows.types import Entry
 
 _T = TypeVar("_T")
 
 
-class NamedState(Handle):
+class NamedState(ScopedHandle):
     async def set_named(
         self, key: str, value: Any, *, if_version: int | None = None, ttl: Duration | None = None
     ) -> Entry:
         """Replace the value and its ttl. `if_version=0` means only if the key is absent."""
         key = check_name(key, "key")
         json, binary = arguments.payload(value, "value")
-        time, intent = self._engine.clock.stamp()
+        time, intent = self._backend.clock.stamp()
         expires = arguments.expiry(time, ttl)
         event = Set(
             1,
@@ -55,7 +52,7 @@ class NamedState(Handle):
         if isinstance(patch, bytes):
             raise InvalidInput("a merge patch is JSON, not bytes; use set_named to store bytes")
         check_json(patch, "patch")
-        time, intent = self._engine.clock.stamp()
+        time, intent = self._backend.clock.stamp()
         expires = arguments.expiry(time, ttl)
         event = Patched(
             1, time, self._scope, key, patch, intent=intent, if_version=if_version, expires=expires
@@ -64,7 +61,7 @@ class NamedState(Handle):
 
     async def forget_named(self, key: str, *, if_version: int | None = None) -> bool:
         """Return whether it was there."""
-        time, intent = self._engine.clock.stamp()
+        time, intent = self._backend.clock.stamp()
         event = Unset(1, time, self._scope, check_name(key, "key"), if_version, intent=intent)
 
         def was_there(outcome: Outcome, _: Any) -> bool:
@@ -77,19 +74,16 @@ class NamedState(Handle):
     async def fetch_named(
         self, key: str, default: Any = None, *, consistency: Consistency | None = None
     ) -> Any:
-        entry = await self.fetch_entry(key, consistency=consistency)
+        read = FetchEntry(self._scope, check_name(key, "key"))
+        entry = await self._backend.read(read, consistency)
         return default if entry is None else entry.value
 
     async def fetch_entry(
         self, key: str, *, consistency: Consistency | None = None
     ) -> Entry | None:
-        row_key = keys.named_key(self._key_prefix, check_name(key, "key"))
-        entry = await self._engine.read(
-            lambda txn, _: unpack_entry(row) if (row := txn.get(row_key)) else None, consistency
+        return await self._backend.read(
+            FetchEntry(self._scope, check_name(key, "key")), consistency
         )
-        if entry is None or (entry.expires is not None and entry.expires <= self._engine.now()):
-            return None
-        return entry
 
     async def list_named(
         self,
@@ -123,7 +117,7 @@ class NamedState(Handle):
         """The key's changes, oldest first, or the last `limit`. This scans a partition's log."""
         arguments.check_count(limit, "limit")
         key = check_name(key, "key")
-        return await history.of_key(self._engine, self._scope, key, limit, consistency)
+        return await self._backend.history(self._scope, key, limit, consistency)
 
     async def _entries(
         self,
@@ -137,20 +131,8 @@ class NamedState(Handle):
         prefix = "" if prefix == "" else check_name(prefix, "prefix")
         after = None if after is None else check_name(after, "after")
         arguments.check_count(limit, "limit")
-        return await self._engine.read(
-            lambda txn, budget: entries.entries(
-                txn,
-                self._scope,
-                prefix=prefix,
-                after=after,
-                where=where,
-                limit=limit,
-                reverse=bool(reverse),
-                now=self._engine.now,
-                budget=budget,
-            ),
-            consistency,
-        )
+        read = ListEntries(self._scope, prefix, after, where, limit, bool(reverse))
+        return await self._backend.read(read, consistency)
 
     async def _decide(
         self,
@@ -168,8 +150,7 @@ class NamedState(Handle):
                 raise InvalidInput(f"cannot change {event.key!r}: {outcome.reason}")
             return result(outcome, answer)
 
-        partition = key_partition(self._scope, event.key, self._engine.partitions)
-        return await self._engine.writer.decide({partition: [event]}, interpret, certain=certain)
+        return await self._backend.decide([event], interpret, certain=certain)
 
 
 def entry_after(event: Patched | Edited, outcome: Outcome, value: Any) -> Entry:

@@ -22,8 +22,8 @@ class Opening:
     """Await it for a handle to close yourself, or use it in `async with`."""
 
     def __init__(self, options: Options, scope: Scope) -> None:
-        self._options = options
-        self._scope = scope
+        self.options = options
+        self.scope = scope
         self._entered: list[Memory] = []
 
     def __await__(self) -> Generator[Any, None, Memory]:
@@ -37,7 +37,7 @@ class Opening:
         await self._entered.pop().close()
 
     async def _open(self) -> Memory:
-        return Memory(await opening.start(self._options, Clock()), self._scope)
+        return Memory(await opening.start(self.options, Clock()), self.scope)
 
 
 def open(
@@ -49,6 +49,8 @@ def open(
     consistency: Consistency = "fresh",
     embedder: Callable[[list[str]], Any] | None = None,
     reranker: Callable[..., Any] | None = None,
+    languages: Sequence[str] | None = None,
+    search_metadata: Sequence[str] = (),
     projections: Sequence[Projection | type[Projection]] = (),
     create: bool = True,
     fold: bool = True,
@@ -75,6 +77,8 @@ def open(
         consistency=consistency,
         embedder=embedder,
         reranker=reranker,
+        languages=languages,
+        search_metadata=search_metadata,
         projections=projections,  # type: ignore[arg-type]
         create=create,
         fold=fold,

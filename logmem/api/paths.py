@@ -75,7 +75,7 @@ class Paths(NamedState):
         steps = check_path(path)
         if not callable(function):
             raise InvalidInput("update_at needs a function of the old value; or use set_at")
-        deadline, backoff = deadline_in(self._engine.timeout), _FIRST_BACKOFF
+        deadline, backoff = deadline_in(self._backend.timeout), _FIRST_BACKOFF
         while True:
             entry = await self.fetch_entry(key, consistency="fresh")
             old = edits.value_at(MISSING if entry is None else entry.value, steps)
@@ -104,7 +104,7 @@ class Paths(NamedState):
     ) -> Edited:
         steps = check_path(path)
         edits.check_operand(op, steps, operand)
-        time, intent = self._engine.clock.stamp()
+        time, intent = self._backend.clock.stamp()
         return Edited(
             1,
             time,

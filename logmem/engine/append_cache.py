@@ -8,7 +8,7 @@ from logmem_projections.format.events import Batch, Record
 _MOST_BYTES = 2 * 1024 * 1024
 
 
-class Offers:
+class AppendCache:
     """For each partition, one run of consecutive records. What it drops is still in the log."""
 
     def __init__(self) -> None:

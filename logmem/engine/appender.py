@@ -1,4 +1,9 @@
-"""Group commit. Writes that arrive during one append share the next, and a lone one never waits."""
+"""Group commit: writes that arrive during one append share the next, and a lone one never waits.
+
+One task takes the queue a round at a time, so a partition's writes land in the order in which they
+were submitted. A write's future gives its offset once the log holds it durably. It fails with
+`OutcomeUnknown` if it may have landed, and with any other error only if it cannot have.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -8,7 +13,7 @@ from msgspec import Struct
 from logmem.logs.base import RECORD_OVERHEAD, Appended, Log
 from logmem.runtime.timing import seconds_until
 from logmem.runtime.worker import settle
-from logmem_projections.errors import LogmemError, OutcomeUnknown, Unavailable
+from logmem_projections.errors import LogmemError, OutcomeUnknown, Unavailable, closed
 from logmem_projections.fold.projector import Cursors
 
 QUEUE_BYTES = 32 * 1024 * 1024
@@ -36,7 +41,7 @@ class Appender:
         self.queued_bytes = self.appended = self.commits = 0
         self._log = log
         self._landed = landed
-        # A write with less time than this would put all that share its commit in doubt.
+        # A write with less time than this would risk the outcome of all that share its commit.
         self._too_late = timeout / 20
         self._loop = asyncio.get_running_loop()
         self._queue: list[_Write] = []
@@ -61,7 +66,7 @@ class Appender:
     def submit(self, partition: int, values: list[bytes], deadline: float) -> "asyncio.Future[int]":
         """Append `values` together. The future gives the offset of the first."""
         if self._closing:
-            raise Unavailable("this handle is closed; open the store again")
+            raise closed()
         write = _Write(
             partition, values, size_of(values), deadline, asyncio.Future(loop=self._loop)
         )

@@ -1,42 +1,64 @@
-"""One open store, shared by a handle and all of its scopes: its parts, its reads, its closing."""
+"""One open store, shared by a handle and all of its scopes. This file only wires the parts.
+
+A write goes from the writer to the appender, which commits it to the log with others. Each
+projection has a follower, which folds the log into it, and a reader, which answers from it.
+All of them live on one event loop, and hand whatever blocks to a thread of their own.
+
+Closing ends the long jobs, finishes the writes under way, and only then closes files, each after
+the threads that use it. If that outlasts the timeout, it goes on without the caller.
+"""
 
 import asyncio
-import os
-import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
+from msgspec import Struct
+
+from logmem.engine import export
 from logmem.engine.appender import Appender
-from logmem.engine.folder import CORE, Folder
+from logmem.engine.folder import Folder
 from logmem.engine.follower import Follower
-from logmem.engine.options import Consistency, Options, Progress, check_consistency
+from logmem.engine.history import History
+from logmem.engine.lifecycle import Lifecycle
+from logmem.engine.options import Consistency, Options, Progress
+from logmem.engine.reader import Reader
+from logmem.engine.search import Indexes
 from logmem.engine.sweeper import Sweeper
+from logmem.engine.watch import Watches
 from logmem.engine.writer import Writer
 from logmem.logs.base import Log
+from logmem.runtime.tasks import keep
 from logmem.runtime.timing import Clock, deadline_in, seconds_until
 from logmem.runtime.worker import Worker
-from logmem_projections.errors import Corrupt, InvalidInput, Unavailable
-from logmem_projections.fold.projector import Cursors, Projector, reached
+from logmem_projections.errors import NotFound
+from logmem_projections.fold.projector import Projector
+from logmem_projections.format.events import Scope
+from logmem_projections.query.base import Read
+from logmem_projections.query.export import Content
+from logmem_projections.rows.types import CORE
 from logmem_projections.storage.database import Database
-from logmem_projections.storage.files import STORAGE_ERRORS, explained
-from logmem_projections.storage.generation import Generation
-from logmem_projections.storage.scans import Budget, OverBudget, Transaction
-
-if TYPE_CHECKING:
-    from logmem.search.searcher import Searcher
 
 _T = TypeVar("_T")
-Query = Callable[[Transaction, Budget], _T]
 
-_ROWS_ON_THE_LOOP = 2000
-_ANY_NUMBER = 2**62
-# Reads need not wait, so a loop that polls would never let the writer's task run.
-_READS_BETWEEN_YIELDS = 256
+# Closing may spend its whole timeout on writes, and still needs a moment to close files.
+_CLOSING_GRACE = 1.0
+
+
+class Stats(Struct):
+    """Counts since this handle was opened, and why it cannot follow the log, if it cannot."""
+
+    appended: int
+    commits: int
+    folded: int
+    reads: int
+    queued_bytes: int
+    following_error: str | None
 
 
 class Engine:
+    """The `Backend` that has its log and its projections in this process."""
+
     def __init__(
         self,
         options: Options,
@@ -46,192 +68,85 @@ class Engine:
         clock: Clock,
         worker: Worker,
     ) -> None:
-        self.options = options
-        self.timeout = options.timeout
-        self.folder = folder
-        self.log = log
+        self.options, self.folder, self.log = options, folder, log
+        self.clock, self.worker = clock, worker
+        self.timeout = timeout = options.timeout
         self.partitions = log.header.partitions
-        self.clock = clock
         frozen_at = log.header.frozen_at
         self.now: Callable[[], datetime] = (lambda: frozen_at) if frozen_at else clock.now
-        self.loop = asyncio.get_running_loop()
-        self.worker = worker
+        self.lifecycle = life = Lifecycle(timeout)
+        self.loop = life.loop
         self.followers = {
-            name: Follower(projection, store, log, folds=options.fold, timeout=self.timeout)
-            for name, (projection, store) in projections.items()
+            name: Follower(projector, database, log, folds=options.fold, timeout=timeout)
+            for name, (projector, database) in projections.items()
         }
         self.follower = self.followers[CORE]
-        self.core, self.store = projections[CORE]
-        self.appender = Appender(log, self.timeout, self.follower.offer)
-        self.writer = Writer(self)
-        self.sweeper = Sweeper(self, runs=options.fold and not frozen_at)
-        self.reads = 0
+        self.appender = Appender(log, timeout, self.follower.offer)
+        self._readers = {
+            name: Reader(life, log, self.appender, follower, worker, self.now, options.consistency)
+            for name, follower in self.followers.items()
+        }
+        self.reader = reader = self._readers[CORE]
+        history = History(life, log, reader, worker, folder.projection)
+        self.writer = Writer(life, log, self.appender, self.follower, history)
+        self.sweeper = Sweeper(reader, self.writer, clock, runs=options.fold and not frozen_at)
+        self.indexes = Indexes(options, folder, self.follower, reader, self.now)
+        reader.on_long_read = self.sweeper.hurry  # Expired rows may be what made it long.
         self.closes_first: list[Callable[[], Awaitable[object]]] = []
-        self._searcher: Searcher | None = None
         self._closing: asyncio.Task[None] | None = None
-        self._inherited = False
-        # What the last slow read found: `_level_in` has `_floor`, `_level_ends` and `_level_own`.
-        self._floor: Cursors = self.appender.acknowledged
-        self._level_in: Generation | None = None
-        self._level_ends: Cursors = ()
-        self._level_own: Cursors = ()
-        _engines.add(self)
 
-    async def read(self, query: Query[_T], consistency: Consistency | None) -> _T:
-        """Run `query` on the core projection: on the event loop, unless it proves long."""
-        self.reads += 1
-        try:
-            wanted = self.options.consistency if consistency is None else consistency
-            txn = self._begin_if_level(wanted)
-            if txn is None:
-                txn = await self._begin(consistency)
-            try:
-                return query(txn, Budget(_ROWS_ON_THE_LOOP))
-            finally:
-                txn.abort()
-                del txn  # It keeps its reader slot for as long as it is referred to.
-        except (OverBudget, *STORAGE_ERRORS):
-            pass
-        except Corrupt as error:
-            if str(self.store.folder) not in str(error):
-                raise
-        return await self._read_with_care(query, consistency)
-
-    async def level(self, consistency: Consistency | None) -> None:
-        """Wait until the core projection is as new as `consistency` asks."""
-        await self.read(lambda txn, budget: None, consistency)
-
-    async def target(self, consistency: Consistency | None, deadline: float) -> Cursors:
-        self.check_usable()
-        if consistency is None:
-            consistency = self.options.consistency
-        check_consistency(consistency)
-        # The floor keeps this handle's reads from going back in time while a store is rebuilt.
-        own = tuple(map(max, self._floor, self.appender.acknowledged))
-        if consistency == "local":
-            return own
-        return tuple(map(max, own, await self.log.ends(deadline)))
-
-    async def catch_up(self, progress: Progress | None) -> None:
-        """However long that takes, for as long as the cursors keep moving."""
-        begun = self.follower.look()
-        ends = await self.log.ends(deadline_in(self.timeout))
-        if not reached(ends, begun):
-            await self.log.read(dict(enumerate(begun)), deadline_in(self.timeout))  # Says why.
-        if not self.options.fold:
-            return
-        total = sum(ends) - sum(map(min, begun, ends))
-        cursors, moved_at = begun, deadline_in(0)
-        while not reached(cursors, ends):
-            try:
-                await self.follower.reach(ends, deadline_in(min(self.timeout, 0.2)))
-            except Unavailable:
-                idle = self.follower.cursors == cursors and not self.follower.is_folding
-                if idle and seconds_until(moved_at + self.timeout) <= 0:
-                    raise
-            if self.follower.cursors != cursors:
-                cursors, moved_at = self.follower.cursors, deadline_in(0)
-            if progress is not None:
-                progress(total - sum(ends) + sum(map(min, cursors, ends)), total)
+        # Bound here, so that a handle's call reaches its part with no frame in between.
+        self.read = reader.read
+        self.search = self.indexes.search
+        self.history = history.of_key
+        self.watch = Watches(life, log, self.appender, self.follower, reader, worker).stream
+        self.append = self.writer.append
+        self.append_one = self.writer.append_one
+        self.decide = self.writer.decide
+        self.event_limit = self.writer.event_limit
+        self.check_open = life.check_open
 
     @property
-    def searcher(self) -> "Searcher":
-        if self._searcher is None:
-            from logmem.search.searcher import Searcher
+    def local(self) -> "Engine":
+        return self
 
-            self._searcher = Searcher(
-                self.core,
-                self.folder.projection,
-                timeout=self.timeout,
-                now=self.now,
-                embedder=self.options.embedder,
-                reranker=self.options.reranker,
-            )
-        return self._searcher
+    def check_projection(self, name: str) -> None:
+        if not isinstance(name, str) or name == CORE or name not in self._readers:
+            raise NotFound(f"there is no projection {name!r}; pass it to open as projections=")
 
-    def check_usable(self) -> None:
-        if self._inherited:
-            raise Unavailable(
-                "this handle was opened before a fork; open the store in this process"
-            )
-        if self._closing is not None:
-            raise Unavailable("this handle is closed; open the store again")
-        if asyncio.get_running_loop() is not self.loop:
-            raise InvalidInput(
-                "this handle belongs to another event loop; open one in each loop, "
-                "or use logmem.sync, which any thread may share"
-            )
+    async def read_projection(
+        self, name: str, read: Read[_T], consistency: Consistency | None
+    ) -> _T:
+        return await self._readers[name].read(read, consistency)
+
+    def export(self, scope: Scope) -> AsyncIterator[Content]:
+        return export.contents(self.reader, self.worker, self.folder.projection, scope)
+
+    def stats(self) -> Stats:
+        appender, error = self.appender, self.follower.error
+        return Stats(
+            appended=appender.appended,
+            commits=appender.commits,
+            folded=self.follower.folded,
+            reads=self.reader.reads,
+            queued_bytes=appender.queued_bytes,
+            following_error=None if error is None else str(error),
+        )
+
+    async def catch_up(self, progress: Progress | None = None) -> None:
+        await self.follower.catch_up(progress)
 
     async def close(self) -> None:
-        if self._inherited:
+        if self.lifecycle.is_inherited:
             return
         if self._closing is None:
-            self.check_usable()
-            self._level_in = None
-            self._closing = self.loop.create_task(self._close())
+            self.lifecycle.check_usable()
+            self.lifecycle.end()
+            self._closing = keep(self.loop.create_task(self._close()))
         if not self._closing.done():
-            await asyncio.shield(self._closing)
-
-    def _begin_if_level(self, consistency: Any) -> Transaction | None:
-        """The usual case, with nothing to wait for."""
-        if self._level_in is None or not self.reads % _READS_BETWEEN_YIELDS:
-            return None
-        if consistency == "fresh":
-            if self.log.known_ends() is not self._level_ends:
-                return None
-        elif consistency != "local" or self.appender.acknowledged is not self._level_own:
-            return None
-        txn = self.store.read()
-        if self.store.live is self._level_in:
-            return txn
-        txn.abort()
-        return None
-
-    async def _begin(self, consistency: Consistency | None) -> Transaction:
-        if not self.reads % _READS_BETWEEN_YIELDS:
-            await asyncio.sleep(0)
-        self.check_usable()
-        deadline = self.loop.time() + self.timeout
-        own, ends = self.appender.acknowledged, self.log.known_ends()
-        target = await self.target(consistency, deadline)
-        while True:
-            self.check_usable()
-            live, txn = self.store.live, self.store.read()
-            cursors = self.core.cursors(txn)
-            if reached(cursors, target):
-                self._floor, self._level_in, self._level_own = cursors, live, own
-                self._level_ends = ends if ends and reached(cursors, ends) else ()
-                return txn
-            txn.abort()
-            del txn
-            self.follower.look()
-            await self.follower.reach(target, deadline)
-
-    async def _read_with_care(self, query: Query[_T], consistency: Consistency | None) -> _T:
-        """A long read goes to a thread. One that meets damage has the projection rebuilt."""
-        self.sweeper.hurry()  # Expired rows may be what made it long.
-        repaired = False
-        while True:
-            try:
-                (await self._begin(consistency)).abort()
-                floor = self._floor
-                for result in await self.worker.run(partial(self._read_past, floor, query)):
-                    return result
-            except (Corrupt, *STORAGE_ERRORS) as raised:
-                error = (
-                    raised if isinstance(raised, Corrupt) else explained(raised, self.store.folder)
-                )
-                ours = isinstance(error, Corrupt) and str(self.store.folder) in str(error)
-                if repaired or not ours:
-                    raise error from None
-                await self.follower.start_over()
-                repaired = True
-
-    def _read_past(self, floor: Cursors, query: Query[_T]) -> list[_T]:
-        """Nothing, if the store has been emptied since it was level."""
-        with self.store.read() as txn:
-            level = reached(self.core.cursors(txn), floor)
-            return [query(txn, Budget(_ANY_NUMBER))] if level else []
+            await asyncio.wait([self._closing], timeout=self.timeout + _CLOSING_GRACE)
+            if self._closing.done():
+                self._closing.result()
 
     async def _close(self) -> None:
         deadline = deadline_in(self.timeout)
@@ -245,23 +160,11 @@ class Engine:
             await self.sweeper.close()
             await self.appender.close(left())
             await self.writer.wait_for_calls(left())
-            if self._searcher is not None:
-                await self._searcher.close()
+            await self.lifecycle.stop_jobs()
+            await self.indexes.close()
         finally:
             for follower in self.followers.values():
-                await follower.close(left())
+                await follower.close()
             await self.log.close(left())
-            # Sealing syncs the projection. If that is slow it goes on without us.
-            await asyncio.wait([self.worker.run(self.folder.release)], timeout=left())
-            await self.worker.close(0)
-
-
-_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
-
-
-def _disown_inherited() -> None:
-    for engine in list(_engines):
-        engine._inherited, engine._level_in = True, None
-
-
-os.register_at_fork(after_in_child=_disown_inherited)
+            self.worker.run(self.folder.release)
+            await self.worker.close()

@@ -11,11 +11,13 @@ import weakref
 from pathlib import Path
 
 from logmem_projections.errors import InvalidInput
+from logmem_projections.rows.types import CORE
 from logmem_projections.storage import registry
 from logmem_projections.storage.database import GATE_FILE, Database
 from logmem_projections.storage.files import explained
+from logmem_projections.storage.locks import FileLock
 
-CORE = "core"
+CORE_NAME = re.compile(rf"{CORE}(\.[0-9]+)?")
 _LEFT_BY_SYSTEMS = {"lost+found", ".DS_Store", ".gitkeep", ".gitignore"}
 # The surrogates left out are how Python spells a file name's bytes that are not UTF-8.
 _UNSPELLABLE = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
@@ -38,21 +40,23 @@ class Folder:
         self.log = self.path / "log"
         self.projection = self.path / "projection"
         self._timeout = timeout
-        self._stores: dict[str, Database] = {}
+        self._databases: dict[str, Database] = {}
         self._remove = None if path else weakref.finalize(self, _remove, self.path, os.getpid())
 
     def has_log(self) -> bool:
-        return _is_store(self.log)
+        return _is_database(self.log)
 
-    def has_core(self) -> bool:
-        return _is_store(self.projection / CORE)
+    def cores(self) -> list[str]:
+        """The core projections here, one for each version of the rows, the newest first."""
+        return list(filter(CORE_NAME.fullmatch, reversed(self.derived_names())))
 
     def check_is_ours(self) -> None:
         try:
             # Listed first, so that a process that is creating the store cannot confuse us.
             strangers = names_in(self.path) - {self.log.name, self.projection.name}
-            strangers |= names_in(self.log) | (names_in(self.projection) - {CORE})
-            if strangers and not self.has_log() and not self.has_core():
+            strangers |= names_in(self.log)
+            strangers |= {n for n in names_in(self.projection) if not CORE_NAME.fullmatch(n)}
+            if strangers and not self.has_log() and not self.cores():
                 raise InvalidInput(
                     f"{self.path} is not a logmem folder: it holds {min(strangers)!r}; "
                     "choose a new or empty folder"
@@ -65,25 +69,33 @@ class Folder:
             raise explained(error, self.path) from None
 
     def derived(self, name: str) -> Database:
-        if name not in self._stores:
+        if name not in self._databases:
             path = self.projection / name
-            self._stores[name] = registry.attach(path, durable=False, timeout=self._timeout)
-        return self._stores[name]
+            self._databases[name] = registry.attach(path, durable=False, timeout=self._timeout)
+        return self._databases[name]
 
     def derived_names(self) -> list[str]:
-        return sorted(name for name in names_in(self.projection) if self._holds(name))
+        return sorted(name for name in names_in(self.projection) if self.holds(name))
+
+    def empty_all_but(self, kept: set[str]) -> None:
+        for name in self.derived_names():
+            if name not in kept:
+                self.derived(name).empty(self._timeout)
+
+    def maintenance_lock(self) -> FileLock:
+        return FileLock(self.projection / "maintenance.lock")
 
     def release(self) -> None:
-        while self._stores:
-            registry.detach(self._stores.popitem()[1], self._timeout)
+        while self._databases:
+            registry.detach(self._databases.popitem()[1], self._timeout)
         if self._remove is not None:
             self._remove()
 
-    def _holds(self, name: str) -> bool:
-        return _is_store(self.projection / name)
+    def holds(self, name: str) -> bool:
+        return _is_database(self.projection / name)
 
 
-def _is_store(path: Path) -> bool:
+def _is_database(path: Path) -> bool:
     return os.path.exists(path / GATE_FILE) or os.path.isfile(path / "current")
 
 

@@ -1,15 +1,25 @@
-"""Keeps one projection level with the log, and wakes whoever waits for it to get somewhere."""
+"""Keeps one projection caught up with the log, and wakes whoever waits for it to get somewhere.
+
+Its task reads batches from the log's tail and folds them: small ones on the event loop, and the
+rest on its thread. A caller who waits for this handle's own writes folds them at once, from the
+appender's copy. Any process on the folder may fold the same batches, and the projector applies
+only what is past its cursors, so each event takes effect exactly once. A follower that finds
+others folding backs off. One that meets damage empties the projection and folds the log again.
+"""
 
 import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
-from logmem.engine.append_cache import Offers
+from logmem.engine.append_cache import AppendCache
+from logmem.engine.options import Progress
+from logmem.engine.skips import Skips
 from logmem.logs.base import Log, Tail
-from logmem.runtime.timing import Pause
+from logmem.runtime.timing import Pause, deadline_in, seconds_until
 from logmem.runtime.worker import Worker, settle
-from logmem_projections.errors import Corrupt, LogmemError, Unavailable
+from logmem_projections.errors import Damaged, LogmemError, Unavailable, closed
 from logmem_projections.fold.projector import Cursors, Projector, reached
 from logmem_projections.format.events import Batch
 from logmem_projections.storage.database import Database
@@ -23,8 +33,8 @@ _INLINE_BYTES = 256 * 1024
 _GATHER_SECONDS = 0.05
 _SLOW_SECONDS = 0.01
 # Whoever holds the lock is probably folding the same records, so look again soon.
-_LOCK_PATIENCE = 0.02
-_LONGEST_COURTESY = 0.2
+_LOCK_TIMEOUT = 0.02
+_LONGEST_BACKOFF = 0.2
 _RETRY_SECONDS = 0.5
 
 logger = logging.getLogger("logmem.follower")
@@ -34,15 +44,17 @@ class Follower:
     """With `folds` off, it only watches the cursors that another process moves."""
 
     def __init__(
-        self, projection: Projector, store: Database, log: Log, *, folds: bool, timeout: float
+        self, projector: Projector, database: Database, log: Log, *, folds: bool, timeout: float
     ) -> None:
-        self.projection = projection
-        self.store = store
+        self.projector = projector
+        self.database = database
         self.cursors: Cursors = (0,) * log.header.partitions
         self.folded = 0
         # What it last read while someone watched, which saves them reading it again.
         self.latest: list[Batch] = []
         self.error: LogmemError | None = None
+        self.skips = Skips(log, timeout)
+        self._log = log
         self._folds = folds
         self._timeout = timeout
         self._loop = asyncio.get_running_loop()
@@ -50,31 +62,26 @@ class Follower:
         self._worker = Worker("logmem-fold")
         self._slow = self._writing = False
         self._watchers = 0
-        self._courtesy = 0.0
-        self._offers = Offers()
+        self._backoff = 0.0
+        self._own_appends = AppendCache()
         self._changed = asyncio.Event()
         self._pause = Pause()
-        self._tail: Tail = log.tail() if folds else _Onlooker()
+        self._tail: Tail = log.tail() if folds else _IdleTail()
         self._task = self._loop.create_task(self._run(), name="logmem-follow")
 
-    @property
-    def is_folding(self) -> bool:
-        return self.store.write_lock.in_process.locked() and self.error is None
-
-    def look(self) -> Cursors:
+    def refresh_cursors(self) -> Cursors:
         """Read the cursors, which any process may have moved."""
         try:
-            with self.store.read() as txn:
-                cursors = self.projection.cursors(txn)
+            cursors = self.projector.read_cursors()
         except STORAGE_ERRORS as error:
-            raise explained(error, self.store.folder) from None
+            raise explained(error, self.database.folder) from None
         self._moved(cursors)
         return cursors
 
     async def reach(self, target: Cursors, deadline: float) -> None:
         if self._task.done():
-            raise Unavailable("this handle is closed; open the store again")
-        if not reached(self.cursors, target) and (own := self._offers.take(self.cursors)):
+            raise closed()
+        if not reached(self.cursors, target) and (own := self._own_appends.take(self.cursors)):
             self._fold_if_quick(own)
         if reached(self.cursors, target):
             return
@@ -88,6 +95,30 @@ class Follower:
         finally:
             timer.cancel()
             del self._waiters[waiter]
+
+    async def catch_up(self, progress: Progress | None) -> None:
+        """Reach the log's end, however long that takes, for as long as the cursors keep moving."""
+        begun = self.refresh_cursors()
+        ends = await self._log.ends(deadline_in(self._timeout))
+        if not reached(ends, begun):
+            # The cursors are past the log's end, and reading from there raises with the reason.
+            await self._log.read(dict(enumerate(begun)), deadline_in(self._timeout))
+        if not self._folds:
+            return
+        total = sum(ends) - sum(map(min, begun, ends))
+        cursors, moved_at = begun, deadline_in(0)
+        while not reached(cursors, ends):
+            try:
+                await self.reach(ends, deadline_in(min(self._timeout, 0.2)))
+            except Unavailable:
+                folding = self.database.write_lock.in_process.locked() and self.error is None
+                idle = self.cursors == cursors and not folding
+                if self._task.done() or (idle and seconds_until(moved_at + self._timeout) <= 0):
+                    raise
+            if self.cursors != cursors:
+                cursors, moved_at = self.cursors, deadline_in(0)
+            if progress is not None:
+                progress(total - sum(ends) + sum(map(min, cursors, ends)), total)
 
     async def wait_for_change(self, deadline: float) -> None:
         self._watchers += 1
@@ -106,15 +137,16 @@ class Follower:
         if self._watchers:
             self._tail.hurry()
         if self._folds:
-            self._offers.add(partition, start, values)
+            self._own_appends.add(partition, start, values)
 
     async def _fold(self, batches: Sequence[Batch]) -> None:
         try:
             if not self._fold_if_quick(batches):
-                self._moved(await self._worker.run(lambda: self._apply(batches, _LOCK_PATIENCE)))
-        except Corrupt:
+                apply = partial(self._worker.run, partial(self._apply, batches, _LOCK_TIMEOUT))
+                self._moved(await self.skips.obeyed(self.projector, apply))
+        except Damaged:
             await self.start_over()
-            raise Unavailable(f"{self.store.folder} was damaged, and is being rebuilt") from None
+            raise Unavailable(f"{self.database.folder} was damaged, and is being rebuilt") from None
 
     def _fold_if_quick(self, batches: Sequence[Batch]) -> bool:
         """Fold on the event loop, if that is short and the lock is free."""
@@ -127,18 +159,18 @@ class Follower:
         return True
 
     async def start_over(self) -> None:
-        damaged = self.store.live
-        logger.warning("%s is damaged, and will be rebuilt from the log", self.store.folder)
-        await self._worker.run(lambda: self.store.start_over(damaged, self._timeout))
-        self.look()
+        damaged = self.database.live
+        logger.warning("%s is damaged, and will be rebuilt from the log", self.database.folder)
+        await self._worker.run(lambda: self.database.start_over(damaged, self._timeout))
+        self.refresh_cursors()
 
-    async def close(self, timeout: float) -> None:
+    async def close(self) -> None:
         self._task.cancel()
-        await asyncio.wait([self._task], timeout=timeout)
+        await asyncio.wait([self._task])
         self._tail.close()
         self._changed.set()
-        self._fail_waiters(Unavailable("this handle was closed; open the store again"))
-        await self._worker.close(timeout)
+        self._fail_waiters(closed())
+        await self._worker.close()
 
     async def _run(self) -> None:
         while True:
@@ -147,7 +179,7 @@ class Follower:
                 self.error = None
             except Busy as error:
                 self.error = error
-                self._give_way()
+                self._back_off()
             except Exception as raised:
                 self._failed(raised)
                 await self._pause.wait(_RETRY_SECONDS)
@@ -156,13 +188,13 @@ class Follower:
         if self._writing and not self._waiters and not self._watchers:
             self._writing = False
             await self._pause.wait(_GATHER_SECONDS)
-            if own := self._offers.take(self.cursors):
+            if own := self._own_appends.take(self.cursors):
                 await self._fold(own)
-        elif self._courtesy and not self._watchers and (self.error or not self._waiters):
-            await self._pause.wait(self._courtesy)
+        elif self._backoff and not self._watchers and (self.error or not self._waiters):
+            await self._pause.wait(self._backoff)
         try:
-            cursors = self.look()
-        except Corrupt:
+            cursors = self.refresh_cursors()
+        except Damaged:
             await self.start_over()
             return
         if not all(waiter.done() for waiter in self._waiters):
@@ -170,24 +202,24 @@ class Follower:
         batches = await self._tail.next(cursors)
         self.latest = batches if self._watchers else []
         if batches and not self._has_news(batches):
-            self._give_way()
+            self._back_off()
         elif batches:
             await self._fold(batches)
 
-    def _give_way(self) -> None:
+    def _back_off(self) -> None:
         """Another process is folding. If a crowd of them all kept trying, none would get on."""
-        self._courtesy = min(self._courtesy * 2 + 0.001, _LONGEST_COURTESY)
+        self._backoff = min(self._backoff * 2 + 0.001, _LONGEST_BACKOFF)
 
     def _has_news(self, batches: Sequence[Batch]) -> bool:
-        cursors = self.look()
+        cursors = self.refresh_cursors()
         return any(batch.start <= cursors[batch.partition] < batch.end for batch in batches)
 
-    def _apply(self, batches: Sequence[Batch], patience: float) -> Cursors:
+    def _apply(self, batches: Sequence[Batch], lock_timeout: float) -> Cursors:
         began = self._loop.time()
-        cursors = self.projection.apply(batches, patience)
+        cursors = self.projector.apply(batches, lock_timeout)
         # A few patches to a huge value are slow too, which only timing them shows.
         self._slow = self._loop.time() - began > _SLOW_SECONDS
-        self._courtesy = 0.0
+        self._backoff = 0.0
         self.folded += sum([len(batch.records) for batch in batches])
         return cursors
 
@@ -202,12 +234,12 @@ class Follower:
     def _failed(self, raised: Exception) -> None:
         error = raised if isinstance(raised, LogmemError) else LogmemError(repr(raised))
         if str(error) != str(self.error):
-            name = self.store.folder.name
+            name = self.database.folder.name
             logger.warning("cannot fold into %s: %s", name, error, exc_info=error is not raised)
         self.error = error
         if not isinstance(error, Unavailable):
             with suppress(LogmemError):
-                self.look()  # Those who need only what came before the fault can go on.
+                self.refresh_cursors()  # Those who need only what came before the fault can go on.
             self._fail_waiters(error)
 
     def _fail_waiters(self, error: LogmemError) -> None:
@@ -216,7 +248,9 @@ class Follower:
 
     def _give_up(self, waiter: "asyncio.Future[None]") -> None:
         if not self._folds:
-            cause = "fold=False leaves folding to the daemon; check that it runs on this folder"
+            cause = (
+                "fold=False leaves folding to the daemon; check that one of this version runs here"
+            )
         else:
             cause = str(self.error or "it is still folding; try again, or raise timeout=")
         settle(waiter, None, Unavailable(f"the projection did not catch up in time: {cause}"))
@@ -230,7 +264,7 @@ def _is_small(batches: Sequence[Batch]) -> bool:
     return sum(map(len, values)) <= _INLINE_BYTES and b'"cleared"' not in b"".join(values)
 
 
-class _Onlooker:
+class _IdleTail:
     """A tail that reads nothing, and returns sooner while someone is waiting."""
 
     def __init__(self) -> None:

@@ -2,22 +2,27 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 
 from logmem.engine.engine import Engine
-from logmem.engine.folder import CORE, Folder
+from logmem.engine.folder import Folder
 from logmem.engine.options import Options
 from logmem.logs.base import Log
 from logmem.logs.embedded.log import EMBEDDED, EmbeddedLog
+from logmem.runtime.tasks import in_own_task, keep
 from logmem.runtime.timing import Clock, deadline_in
 from logmem.runtime.worker import Worker
-from logmem_projections.errors import Corrupt, LogmemError, LogMismatch, NotFound
-from logmem_projections.fold import custom
+from logmem_projections.errors import Corrupt, Damaged, LogmemError, LogMismatch, NotFound
+from logmem_projections.fold import custom, migration
 from logmem_projections.fold.dispatch import CoreFold
-from logmem_projections.fold.projector import Projector, Source, source_of
+from logmem_projections.fold.migration import versioned
+from logmem_projections.fold.projector import Fold, Projector, Source
+from logmem_projections.query.progress import summary
+from logmem_projections.rows.types import CORE
 from logmem_projections.storage.database import Database
 from logmem_projections.storage.files import STORAGE_ERRORS
+from logmem_projections.storage.locks import Busy
 
 Connect = Callable[[Options, Source | None], Awaitable[Log]]
 
@@ -49,12 +54,27 @@ async def connect_kafka(options: Options, source: Source | None) -> Log:
 
 
 async def start(options: Options, clock: Clock, connect: Connect = connect_kafka) -> Engine:
+    opening = asyncio.create_task(_start(options, clock, connect), name="logmem-open")
+    try:
+        return await in_own_task(opening, options.timeout)
+    except asyncio.CancelledError:
+        opening.add_done_callback(_close_unwanted)
+        raise
+
+
+def _close_unwanted(opening: "asyncio.Task[Engine]") -> None:
+    """The cancellation came too late to stop it."""
+    if not opening.cancelled() and opening.exception() is None:
+        keep(asyncio.create_task(opening.result().close()))
+
+
+async def _start(options: Options, clock: Clock, connect: Connect) -> Engine:
     timeout = options.timeout
     async with AsyncExitStack() as undo:
         worker = Worker("logmem-read")
         undo.push_async_callback(worker.close, timeout)
         folder = Folder(options.path, timeout)
-        undo.push_async_callback(worker.run, folder.release)
+        undo.callback(worker.run, folder.release)
         source = await worker.run(partial(_inspect, folder, options))
         log: Log
         if options.address is None:
@@ -89,7 +109,8 @@ async def _open_embedded(worker: Worker, folder: Folder, options: Options) -> Lo
 def _inspect(folder: Folder, options: Options) -> Source | None:
     """Which log the folder follows. Refuses a wrong folder before anything is created."""
     folder.check_is_ours()
-    source = _source_in(folder.derived(CORE), options.timeout) if folder.has_core() else None
+    sources = (_source_in(folder.derived(name), options.timeout) for name in folder.cores())
+    source = next(filter(None, sources), None)
     if options.address is not None:
         if folder.has_log():
             raise LogMismatch(
@@ -106,31 +127,49 @@ def _inspect(folder: Folder, options: Options) -> Source | None:
     return source
 
 
-def _source_in(store: Database, timeout: float) -> Source | None:
+def _source_in(database: Database, timeout: float) -> Source | None:
     try:
-        with store.read() as txn:
-            return source_of(txn)
-    except (Corrupt, *STORAGE_ERRORS):
-        store.start_over(store.live, timeout)
+        state = summary(database)
+    except (Damaged, *STORAGE_ERRORS):
+        database.start_over(database.live, timeout)
         return None
+    return state.source if state else None
 
 
 def _attach(folder: Folder, log: Log, options: Options) -> dict[str, tuple[Projector, Database]]:
     """The core and each of the user's projections, by name."""
-    store = folder.derived(CORE)
-    attached = {CORE: (Projector(store, CoreFold(), log.header, log.location), store)}
+    attached = {CORE: _attach_one(folder, CORE, Projector, CoreFold(), log, options.timeout)}
     for declared in options.projections:
-        store = folder.derived(custom.folder_name(declared))
-        projection: Projector = custom.HaltingProjector(
-            store, custom.UserFold(declared), log.header, log.location
+        name, fold = custom.folder_name(declared), custom.UserFold(declared)
+        attached[declared.name] = _attach_one(
+            folder, name, custom.HaltingProjector, fold, log, options.timeout
         )
-        attached[declared.name] = projection, store
-    for projection, store in attached.values():
-        new = _source_in(store, options.timeout) is None
-        with store.read() as txn:
-            current = projection.check_source(txn)
-        if not current:
-            store.start_over(store.live, options.timeout)
-        if new or not current:
-            projection.apply([], options.timeout)  # Records which log this is.
+    if log.header.v == 1 and not folder.holds(CORE):
+        folder.derived(CORE)  # The first release knows a folder by it, and may still come.
     return attached
+
+
+def _attach_one(
+    folder: Folder, name: str, kind: type[Projector], fold: Fold, log: Log, timeout: float
+) -> tuple[Projector, Database]:
+    database = folder.derived(versioned(name))
+    projector = kind(database, fold, log.header, log.location)
+    source = _source_in(database, timeout)
+    if not projector.check_source(source):
+        database.start_over(database.live, timeout)
+    elif source is not None:
+        return projector, database
+    copied = migration.COPIED_VERSIONS.get(CoreFold.version)
+    if copied and folder.holds(versioned(name, copied)):
+        old = folder.derived(versioned(name, copied))
+        projector.check_source(_source_in(old, timeout))
+        # Whoever cannot have the lock or the copy in time folds the log instead.
+        with (
+            closing(folder.maintenance_lock()) as lock,
+            suppress(Busy, Damaged),
+            lock.held(timeout),
+        ):
+            if _source_in(database, timeout) is None:
+                migration.start_from(old, database, projector, timeout)
+    projector.apply([], timeout)  # Records which log this is.
+    return projector, database

@@ -30,6 +30,8 @@ class Options:
     consistency: Consistency = "fresh"
     embedder: Callable[..., Any] | None = None
     reranker: Callable[..., Any] | None = None
+    languages: Sequence[str] | None = None
+    search_metadata: Sequence[str] = ()
     projections: Sequence[Projection] = ()
     create: bool = True
     fold: bool = True
@@ -45,6 +47,13 @@ class Options:
         for name in ("embedder", "reranker", "progress"):
             if (given := getattr(self, name)) is not None and not callable(given):
                 raise InvalidInput(f"{name} must be a function, not {type(given).__name__}")
+        for name, names in (
+            ("languages", self.languages),
+            ("search_metadata", self.search_metadata),
+        ):
+            listed = isinstance(names, list | tuple) and all(isinstance(n, str) for n in names)
+            if names is not None and not listed:
+                raise InvalidInput(f"{name} must be a list of names, not {names!r:.60}")
         if self.partitions is not None and (
             type(self.partitions) is not int or not 1 <= self.partitions <= 1024
         ):

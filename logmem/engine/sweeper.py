@@ -3,21 +3,14 @@
 import asyncio
 import logging
 import random
-from collections import defaultdict
-from itertools import islice
-from typing import TYPE_CHECKING
 
-from logmem.runtime.timing import Pause
+from logmem.engine.reader import Reader
+from logmem.engine.writer import Writer
+from logmem.runtime.timing import Clock, Pause
 from logmem_projections.errors import LogmemError
-from logmem_projections.fold import memories
 from logmem_projections.format.events import Event, Forgotten, Unset
-from logmem_projections.query import recall
-from logmem_projections.rows import keys
-from logmem_projections.rows.types import scope_of, unpack_named
-from logmem_projections.storage.scans import Budget, Transaction
-
-if TYPE_CHECKING:
-    from logmem.engine.engine import Engine
+from logmem_projections.query.expiry import Expired
+from logmem_projections.rows.types import Item, NamedRow, scope_of
 
 _SECONDS_BETWEEN = (2.0, 6.0)
 _PER_ROUND = 400
@@ -26,8 +19,10 @@ logger = logging.getLogger("logmem.sweeper")
 
 
 class Sweeper:
-    def __init__(self, engine: "Engine", *, runs: bool) -> None:
-        self._engine = engine
+    def __init__(self, reader: Reader, writer: Writer, clock: Clock, *, runs: bool) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._clock = clock
         self._pause = Pause()
         self._task = asyncio.create_task(self._run(), name="logmem-sweep") if runs else None
 
@@ -36,18 +31,9 @@ class Sweeper:
 
     async def sweep(self) -> None:
         """End everything that had expired when this call began."""
-        engine = self._engine
-        now = engine.now()
-
-        def tombstones(txn: Transaction, budget: Budget) -> dict[int, list[Event]]:
-            events = defaultdict(list)
-            for key in islice(recall.due(txn, now), _PER_ROUND):
-                partition, event = self._tombstone(txn, key)
-                events[partition].append(event)
-            return events
-
-        while events := await engine.read(tombstones, "fresh"):
-            await engine.writer.store(events, None)
+        expired = Expired(self._clock.now(), _PER_ROUND)
+        while rows := await self._reader.read(expired, "fresh"):
+            await self._writer.append([self._tombstone(row) for row in rows], None)
 
     async def close(self) -> None:
         if self._task is not None:
@@ -55,22 +41,17 @@ class Sweeper:
             await asyncio.wait([self._task], timeout=1)
 
     async def _run(self) -> None:
-        engine = self._engine
         while True:
             # At random, so that the workers of one log seldom sweep the same rows.
             await self._pause.wait(random.uniform(*_SECONDS_BETWEEN))
             try:
-                if await engine.read(lambda txn, _: any(recall.due(txn, engine.now())), "local"):
+                if await self._reader.read(Expired(self._clock.now(), 1), "local"):
                     await self.sweep()
             except LogmemError as error:
                 logger.debug("cannot remove what has expired: %s", error)
 
-    def _tombstone(self, txn: Transaction, key: bytes) -> tuple[int, Event]:
-        time, intent = self._engine.clock.stamp()
-        if key.startswith(keys.NAMED):
-            row = unpack_named(txn.get(key, b""))
-            return row.partition, Unset(1, time, row.scope, row.key, row.version, intent=intent)
-        item = memories.item_at(txn, key)
-        return item.partition, Forgotten(
-            1, time, scope_of(item), item.id, item.kind, item.offset, intent=intent
-        )
+    def _tombstone(self, row: Item | NamedRow) -> Event:
+        time, intent = self._clock.stamp()
+        if isinstance(row, NamedRow):
+            return Unset(1, time, row.scope, row.key, row.version, intent=intent)
+        return Forgotten(1, time, scope_of(row), row.id, row.kind, row.offset, intent=intent)

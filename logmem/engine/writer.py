@@ -1,34 +1,33 @@
-"""One call's events: appending them, learning their outcome, and finishing the call after a doubt.
+"""One call's events: routing and appending them, learning their outcome, and retrying.
 
 An error promises that nothing was written, unless it is `OutcomeUnknown`. That carries a retry,
 which sends the same events again. Their ids make the fold apply them once.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from logmem.engine import history
-from logmem.engine.appender import QUEUE_BYTES, size_of
-from logmem.logs.base import RECORD_OVERHEAD
+from logmem.engine.appender import QUEUE_BYTES, Appender, size_of
+from logmem.engine.follower import Follower
+from logmem.engine.history import History
+from logmem.engine.lifecycle import Lifecycle
+from logmem.logs.base import RECORD_OVERHEAD, Log
 from logmem_projections.errors import InvalidInput, LogmemError, OutcomeUnknown
-from logmem_projections.fold import outcomes
 from logmem_projections.fold.outcomes import Outcome, Verdict
 from logmem_projections.format import codec
 from logmem_projections.format.edits import MISSING
-from logmem_projections.format.events import Edited, Event, Intent, Patched
+from logmem_projections.format.events import Event, Intent
+from logmem_projections.format.routing import owner, partitions_for
 from logmem_projections.format.values import MAX_EVENT_BYTES
+from logmem_projections.query.changes import Decision, decision_of
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 
-if TYPE_CHECKING:
-    from logmem.engine.engine import Engine
-
 _T = TypeVar("_T")
-Events = Mapping[int, Sequence[Event]]
 _Encoded = dict[int, list[bytes]]
 # Turns an outcome and its answer (a patched value, a new number) into the call's result.
 Interpret = Callable[[Outcome, Any], _T]
@@ -39,66 +38,83 @@ _HOW_TO_RETRY = "`await error.retry()` finishes the call, and applies it at most
 
 
 class Writer:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        log: Log,
+        appender: Appender,
+        follower: Follower,
+        history: History,
+    ) -> None:
+        self._lifecycle = lifecycle
+        self._log = log
+        self._partitions = log.header.partitions
+        self._appender = appender
+        self._follower = follower
+        self._history = history
         self._deciding = 0
         self._quiet = asyncio.Event()
 
-    async def store(
-        self, events: Events, result: _T, *, atomic: bool = False, limit: int = MAX_EVENT_BYTES
+    async def append(
+        self,
+        events: Sequence[Event],
+        result: _T,
+        *,
+        atomic: bool = False,
+        limit: int = MAX_EVENT_BYTES,
     ) -> _T:
         """For events that are safe to repeat as they are, and have no outcome to learn."""
         deadline = self._deadline()
-        if self._engine.appender.queued_bytes >= QUEUE_BYTES:
-            await self._engine.appender.wait_for_room(deadline)
+        if self._appender.queued_bytes >= QUEUE_BYTES:
+            await self._appender.wait_for_room(deadline)
         encoded = self._encode(events, atomic, limit)
         try:
             await self._append(encoded, deadline)
-        except OutcomeUnknown as doubt:
-            raise _resumable(doubt, partial(self._store_again, encoded, result)) from None
+        except OutcomeUnknown as unknown:
+            raise _resumable(unknown, partial(self._append_again, encoded, result)) from None
         return result
 
-    async def store_one(self, partition: int, event: Event, result: _T) -> _T:
-        """As `store`, without its loops and second coroutine: a quarter less time on the loop."""
-        deadline, appender = self._deadline(), self._engine.appender
+    async def append_one(self, event: Event, result: _T) -> _T:
+        """As `append`, without its loops and second coroutine: a quarter less time on the loop."""
+        deadline, appender = self._deadline(), self._appender
         if appender.queued_bytes >= QUEUE_BYTES:
             await appender.wait_for_room(deadline)
+        partition = owner(event, self._partitions) or 0
         values = [codec.encode(event, self.event_limit(MAX_EVENT_BYTES))]
         try:
             await appender.submit(partition, values, deadline)
-        except OutcomeUnknown as doubt:
-            again = partial(self._store_again, {partition: values}, result)
-            raise _resumable(doubt, again) from None
+        except OutcomeUnknown as unknown:
+            again = partial(self._append_again, {partition: values}, result)
+            raise _resumable(unknown, again) from None
         return result
 
     async def decide(
-        self, events: Events, interpret: Interpret[_T], *, certain: bool = False
+        self, events: Sequence[Event], interpret: Interpret[_T], *, certain: bool = False
     ) -> _T:
-        """For an intent, which comes first in each partition given.
+        """For an intent, which comes first, and the events that must land with it.
 
         A `certain` one cannot be refused, so the call need not wait for the fold.
         """
-        engine = self._engine
         deadline = self._deadline()
-        if engine.appender.queued_bytes >= QUEUE_BYTES:
-            await engine.appender.wait_for_room(deadline)
+        if self._appender.queued_bytes >= QUEUE_BYTES:
+            await self._appender.wait_for_room(deadline)
         encoded = self._encode(events, atomic=True, limit=MAX_EVENT_BYTES)
-        before = engine.follower.cursors, engine.appender.acknowledged
+        before = self._follower.cursors, self._appender.acknowledged
         offsets = None
         try:
             offsets = await self._append(encoded, deadline)
             if certain:
                 return interpret(Outcome(Verdict.APPLIED, max(offsets.values()) + 1), MISSING)
-            decision = await self._learn(events, offsets, deadline)
-        except OutcomeUnknown as doubt:
+            decision = await self._learn(events[0], offsets, deadline)
+        except OutcomeUnknown as unknown:
             since = tuple(map(max, *before))
 
-            async def again() -> tuple[Outcome, Any]:
+            async def again() -> Decision:
                 deadline = self._deadline()
                 landed = offsets or await self._append(_as_retry(encoded, since), deadline)
-                return await self._learn(events, landed, deadline)
+                return await self._learn(events[0], landed, deadline)
 
-            raise _resumable(doubt, again, lambda decision: _told(interpret, *decision)) from None
+            raise _resumable(unknown, again, lambda decided: _told(interpret, *decided)) from None
         return _told(interpret, *decision)
 
     async def wait_for_calls(self, timeout: float) -> None:
@@ -112,32 +128,32 @@ class Writer:
 
     def event_limit(self, limit: int) -> int:
         """`limit`, or less where the log has no room for that and a retry."""
-        room = self._engine.log.batch_limit - _RETRY_BYTES - RECORD_OVERHEAD
+        room = self._log.batch_limit - _RETRY_BYTES - RECORD_OVERHEAD
         return limit if limit < room else room
 
-    async def _store_again(self, encoded: _Encoded, result: _T) -> _T:
+    async def _append_again(self, encoded: _Encoded, result: _T) -> _T:
         await self._append(encoded, self._deadline())
         return result
 
     def _deadline(self) -> float:
-        engine = self._engine
-        engine.check_usable()
-        if frozen_at := engine.log.header.frozen_at:
+        deadline = self._lifecycle.deadline()
+        if frozen_at := self._log.header.frozen_at:
             raise InvalidInput(
                 f"this store is read-only: it shows the log as of {frozen_at.isoformat()}; "
                 "write to the live store"
             )
-        return engine.loop.time() + engine.timeout
+        return deadline
 
-    def _encode(self, events: Events, atomic: bool, limit: int) -> _Encoded:
-        room = self._engine.log.batch_limit - _RETRY_BYTES
+    def _encode(self, events: Sequence[Event], atomic: bool, limit: int) -> _Encoded:
+        room = self._log.batch_limit - _RETRY_BYTES
         limit = self.event_limit(limit)
         encoded: _Encoded = {}
-        for partition, group in events.items():
-            values = encoded[partition] = []
-            for event in group:
-                values.append(codec.encode(event, limit))
-            if atomic and len(values) > 1 and size_of(values) > room:
+        for event in events:
+            raw = codec.encode(event, limit)
+            for partition in partitions_for(event, self._partitions):
+                encoded.setdefault(partition, []).append(raw)
+        for values in encoded.values() if atomic and len(events) > 1 else ():
+            if size_of(values) > room:
                 raise InvalidInput(
                     f"these events are {size_of(values):,} bytes together, and one atomic write "
                     f"holds at most {room:,}; write them in smaller groups"
@@ -146,7 +162,7 @@ class Writer:
 
     async def _append(self, encoded: _Encoded, deadline: float) -> dict[int, int]:
         """Returns each partition's first offset."""
-        appender, limit = self._engine.appender, self._engine.log.batch_limit
+        appender, limit = self._appender, self._log.batch_limit
         if len(encoded) == 1:
             ((partition, values),) = encoded.items()
             if len(values) == 1:
@@ -159,8 +175,8 @@ class Writer:
             try:
                 futures = [appender.submit(p, chunk, deadline) for p, chunk in sent.items()]
                 results = await asyncio.gather(*futures, return_exceptions=True)
-            except LogmemError as closed:
-                results = [closed] * len(sent)
+            except LogmemError as error:
+                results = [error] * len(sent)
             for partition, result in zip(sent, results, strict=True):
                 if isinstance(result, int):
                     offsets.setdefault(partition, result)
@@ -170,21 +186,19 @@ class Writer:
                 raise OutcomeUnknown(f"only part has landed: {failure}") if offsets else failure
         return offsets
 
-    async def _learn(
-        self, events: Events, offsets: dict[int, int], deadline: float
-    ) -> tuple[Outcome, Any]:
-        """The outcome of intents that have landed. Of several partitions', the worst."""
-        target = [0] * self._engine.partitions
+    async def _learn(self, intent: Event, offsets: dict[int, int], deadline: float) -> Decision:
+        """The outcome of an intent that has landed. Of several partitions', the worst."""
+        target = [0] * self._partitions
         for partition, offset in offsets.items():
             target[partition] = offset + 1
         self._deciding += 1
         try:
-            await self._engine.follower.reach(tuple(target), deadline)
-            decisions = [await self._look_up(events[p][0], p, at) for p, at in offsets.items()]
+            await self._follower.reach(tuple(target), deadline)
+            decisions = [await self._look_up(intent, *place) for place in offsets.items()]
         except LogmemError as error:
             raise OutcomeUnknown(f"the write is in the log, but {error}") from None
         except STORAGE_ERRORS as error:
-            reason = explained(error, self._engine.store.folder)
+            reason = explained(error, self._follower.database.folder)
             raise OutcomeUnknown(f"the write is in the log, but {reason}") from None
         finally:
             self._deciding -= 1
@@ -192,20 +206,11 @@ class Writer:
                 self._quiet.set()
         return decisions[0] if len(decisions) == 1 else max(decisions, key=lambda d: d[0].verdict)
 
-    async def _look_up(self, event: Event, partition: int, offset: int) -> tuple[Outcome, Any]:
-        assert isinstance(event, Intent)
-        wants_answer = isinstance(event, Patched | Edited)
-        with self._engine.store.read() as txn:
-            first = outcomes.first_offset(txn, partition, event.intent)
-            first = offset if first is None else first
-            if outcome := outcomes.outcome_at(txn, partition, first):
-                if outcome.verdict != Verdict.APPLIED or not wants_answer:
-                    return outcome, MISSING
-                if (answer := outcomes.answer_at(txn, partition, first)) is not MISSING:
-                    return outcome, answer
-        del txn  # It keeps its reader slot for as long as it is referred to.
-        # The records are bounded, and others have pushed ours out. The log still has it.
-        return await history.decide_again(self._engine, event, partition, offset)
+    async def _look_up(self, intent: Event, partition: int, offset: int) -> Decision:
+        assert isinstance(intent, Intent)
+        recorded = decision_of(self._follower.database, intent, partition, offset)
+        # The records are bounded, and others may have pushed ours out. The log still has it.
+        return recorded or await self._history.decide_again(intent, partition, offset)
 
 
 def _told(interpret: Interpret[_T], outcome: Outcome, answer: Any) -> _T:
@@ -218,7 +223,7 @@ def _told(interpret: Interpret[_T], outcome: Outcome, answer: Any) -> _T:
 
 
 def _resumable(
-    doubt: LogmemError,
+    cause: LogmemError,
     again: Callable[[], Awaitable[Any]],
     finish: Callable[[Any], Any] = lambda result: result,
 ) -> OutcomeUnknown:
@@ -226,11 +231,11 @@ def _resumable(
         try:
             result = await again()
         except LogmemError as error:
-            # Whatever became of the retry, the first attempt is still in doubt.
+            # Whatever became of the retry, the first attempt's outcome is still unknown.
             raise _resumable(error, again, finish) from None
         return finish(result)
 
-    return OutcomeUnknown(f"the write may or may not have landed: {doubt}. {_HOW_TO_RETRY}", resume)
+    return OutcomeUnknown(f"the write may or may not have landed: {cause}. {_HOW_TO_RETRY}", resume)
 
 
 def _as_retry(encoded: _Encoded, since: tuple[int, ...]) -> _Encoded:

@@ -30,7 +30,7 @@ class Worker:
         self._jobs.put((job, future))
         return future
 
-    async def close(self, timeout: float) -> None:
+    async def close(self, timeout: float | None = None) -> None:
         """Wait for the job under way, so that its files can be closed after it."""
         if (jobs := self._jobs) is not None:
             last = self.run(lambda: None)

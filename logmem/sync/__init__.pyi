@@ -8,8 +8,8 @@ from logmem.agents.experiences import Experience
 from logmem.agents.retrieval import Retriever
 from logmem.agents.task_records import Status, Task, TaskEvent
 from logmem.api.arguments import Duration
-from logmem.api.memory import Stats
 from logmem.api.sessions.messages import Message
+from logmem.engine.engine import Stats
 from logmem.engine.options import Consistency, Progress
 from logmem.logs.address import KafkaSecurity
 from logmem.sync import admin, transfer

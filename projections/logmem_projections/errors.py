@@ -55,3 +55,15 @@ class LogMismatch(LogmemError):
 
 class Corrupt(LogmemError):
     """Stored bytes are damaged."""
+
+
+class Damaged(Corrupt):
+    """A row or a page of one database does not decode. `store` is that database's name."""
+
+    def __init__(self, message: str, store: str = "") -> None:
+        super().__init__(message)
+        self.store = store
+
+
+def closed() -> Unavailable:
+    return Unavailable("this handle is closed; open the store again")

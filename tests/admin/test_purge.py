@@ -53,7 +53,7 @@ async def test_an_index_that_is_behind_a_purge_misses_nothing(tmp_path, monkeypa
         await mem.remember("new pear")
         await mem.forget(gone)
         # As if it were killed before it came to the indexes.
-        monkeypatch.setattr(mem._engine.searcher, "purge", AsyncMock())
+        monkeypatch.setattr(mem._backend.indexes.searcher, "purge", AsyncMock())
         await admin.purge(mem)
         assert [item.content for item in await mem.recall("pear")] == ["new pear"]
 
@@ -127,5 +127,5 @@ async def test_a_damaged_projection_costs_no_live_record(site):
     async with site.open() as mem:
         await mem.remember("precious")
         (item,) = await mem.recall()
-        mem._engine.store.write(lambda txn: txn.delete(tokens(mem._scope).id_key(item.id)), 5)
+        mem._backend.follower.database.write(lambda txn: txn.delete(tokens(mem._scope).id_key(item.id)), 5)
         assert (await admin.purge(mem)).removed == 0

@@ -14,7 +14,7 @@ from tests.support.samples import answers, fill
 
 
 def generations(site):
-    return [path for path in (site.path / "projection/core").iterdir() if path.is_dir()]
+    return [path for path in (site.path / "projection/core.2").iterdir() if path.is_dir()]
 
 
 async def test_a_replay_gives_the_same_answers_in_a_new_generation(site):
@@ -85,7 +85,7 @@ async def test_verify_names_the_rows_that_differ_and_replay_mends_them(mem):
         txn.put(key, txn.get(key).replace(b"secret", b"SECRET"))
         txn.put(b"nextra", b"?")
 
-    mem._engine.store.write(tamper, 5)
+    mem._backend.follower.database.write(tamper, 5)
     missing, changed, extra = (await admin.verify(mem)).differences
     assert missing == "memory 'lost' in Scope(namespace='default', user='ana') is missing"
     assert changed.startswith("named key 'changed'")

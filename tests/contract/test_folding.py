@@ -115,7 +115,7 @@ async def test_workers_can_leave_folding_to_another(site):
 async def test_a_throwaway_keeps_nothing(site):
     async with logmem.open(log=site.log) as mem:
         await mem.remember("x")
-        folder = mem._engine.folder.path
+        folder = mem._backend.folder.path
     assert not folder.exists()
     async with logmem.open(log=site.log) as mem:
         assert await mem.count() == (1 if site.log else 0)
@@ -199,17 +199,17 @@ async def test_damage_met_while_learning_an_outcome_leaves_the_write_in_doubt(tm
     async with logmem.open(tmp_path, partitions=1) as mem:
         entry = await mem.set_named("n", 0)
         await mem.count()
-        reach = mem._engine.follower.reach
+        reach = mem._backend.follower.reach
 
         async def reach_then_damage(target, deadline):
             await reach(target, deadline)
             key = keys.OUTCOMES + keys.POSITION.pack(0, entry.version)
-            mem._engine.store.write(lambda txn: txn.put(key, b"\xc1"), 1)
+            mem._backend.follower.database.write(lambda txn: txn.put(key, b"\xc1"), 1)
 
-        mem._engine.follower.reach = reach_then_damage
+        mem._backend.follower.reach = reach_then_damage
         with pytest.raises(logmem.OutcomeUnknown, match="damaged") as doubt:
             await mem.increment("n")
-        del mem._engine.follower.reach
+        del mem._backend.follower.reach
         await admin.replay(mem)
         assert await doubt.value.retry() == await mem.fetch_named("n") == 1
 
@@ -236,4 +236,4 @@ async def test_a_cancelled_open_leaves_the_log_closed(tmp_path, monkeypatch):
     with pytest.raises(asyncio.CancelledError):
         await opening
     with pytest.raises(logmem.Unavailable, match="closed"):
-        opened[0].store.check_in_place()
+        opened[0].database.check_in_place()

@@ -87,6 +87,6 @@ async def test_a_damaged_projection_is_rebuilt_on_opening(tmp_path):
     async with logmem.open(tmp_path, projections=[Tally]) as mem:
         await mem.remember("one")
         assert await mem.projection("tally").get("remembered") == 1
-        mem._engine.followers["tally"].store.write(lambda txn: txn.put(b"\x00l", b"\xc1"), 1)
+        mem._backend.followers["tally"].database.write(lambda txn: txn.put(b"\x00l", b"\xc1"), 1)
     async with logmem.open(tmp_path, projections=[Tally]) as mem:
         assert await mem.projection("tally").get("remembered") == 1

@@ -77,14 +77,12 @@ def test_any_part_of_a_purge_folds_to_the_same_rows(tmp_path, name):
         projection.apply([Batch(0, 0, len(records), kept)], 0)
         return rows
 
-    def removable(txn):
-        erasure.mark_dead(txn, Batch(0, 0, judged, records[:judged]), 1)
-        for event in events[judged:]:
-            if isinstance(event, Restated):
-                erasure.note_if_anchored(txn, event, 0)
-        return [record.offset for _, record, safe in erasure.dead_records(txn) if safe]
-
-    assert folded(erasure.NotingFold()).write(removable) == expected
+    plan = erasure.Plan(Generation.scratch(tmp_path), Created(1, START, "log", 1), "test")
+    plan.projector.apply([Batch(0, 0, len(records), records)], 0)
+    plan.mark_dead(Batch(0, 0, judged, records[:judged]))
+    restated = [event for event in events[judged:] if isinstance(event, Restated)]
+    plan.note_anchors([erasure.Restatement(0, event, b"") for event in restated])
+    assert [record.offset for _, record, safe in plan.dead_records(False) if safe] == expected
     with folded(CoreFold()).read() as whole:
         for size in range(1, len(expected) + 1):
             for gone in combinations(expected, size):

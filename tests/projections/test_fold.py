@@ -118,17 +118,15 @@ def test_the_fold_equals_the_model_under_any_batching(history, random):
                 for (exact, name), m in model.memories.items()
                 if within(exact, scope) and lives(m, NOW)
             )
-            items = recall.recent(txn, scope, recall.EVERYTHING, None, True, **reading)
+            items = recall.Recent(scope, recall.EVERYTHING, None, True).run(txn, **reading)
             assert [(item.id, item.content, item.feedback) for item in items] == [
                 (name, content, sum(feedback.values())) for *_, name, content, feedback in expected
             ]
             for limit in (1, 3, 100):
-                newest = recall.recent(txn, scope, recall.EVERYTHING, limit, False, **reading)
+                newest = recall.Recent(scope, recall.EVERYTHING, limit).run(txn, **reading)
                 assert newest == items[::-1][:limit]
-            assert recall.count(txn, scope, recall.EVERYTHING, **reading) == len(expected)
-            listed = entries.entries(
-                txn, scope, prefix="", after=None, where=None, limit=None, reverse=False, **reading
-            )
+            assert recall.Count(scope, recall.EVERYTHING).run(txn, **reading) == len(expected)
+            listed = entries.ListEntries(scope).run(txn, **reading)
             assert {entry.key: (entry.value, entry.version) for entry in listed} == {
                 key: found
                 for model in models

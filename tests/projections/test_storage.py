@@ -29,13 +29,13 @@ async def test_the_map_grows_here_and_follows_growth_elsewhere(tmp_path, monkeyp
     async with site.open() as mem:
         assert await write_much(mem, 0) == 12
         for _ in range(3):
-            await race(site, "tests.core.test_storage:write_much", 1)
+            await race(site, "tests.projections.test_storage:write_much", 1)
         assert await mem.count() == 48
         assert await write_much(mem, 0) == 60
 
 
 async def hold_readers(mem):
-    held = [mem._engine.store.read() for _ in range(300)]
+    held = [mem._backend.follower.database.read() for _ in range(300)]
     print(len(held), flush=True)
     await asyncio.Event().wait()
 
@@ -43,10 +43,10 @@ async def hold_readers(mem):
 async def test_reader_slots_are_many_and_a_killed_processs_are_cleared(tmp_path):
     site = Site(tmp_path, None)
     async with site.open() as mem:
-        async with started(site, "tests.core.test_storage:hold_readers") as holder:
+        async with started(site, "tests.projections.test_storage:hold_readers") as holder:
             await begin(holder)
             assert await holder.stdout.readline() == b"300\n"
-            assert str(holder.pid) in mem._engine.store.live.env.readers().split()
+            assert str(holder.pid) in mem._backend.follower.database.live.env.readers().split()
         for _ in range(300):
             await mem.increment("n")
-        assert str(holder.pid) not in mem._engine.store.live.env.readers().split()
+        assert str(holder.pid) not in mem._backend.follower.database.live.env.readers().split()

@@ -92,7 +92,7 @@ class History:
 
 
 def leader_of_the_counter(cluster, mem):
-    kafka = mem._engine.log.cluster
+    kafka = mem._backend.log.cluster
     _, port = kafka.leaders[key_partition(mem._scope, "n", 8)]
     return cluster.client_ports.index(port) + 1
 
@@ -172,7 +172,7 @@ async def test_sasl_over_tls_and_a_wrong_password(tmp_path, caplog):
         }
         async with logmem.open(**settings) as mem:
             assert await mem.increment("n") == 1
-            shown = [repr(mem), repr(mem._engine.options), repr(await admin.status(mem))]
+            shown = [repr(mem), repr(mem._backend.options), repr(await admin.status(mem))]
         for wrong in ({"sasl_plain_password": "hunter2"}, {"ssl_context": None}):
             with pytest.raises(logmem.Unavailable, match="authentication") as refusal:
                 await logmem.open(**settings | wrong)

@@ -80,8 +80,8 @@ async def test_sigkill_at_random_moments_loses_nothing(site, sized):
 
 
 async def stop_holding_the_lock(mem, which):
-    engine = mem._engine
-    (engine.log.store if which == "log" else engine.store).write_lock.acquire(10)
+    engine = mem._backend
+    (engine.log.database if which == "log" else engine.follower.database).write_lock.acquire(10)
     print("holding", flush=True)
     os.kill(os.getpid(), signal.SIGSTOP)
 
@@ -115,12 +115,12 @@ async def test_many_processes_share_one_folder(tmp_path, sized):
 async def fill_the_disk(mem, _):
     """A limit on file size gives the same failed writes as a full disk, and needs no mount."""
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    mem = await logmem.open(mem._engine.folder.path, timeout=1)
+    mem = await logmem.open(mem._backend.folder.path, timeout=1)
     await mem.remember_many(["x" * 10_000] * 100)
     await mem.count()
     _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, most))
-    snapshot = mem._engine.folder.path.with_name("snapshot")
+    snapshot = mem._backend.folder.path.with_name("snapshot")
     for operation in (admin.replay(mem), admin.purge(mem), admin.snapshot(mem, snapshot)):
         with pytest.raises(logmem.Unavailable, match="full"):
             await operation

@@ -49,7 +49,7 @@ async def filled(site):
 @pytest.mark.parametrize("damage", DAMAGE)
 async def test_a_damaged_projection_is_rebuilt(site, damage, caplog):
     before = await filled(site)
-    (file,) = site.path.glob("projection/core/*/data.mdb")
+    (file,) = site.path.glob("projection/core.2/*/data.mdb")
     DAMAGE[damage](file)
     async with site.open() as mem:
         assert await answers(mem) == before
@@ -58,10 +58,10 @@ async def test_a_damaged_projection_is_rebuilt(site, damage, caplog):
 
 async def test_a_row_that_goes_bad_while_in_use_has_the_projection_rebuilt(mem):
     await mem.set_named("k", "value")
-    key = keys.named_key(mem._key_prefix, "k")
+    key = keys.named_key(keys.tokens(mem._scope).named, "k")
     for call in (lambda: mem.fetch_named("k"), lambda: mem.update_named("k", "value")):
         await mem.count()
-        mem._engine.store.write(lambda txn: txn.put(key, b"\xc1"), 5)
+        mem._backend.follower.database.write(lambda txn: txn.put(key, b"\xc1"), 5)
         assert await call()
         assert await mem.fetch_named("k") == "value"
 

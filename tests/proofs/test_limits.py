@@ -53,7 +53,7 @@ async def test_every_limit_refuses_under_a_memory_cap(tmp_path):
 
 async def test_writers_faster_than_the_log_wait_and_then_are_refused(site):
     async with site.open(timeout=2) as mem:
-        log = mem._engine.log
+        log = mem._backend.log
 
         async def stalling(batches, deadline):
             await asyncio.sleep(deadline - asyncio.get_running_loop().time())
@@ -92,7 +92,7 @@ async def soak(mem, _, seconds):
                 await user.forget_all()
 
     def bookkeeping():
-        with mem._engine.store.read() as txn:
+        with mem._backend.follower.database.read() as txn:
             tables = (keys.OUTCOMES, keys.INTENTS, keys.RESULTS, keys.CHANGES, keys.EXPIRING)
             return sum(1 for table in tables for _ in rows_under(txn, table))
 
@@ -101,7 +101,7 @@ async def soak(mem, _, seconds):
     for number in range(40):
         await asyncio.sleep(seconds / 40 * (number + 1) - seconds + end - loop.time())
         if number % 10 == 0:
-            options = mem._engine.options
+            options = mem._backend.options
             await (
                 await logmem.open(options.path, log=options.address and options.address.url)
             ).close()

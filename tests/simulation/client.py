@@ -135,9 +135,9 @@ class Client:
     async def _read(self, read, matches, consistency):
         consistency = consistency or self.random.choice(["fresh", "local"])
         floors = self.topic.ends() if consistency == "fresh" else tuple(self.own)
-        began = self.mem._engine.now()
+        began = self.mem._backend.now()
         result = await read(consistency)
-        moments = (began, self.mem._engine.now())
+        moments = (began, self.mem._backend.now())
         for number, partition in enumerate(self.topic.partitions):
             if floors[number] < partition.murky_until:
                 continue

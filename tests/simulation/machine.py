@@ -63,7 +63,7 @@ def _run_later(worker, job):
     return future
 
 
-async def _close(worker, timeout):
+async def _close(worker, timeout=None):
     await asyncio.wait([worker.run(lambda: None)])
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from logmem.engine.appender import Appender
-from logmem.engine.engine import Engine
+from logmem.engine.reader import Reader
 from logmem_projections.errors import OutcomeUnknown, Unavailable
 from logmem_projections.fold import effects, erasure, memories, named, outcomes
 from logmem_projections.fold.projector import Projector
@@ -33,12 +33,12 @@ def misreporting(instead):
 
 
 def with_target(change):
-    target = Engine.target
+    target = Reader.target
 
     async def wrongly(self, consistency, deadline):
         return await change(target, self, consistency, deadline)
 
-    return Engine, "target", wrongly
+    return Reader, "target", wrongly
 
 
 async def never_fresh(target, engine, consistency, deadline):
@@ -46,7 +46,7 @@ async def never_fresh(target, engine, consistency, deadline):
 
 
 async def without_own_writes(target, engine, consistency, deadline):
-    return engine._floor if consistency == "local" else await target(engine, consistency, deadline)
+    return engine._seen if consistency == "local" else await target(engine, consistency, deadline)
 
 
 def unconditionally(txn, event, *position, change=named.change):
@@ -74,7 +74,7 @@ PLANTED = {
     "a late forget crosses a clear": (memories, "cleared_since", lambda *_: False),
     "purge removes tombstones": (effects, "is_forgotten", dead_tombstones),
     "purge removes nothing": (effects, "is_forgotten", lambda *_: False),
-    "purge trusts keys with no anchor": (erasure, "_is_adrift", lambda *_: False),
+    "purge trusts keys with no anchor": (erasure, "_is_unanchored", lambda *_: False),
 }
 
 

@@ -227,7 +227,8 @@ class World:
         await client.recall(mem, "fresh")
         for names, key in itertools.product(SCOPES, KEYS):
             await client.fetch(mem.scope(**names), "fresh", key)
-        return await mem._engine.read(lambda txn, _: list(comparison.data_rows(txn)), "fresh")
+        with mem._backend.follower.database.read() as txn:
+            return list(comparison.data_rows(txn))
 
     def _check_erased(self):
         for partition in self.topic.partitions:

@@ -9,11 +9,11 @@ from logmem_projections.errors import OutcomeUnknown
 
 async def append(mem, partition, *values):
     """Append records as they are, through the handle's own log."""
-    return await mem._engine.appender.submit(partition, list(values), deadline_in(10))
+    return await mem._backend.appender.submit(partition, list(values), deadline_in(10))
 
 
 async def ends(mem):
-    return await mem._engine.log.ends(deadline_in(10))
+    return await mem._backend.log.ends(deadline_in(10))
 
 
 def files_holding(marker, folder):
@@ -30,7 +30,7 @@ def files_holding(marker, folder):
 @contextmanager
 def doubtful_appends(mem, *, land):
     """Each append reports `OutcomeUnknown`, after landing or not."""
-    log = mem._engine.log
+    log = mem._backend.log
     real = log.append
 
     async def append(batches, deadline):

@@ -1,11 +1,15 @@
 """The embedded log: partitions and offsets as in Kafka, in an LMDB store that syncs each commit."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from logmem.logs.base import Appended, new_header
 from logmem.logs.embedded import segments
+from logmem.runtime.tasks import on_own_thread, until_stopped
 from logmem.runtime.timing import Pause, seconds_until
 from logmem.runtime.worker import Worker, settle
 from logmem_projections.errors import (
@@ -20,11 +24,15 @@ from logmem_projections.format.codec import MAX_RECORD_BYTES
 from logmem_projections.format.events import Batch, Created, Record
 from logmem_projections.storage import registry
 from logmem_projections.storage.database import Database, discard
-from logmem_projections.storage.files import STORAGE_ERRORS, Faulty, explained
+from logmem_projections.storage.files import STORAGE_ERRORS, DiskFault, explained
 from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.scans import Transaction
 
 EMBEDDED = "embedded"
+
+_Records = Iterator[tuple[int, Record]]
+_Stoppable = Callable[[Iterable[Any]], Iterator[Any]]
+_NONE: _Records = iter(())
 
 _READ_BYTES = 1024 * 1024
 _BUSY_POLL = 0.04
@@ -35,8 +43,8 @@ class EmbeddedLog:
     batch_limit = MAX_RECORD_BYTES + 1024
     removes_at_once = True
 
-    def __init__(self, store: Database, header: Created) -> None:
-        self.store = store
+    def __init__(self, database: Database, header: Created) -> None:
+        self.database = database
         self.header = header
         self.location = EMBEDDED
         self._worker = Worker("logmem-append")
@@ -60,14 +68,14 @@ class EmbeddedLog:
 
     async def append(self, batches: Mapping[int, list[bytes]], deadline: float) -> Appended:
         # Giving up on the lock just before the deadline lets us say that nothing was written.
-        patience = seconds_until(deadline) * 0.9
+        lock_timeout = seconds_until(deadline) * 0.9
         commit = self._worker.run(
-            lambda: self.store.write(lambda txn: segments.append(txn, batches), patience)
+            lambda: self.database.write(lambda txn: segments.append(txn, batches), lock_timeout)
         )
         timer = commit.get_loop().call_at(deadline, _give_up, commit)
         try:
             return dict(await commit)
-        except Faulty as error:
+        except DiskFault as error:
             return dict.fromkeys(batches, OutcomeUnknown(str(error)))
         except LogmemError as error:
             return dict.fromkeys(batches, error)
@@ -75,7 +83,7 @@ class EmbeddedLog:
             timer.cancel()
 
     def known_ends(self) -> Cursors:
-        live, txn = self.store.live, self.store.read()
+        live, txn = self.database.live, self.database.read()
         try:
             if (state := (live, txn.id())) != self._ends_in:
                 self._ends, self._ends_in = segments.ends(txn), state
@@ -94,13 +102,13 @@ class EmbeddedLog:
 
     def read_now(self, offsets: Mapping[int, int]) -> list[Batch]:
         try:
-            with self.store.read() as txn:
+            with self.database.read() as txn:
                 ends = segments.ends(txn)
                 behind = {p: offset for p, offset in offsets.items() if offset != ends[p]}
                 if any(offset > ends[p] for p, offset in behind.items()):
                     raise LogMismatch(
-                        f"{self.store.folder} ends before a position already read from it, so it "
-                        "is damaged or an older copy; restore the newest copy, or delete "
+                        f"{self.database.folder} ends before a position already read from it, so "
+                        "it is damaged or an older copy; restore the newest copy, or delete "
                         "projection/ to accept the loss"
                     )
                 share = _READ_BYTES // max(len(behind), 1)
@@ -116,37 +124,42 @@ class EmbeddedLog:
             raise InvalidInput("a past store is read-only; delete it and replay it again instead")
 
     async def remove(self, records: Iterable[tuple[int, Record]], timeout: float) -> None:
-        await asyncio.to_thread(self._rewrite, iter(records), timeout)
+        stop = threading.Event()
+        stoppable = partial(until_stopped, stop=stop)
+        await on_own_thread(partial(self._rewrite, iter(records), stoppable, timeout), stop.set)
 
-    def copy_into(self, draft: Generation, without: Iterator[tuple[int, Record]]) -> None:
+    def copy_into(
+        self, draft: Generation, stoppable: _Stoppable = iter, without: _Records = _NONE
+    ) -> None:
         """Add to `draft` what it lacks of this log. Blocks."""
         done = draft.write(lambda txn: (segments.begin(txn, self.header), segments.ends(txn))[1])
         try:
-            with self.store.read() as txn:
-                kept = _kept(txn, done, without)
+            with self.database.read() as txn:
+                kept = stoppable(_kept(txn, done, without))
                 while chunk := _take(kept):
                     draft.write(lambda target: segments.extend(target, chunk))
         except STORAGE_ERRORS as error:
             raise self._explained(error) from None
 
     async def close(self, timeout: float) -> None:
-        self._worker.run(lambda: registry.detach(self.store, timeout))
+        self._worker.run(lambda: registry.detach(self.database, timeout))
         await self._worker.close(timeout)
 
-    def _rewrite(self, without: Iterator[tuple[int, Record]], timeout: float) -> None:
+    def _rewrite(self, without: _Records, stoppable: _Stoppable, timeout: float) -> None:
         """LMDB leaves deleted bytes in its file, so the rest is copied to a new one."""
-        self.store.remove_leftovers(timeout)
-        draft = self.store.draft("purge")
+        self.database.remove_leftovers(timeout)
+        draft = self.database.draft("purge")
         try:
-            self.copy_into(draft, without)
-            self.copy_into(draft, iter(()))
+            self.copy_into(draft, stoppable, without)
+            self.copy_into(draft, stoppable)
+            self.database.switch(draft, partial(self.copy_into, draft), timeout)
         except BaseException:
-            discard(draft)
+            if not draft.is_closed:
+                discard(draft)
             raise
-        self.store.switch(draft, lambda: self.copy_into(draft, iter(())), timeout)
 
     def _explained(self, error: Exception) -> LogmemError:
-        reason = explained(error, self.store.folder)
+        reason = explained(error, self.database.folder)
         if isinstance(reason, Corrupt):
             return Corrupt(f"{reason}; restore it from a snapshot")
         return reason
@@ -156,9 +169,7 @@ def _give_up(commit: "asyncio.Future[dict[int, int]]") -> None:
     settle(commit, None, OutcomeUnknown("the disk did not finish the commit in time"))
 
 
-def _kept(
-    txn: Transaction, starts: Cursors, without: Iterator[tuple[int, Record]]
-) -> Iterator[tuple[Batch, int]]:
+def _kept(txn: Transaction, starts: Cursors, without: _Records) -> Iterator[tuple[Batch, int]]:
     unwanted = ((partition, record.offset) for partition, record in without)
     skip = next(unwanted, None)
     for partition, end in enumerate(segments.ends(txn)):

@@ -25,7 +25,10 @@ from logmem_projections.format.events import (
     KeyWrite,
     Position,
     Remembered,
-    Scoped,
+    Restated,
+    ScopedEvent,
+    Set,
+    Unset,
 )
 from logmem_projections.format.values import check_json, check_name
 from logmem_projections.rows import keys
@@ -35,7 +38,7 @@ from logmem_projections.storage.scans import Transaction, rows_under
 _ROWS = b"x"
 _HALTED = keys.OWN + b"h"
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
-FOLDER_NAME = re.compile(rf"({_NAME.pattern})-v([0-9]+)")
+FOLDER_NAME = re.compile(rf"({_NAME.pattern})-v[0-9]+(\.[0-9]+)?")
 
 
 class View:
@@ -123,16 +126,45 @@ class UserFold:
         self._core = CoreFold()
 
     def apply(self, txn: Transaction, event: Event, partition: int, offset: int) -> None:
-        self._core.apply(txn, _bare(event), partition, offset)
-        if not isinstance(event, Scoped):
-            return
-        if effects.had_no_effect(txn, event, partition, offset, offset + 1):
-            return
-        change = effects.describe(event, partition, offset)
-        if isinstance(event, KeyWrite) and (row := named.row_for(txn, event.scope, event.key)[1]):
-            change.value = row.value
+        if isinstance(event, Restated):
+            changes = self._corrections(txn, event, partition, offset)
+        else:
+            self._core.apply(txn, _bare(event), partition, offset)
+            if not isinstance(event, ScopedEvent):
+                return
+            if effects.had_no_effect(txn, event, partition, offset, offset + 1):
+                return
+            changes = [_described(txn, event, partition, offset)]
+        for change in changes:
+            self._tell(txn, change)
+
+    def finish(self, txn: Transaction, partition: int, cursor: int) -> None:
+        self._core.finish(txn, partition, cursor)
+        txn.delete(_HALTED)
+
+    def _corrections(
+        self, txn: Transaction, event: Restated, partition: int, offset: int
+    ) -> list[Change]:
+        """What a fold has missed, if it had seen part of a key's life before a purge removed it."""
+        before = named.row_for(txn, event.scope, event.key)[1]
+        self._core.apply(txn, event, partition, offset)
+        after = named.row_for(txn, event.scope, event.key)[1]
+        missed: list[Unset | Set] = []
+        if before and before != after:
+            missed.append(Unset(1, event.time, event.scope, event.key, intent=event.intent))
+        if after and before != after:
+            missed.append(
+                Set(
+                    1, event.time, event.scope, event.key, event.value, event.binary, event.at,
+                    intent=event.intent, expires=event.expires,
+                )
+            )  # fmt: skip
+        return [_described(txn, each, partition, offset) for each in missed]
+
+    def _tell(self, txn: Transaction, change: Change) -> None:
+        partition, offset = change.partition, change.offset
         try:
-            self._declared.fold(View(txn, event.scope.namespace), change)
+            self._declared.fold(View(txn, change.namespace), change)
         except lmdb.Error:
             raise
         except Exception as error:
@@ -143,10 +175,6 @@ class UserFold:
             )
             halted.position = Position(partition, offset)
             raise halted from error
-
-    def finish(self, txn: Transaction, partition: int, cursor: int) -> None:
-        self._core.finish(txn, partition, cursor)
-        txn.delete(_HALTED)
 
 
 class HaltingProjector(projector.Projector):
@@ -173,6 +201,13 @@ def _before(batches: Sequence[Batch], position: Position) -> Iterator[Batch]:
             yield Batch(batch.partition, batch.start, position.offset, records)
             return
         yield batch
+
+
+def _described(txn: Transaction, event: ScopedEvent, partition: int, offset: int) -> Change:
+    change = effects.describe(event, partition, offset)
+    if isinstance(event, KeyWrite) and (row := named.row_for(txn, event.scope, event.key)[1]):
+        change.value, change.version = row.value, row.version
+    return change
 
 
 def _bare(event: Event) -> Event:

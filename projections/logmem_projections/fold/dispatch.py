@@ -1,7 +1,8 @@
 """The core fold: every event type, and what it does.
 
 It is pure (no clock, randomness or network), and an event changes only rows that its partition
-owns. So any batch size and any interleaving of partitions give the same projection.
+owns. So any batch size and any interleaving of partitions give the same projection. An intent is
+decided here, once, in log order, and its outcome is recorded for its writer to read.
 """
 
 import threading
@@ -23,6 +24,7 @@ from logmem_projections.format.events import (
     Remembered,
     Restated,
     Set,
+    Skipped,
     Unset,
 )
 from logmem_projections.storage.scans import Transaction
@@ -31,7 +33,8 @@ from logmem_projections.storage.scans import Transaction
 class CoreFold(threading.local):
     """Local to each thread, because a replay may be in the middle of another batch."""
 
-    version = 1
+    # Of the rows. Each version has folders of its own: see migration.py.
+    version = 2
 
     def __init__(self) -> None:
         self._changed: list[bytes] = []
@@ -44,7 +47,7 @@ class CoreFold(threading.local):
                 memories.improve(txn, event, partition, offset, self._changed)
             case Purging():
                 outcomes.note_purge(txn, partition, offset)
-            case Created():
+            case Created() | Skipped():
                 pass
             case _ if not outcomes.is_repeat(txn, event, partition, offset):
                 outcome, answer = _decide(txn, event, partition, offset, self._changed)
@@ -68,17 +71,17 @@ def _decide(
         return Outcome(Verdict.TOO_LATE), MISSING
     match event:
         case Set() | Patched() | Edited():
-            return named.change(txn, event, partition, offset)
+            return named.change(txn, event, partition, offset, changed)
         case Unset():
-            return named.unset(txn, event), MISSING
+            return named.unset(txn, event, changed), MISSING
         case Restated():
-            return named.restate(txn, event, partition, offset), MISSING
+            return named.restate(txn, event, partition, offset, changed), MISSING
         case Forgotten():
             return Outcome(memories.forget(txn, event, partition, changed)), MISSING
         case Cleared():
             memories.clear(txn, event, partition, offset, changed)
             if event.kind is None:
-                named.clear(txn, event, partition)
+                named.clear(txn, event, partition, changed)
             return Outcome(Verdict.APPLIED), MISSING
         case _:
             assert_never(event)

@@ -1,7 +1,7 @@
 """Events as users see them: only those that took effect, and no content that is now forgotten."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, assert_never
 
 from msgspec import Struct
 
@@ -9,20 +9,25 @@ from logmem_projections.fold import memories, named, outcomes
 from logmem_projections.fold.outcomes import Verdict
 from logmem_projections.format.events import (
     Cleared,
+    Created,
     Edited,
-    Envelope,
+    Event,
     Forgotten,
     Improved,
     Intent,
-    Keyed,
     KeyWrite,
     Patched,
+    Purging,
     Remembered,
     Restated,
+    Scope,
     Scoped,
+    ScopedEvent,
     Set,
+    Skipped,
+    Unset,
 )
-from logmem_projections.query.recall import is_alive
+from logmem_projections.format.subjects import subject_of
 from logmem_projections.rows.types import unpack_feedback
 from logmem_projections.storage.scans import Transaction
 
@@ -52,8 +57,8 @@ class Change(Struct, kw_only=True):
     position: str | None = None
 
 
-def describe(event: Scoped, partition: int, offset: int, *, redacted: bool = False) -> Change:
-    scope = event.scope
+def describe(event: ScopedEvent, partition: int, offset: int, *, redacted: bool = False) -> Change:
+    scope, subject = event.scope, subject_of(event)
     return Change(
         type=str(event.__struct_config__.tag),
         time=event.time,
@@ -63,18 +68,22 @@ def describe(event: Scoped, partition: int, offset: int, *, redacted: bool = Fal
         conversation=scope.conversation,
         partition=partition,
         offset=offset,
-        id=event.id if isinstance(event, Remembered | Improved | Forgotten) else None,
-        key=event.key if isinstance(event, Keyed) else None,
-        kind=event.kind if isinstance(event, Remembered | Forgotten | Cleared) else None,
+        id=subject.name if subject and subject.type == "memory" else None,
+        key=subject.name if subject and subject.type == "key" else None,
+        kind=getattr(event, "kind", None),
         data={} if redacted else _carried(event),
         redacted=redacted,
         version=offset + 1 if isinstance(event, KeyWrite) else None,
     )
 
 
-def had_no_effect(
-    txn: Transaction, event: Envelope, partition: int, offset: int, cursor: int
-) -> bool:
+def narrowed(change: Change, scope: Scope) -> Change:
+    """A wider scope's clear, as one of the scopes within it sees it."""
+    change.user, change.agent, change.conversation = scope.user, scope.agent, scope.conversation
+    return change
+
+
+def had_no_effect(txn: Transaction, event: Event, partition: int, offset: int, cursor: int) -> bool:
     """Whether rows that have reached `cursor` show that it was a repeat, or was refused.
 
     Exact while its outcome is on record. After that, some such events pass as having applied.
@@ -90,19 +99,25 @@ def had_no_effect(
     return held is not None and held < offset
 
 
-def is_forgotten(txn: Transaction, event: Envelope, offset: int, now: datetime | None) -> bool:
+def is_forgotten(txn: Transaction, event: Event, offset: int, now: datetime | None) -> bool:
     """Whether what the event carried belongs to nothing that lives. With `now`, or has expired."""
-    if isinstance(event, Remembered | Improved):
-        item = memories.by_exact_id(txn, event.scope, event.id)[1]
-        if item is None or (now is not None and not is_alive(item, now)):
-            return True
-        return _held_at(txn, event) != offset
-    if isinstance(event, KeyWrite) or (isinstance(event, Restated) and event.version):
-        row = named.row_for(txn, event.scope, event.key)[1]
-        if now is not None:
-            row = named.alive(row, now)
-        return row is None or offset < row.born
-    return False
+    match event:
+        case Remembered() | Improved():
+            item = memories.by_exact_id(txn, event.scope, event.id)[1]
+            if item is None or (now is not None and not memories.is_alive(item, now)):
+                return True
+            return _held_at(txn, event) != offset
+        case Restated(version=0):
+            return False
+        case Set() | Patched() | Edited() | Restated():
+            row = named.row_for(txn, event.scope, event.key)[1]
+            if now is not None:
+                row = named.alive(row, now)
+            return row is None or offset < row.born
+        case Forgotten() | Unset() | Cleared() | Created() | Purging() | Skipped():
+            return False
+        case _:
+            assert_never(event)
 
 
 def _held_at(txn: Transaction, event: Remembered | Improved) -> int | None:
@@ -114,19 +129,23 @@ def _held_at(txn: Transaction, event: Remembered | Improved) -> int | None:
     return None if row is None else unpack_feedback(row).offset
 
 
-def _carried(event: Scoped) -> dict[str, Any]:
-    data: dict[str, Any] = {}
-    if isinstance(event, Remembered):
-        content = event.content if event.binary is None else event.binary
-        data = {"content": content, "metadata": event.metadata or {}, "at": event.at or event.time}
-    elif isinstance(event, Improved):
-        data = {"feedback_id": event.feedback_id, "weight": event.weight, "note": event.note}
-    elif isinstance(event, Set):
-        data = {"value": event.value if event.binary is None else event.binary}
-    elif isinstance(event, Patched):
-        data = {"patch": event.patch}
-    elif isinstance(event, Edited):
-        data = {"op": event.op, "path": event.path, "operand": event.operand}
-    if isinstance(event, Remembered | KeyWrite) and event.expires:
-        data["expires"] = event.expires
-    return data
+def _carried(event: ScopedEvent) -> dict[str, Any]:
+    data: dict[str, Any]
+    match event:
+        case Remembered():
+            content = event.content if event.binary is None else event.binary
+            at = event.at or event.time
+            data = {"content": content, "metadata": event.metadata or {}, "at": at}
+        case Improved():
+            return {"feedback_id": event.feedback_id, "weight": event.weight, "note": event.note}
+        case Set() | Restated():
+            data = {"value": event.value if event.binary is None else event.binary}
+        case Patched():
+            data = {"patch": event.patch}
+        case Edited():
+            data = {"op": event.op, "path": event.path, "operand": event.operand}
+        case Forgotten() | Unset() | Cleared():
+            return {}
+        case _:
+            assert_never(event)
+    return data | {"expires": event.expires} if event.expires else data

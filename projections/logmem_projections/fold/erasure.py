@@ -3,8 +3,9 @@
 A record is dead if it carries content (a memory, feedback, a named value or a change to one) that
 belongs to nothing alive. Tombstones and clears carry none, and stay.
 
-Kafka removes records some time later, and not all at once, so a replica may fold any subset of
-the dead ones. Two rules keep that harmless:
+Kafka removes records some time later, and not all at once, and on either log a projection that
+lags has folded some of them. So a replica may meet any subset of the dead ones. Two rules
+keep that harmless:
 
 - A key needs an anchor after its last dead record: an event that gives it the same state whatever
   came before. An unconditional `unset` or a `cleared` is one. Failing that, purge logs `restated`.
@@ -18,38 +19,48 @@ kept beside its rows:
     VOID       position   -> empty: a keyed intent that was too late, or a void `restated`
     SHADOWING  position   -> empty: a memory whose id was repeated with another kind
     DEAD       position   -> Dead
-    ADRIFT     NAMED key  -> Adrift
+    UNANCHORED  NAMED key  -> Unanchored
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
+from itertools import takewhile
 
 from msgspec import Struct
 
-from logmem_projections.fold import effects, memories, named, outcomes
+from logmem_projections.fold import effects, index_feed, memories, named, outcomes
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.outcomes import Verdict
-from logmem_projections.fold.projector import events_in
+from logmem_projections.fold.projector import Cursors, Projector, events_in
+from logmem_projections.format import codec
 from logmem_projections.format.events import (
     Batch,
+    Created,
     Event,
     Keyed,
+    NamedEvent,
     Record,
     Remembered,
     Restated,
     Scope,
     Unset,
 )
+from logmem_projections.format.values import json_and_binary
 from logmem_projections.rows import keys
 from logmem_projections.rows.keys import OFFSET, POSITION
 from logmem_projections.rows.types import pack, unpacker
+from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.scans import Transaction, rows_under
 
+_RESTATED_AT_ONCE = 200
+_RESTATED_BYTES = 8 * 1024 * 1024
+
+_NOTES = b"z"
 _FIRST = b"zf"
 _VOID = b"zv"
 _SHADOWING = b"zs"
 _DEAD = b"zd"
-_ADRIFT = b"za"
+_UNANCHORED = b"za"
 
 
 class _Dead(Struct, array_like=True):
@@ -57,7 +68,7 @@ class _Dead(Struct, array_like=True):
     named_key: bytes | None
 
 
-class Adrift(Struct, array_like=True):
+class _Unanchored(Struct, array_like=True):
     """A key with no anchor after its dead record at `offset`."""
 
     scope: Scope
@@ -67,10 +78,10 @@ class Adrift(Struct, array_like=True):
 
 
 _unpack_dead = unpacker(_Dead)
-_unpack_adrift = unpacker(Adrift)
+_unpack_unanchored = unpacker(_Unanchored)
 
 
-class NotingFold(CoreFold):
+class _NotingFold(CoreFold):
     """Notes what can only be seen at the moment when an event is folded."""
 
     def apply(self, txn: Transaction, event: Event, partition: int, offset: int) -> None:
@@ -93,76 +104,110 @@ class NotingFold(CoreFold):
                 txn.put(_VOID + position, b"")
 
 
-def mark_dead(txn: Transaction, batch: Batch, partitions: int) -> None:
-    """Takes each partition's batches in order, once the fold has passed them all."""
-    for record, event in events_in(batch, partitions):
-        position = POSITION.pack(batch.partition, record.offset)
-        if isinstance(event, Keyed):
-            _mark_keyed(txn, event, batch.partition, record)
-        elif effects.is_forgotten(txn, event, record.offset, None):
-            txn.put(_DEAD + position, pack(_Dead(record.key, None)))
+class Restatement(Struct):
+    partition: int
+    event: Restated
+    raw: bytes
 
 
-def adrift(txn: Transaction, after: Adrift | None) -> Iterator[Adrift]:
-    start = None if after is None else _adrift_key(after.scope, after.key) + b"\x00"
-    for _, row in rows_under(txn, _ADRIFT, start):
-        if _is_adrift(txn, found := _unpack_adrift(row)):
-            yield found
+class Plan:
+    """Fold the log with `projector`, then pass it to `mark_dead`, and the plan knows what goes."""
+
+    def __init__(self, scratch: Generation, header: Created, location: str) -> None:
+        self.projector = Projector(scratch, _NotingFold(), header, location)
+        self._rows = scratch
+        self._partitions = header.partitions
+
+    def mark_dead(self, batch: Batch) -> None:
+        """Takes each partition's batches in order."""
+
+        def mark(txn: Transaction) -> None:
+            for record, event in events_in(batch, self._partitions):
+                if isinstance(event, NamedEvent):
+                    _mark_keyed(txn, event, batch.partition, record)
+                elif effects.is_forgotten(txn, event, record.offset, None):
+                    position = POSITION.pack(batch.partition, record.offset)
+                    txn.put(_DEAD + position, pack(_Dead(record.key, None)))
+
+        self._rows.write(mark)
+
+    def restatements(
+        self, after: Restatement | None, time: datetime, new_intent: Callable[[], str]
+    ) -> list[Restatement]:
+        """The next few keys that have no anchor, each with the event that would give it one."""
+        start = _unanchored_key(after.event.scope, after.event.key) + b"\x00" if after else None
+        chunk, room = [], _RESTATED_BYTES
+        with self._rows.read() as txn:
+            cursors = self.projector.cursors(txn)
+            for _, row in rows_under(txn, _UNANCHORED, start):
+                if _is_unanchored(txn, key := _unpack_unanchored(row)):
+                    event = _restatement(txn, key, cursors[key.partition], time, new_intent())
+                    chunk.append(Restatement(key.partition, event, codec.encode_json(event)))
+                    room -= len(chunk[-1].raw)
+                    if room <= 0 or len(chunk) == _RESTATED_AT_ONCE:
+                        break
+        return chunk
+
+    def note_anchors(self, chunk: list[Restatement]) -> None:
+        def note(txn: Transaction) -> None:
+            for each in chunk:
+                offset = outcomes.first_offset(txn, each.partition, each.event.intent)
+                outcome = (
+                    None if offset is None else outcomes.outcome_at(txn, each.partition, offset)
+                )
+                if outcome is not None and outcome.verdict == Verdict.APPLIED:
+                    txn.delete(_unanchored_key(each.event.scope, each.event.key))
+
+        self._rows.write(note)
+
+    def dead_records(self, at_once: bool) -> Iterator[tuple[int, Record, bool]]:
+        """Each with whether it is safe to remove, all `at_once` or gradually."""
+        with self._rows.read() as txn:
+            for key, row in rows_under(txn, _DEAD):
+                position, dead = key[len(_DEAD) :], _unpack_dead(row)
+                partition, offset = POSITION.unpack(position)
+                if dead.named_key is None:
+                    safe = at_once or txn.get(_SHADOWING + position) is None
+                else:
+                    note = txn.get(_UNANCHORED + dead.named_key)
+                    safe = note is None or not _is_unanchored(txn, _unpack_unanchored(note))
+                yield partition, Record(offset, b"", dead.record_key), safe
+
+    def without_dead(self, batch: Batch) -> Batch:
+        here = _DEAD + keys.PARTITION.pack(batch.partition)
+        with self._rows.read() as txn:
+            alive = [r for r in batch.records if txn.get(here + OFFSET.pack(r.offset)) is None]
+        return batch._replace(records=alive)
+
+    def live_rows(self, ends: Cursors) -> Iterator[tuple[bytes, bytes]]:
+        """The core projection as the fresh fold has it, with nothing of what was forgotten."""
+        with self._rows.read() as txn:
+            rows = takewhile((_NOTES,).__gt__, txn.cursor().iternext())
+            yield from outcomes.without_old_answers(index_feed.blanked(rows), ends)
 
 
-def restatement(txn: Transaction, key: Adrift, as_of: int, time: datetime, intent: str) -> Restated:
+def _restatement(
+    txn: Transaction, key: _Unanchored, as_of: int, time: datetime, intent: str
+) -> Restated:
     event = Restated(1, time, key.scope, key.key, as_of, intent=intent)
     if row := named.row_for(txn, key.scope, key.key)[1]:
-        event.version, event.born, event.at, event.expires = (
-            row.version,
-            row.born,
-            row.at,
-            row.expires,
-        )
-        if isinstance(row.value, bytes):
-            event.binary = row.value
-        else:
-            event.value = row.value
+        event.version, event.born = row.version, row.born
+        event.at, event.expires = row.at, row.expires
+        event.value, event.binary = json_and_binary(row.value)
     return event
 
 
-def note_if_anchored(txn: Transaction, event: Restated, partition: int) -> None:
-    offset = outcomes.first_offset(txn, partition, event.intent)
-    outcome = None if offset is None else outcomes.outcome_at(txn, partition, offset)
-    if outcome is not None and outcome.verdict == Verdict.APPLIED:
-        txn.delete(_adrift_key(event.scope, event.key))
-
-
-def dead_records(txn: Transaction) -> Iterator[tuple[int, Record, bool]]:
-    """Each with whether it is safe to remove from a log that removes gradually."""
-    for key, row in rows_under(txn, _DEAD):
-        position, dead = key[len(_DEAD) :], _unpack_dead(row)
-        partition, offset = POSITION.unpack(position)
-        if dead.named_key is None:
-            safe = txn.get(_SHADOWING + position) is None
-        else:
-            note = txn.get(_ADRIFT + dead.named_key)
-            safe = note is None or not _is_adrift(txn, _unpack_adrift(note))
-        yield partition, Record(offset, b"", dead.record_key), safe
-
-
-def without_dead(txn: Transaction, batch: Batch) -> Batch:
-    here = _DEAD + keys.PARTITION.pack(batch.partition)
-    alive = [r for r in batch.records if txn.get(here + OFFSET.pack(r.offset)) is None]
-    return batch._replace(records=alive)
-
-
-def _mark_keyed(txn: Transaction, event: Keyed, partition: int, record: Record) -> None:
+def _mark_keyed(txn: Transaction, event: NamedEvent, partition: int, record: Record) -> None:
     position = POSITION.pack(partition, record.offset)
-    note = _adrift_key(event.scope, event.key)
+    note = _unanchored_key(event.scope, event.key)
     first, void = txn.get(_FIRST + position), txn.get(_VOID + position) is not None
     # A repeat goes with the event that it repeats, or it would take effect in its place.
     decided_at = record.offset if first is None else OFFSET.unpack(first)[0]
     if void and not isinstance(event, Unset):
-        txn.put(_DEAD + position, pack(_Dead(record.key, note[len(_ADRIFT) :])))
+        txn.put(_DEAD + position, pack(_Dead(record.key, note[len(_UNANCHORED) :])))
     elif effects.is_forgotten(txn, event, decided_at, None):
-        txn.put(_DEAD + position, pack(_Dead(record.key, note[len(_ADRIFT) :])))
-        txn.put(note, pack(Adrift(event.scope, event.key, partition, record.offset)))
+        txn.put(_DEAD + position, pack(_Dead(record.key, note[len(_UNANCHORED) :])))
+        txn.put(note, pack(_Unanchored(event.scope, event.key, partition, record.offset)))
     elif first is None and not void and _is_anchor(event):
         txn.delete(note)
 
@@ -171,9 +216,9 @@ def _is_anchor(event: Keyed) -> bool:
     return isinstance(event, Restated) or (isinstance(event, Unset) and event.if_version is None)
 
 
-def _is_adrift(txn: Transaction, key: Adrift) -> bool:
+def _is_unanchored(txn: Transaction, key: _Unanchored) -> bool:
     return not memories.cleared_since(txn, key.scope, None, key.partition, key.offset)
 
 
-def _adrift_key(scope: Scope, key: str) -> bytes:
-    return _ADRIFT + keys.named_key(keys.tokens(scope).named, key)
+def _unanchored_key(scope: Scope, key: str) -> bytes:
+    return _UNANCHORED + keys.named_key(keys.tokens(scope).named, key)

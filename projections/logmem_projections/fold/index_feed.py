@@ -1,6 +1,6 @@
-"""Which memories the latest batches touched, so that an index can follow without a scan.
+"""Which rows the latest batches touched, so that an index can follow without a scan.
 
-    CHANGES   partition cursor   -> the MEMORIES keys that the batch up to `cursor` touched
+    CHANGES   partition cursor   -> the MEMORIES and NAMED keys that that batch touched
 
 That is one row for each batch, whatever its size, so writers pay next to nothing. The rows are
 bookkeeping: they depend on how events were batched, and only the last WINDOW offsets are kept.
@@ -8,7 +8,7 @@ bookkeeping: they depend on how events were batched, and only the last WINDOW of
 
 from collections.abc import Iterable, Iterator
 
-from logmem_projections.rows.keys import CHANGES, OFFSET, PARTITION, POSITION
+from logmem_projections.rows.keys import CHANGES, MEMORIES, OFFSET, PARTITION, POSITION
 from logmem_projections.rows.types import pack, unpacker
 from logmem_projections.storage.scans import Transaction, rows_under
 
@@ -35,9 +35,13 @@ def blanked(rows: Iterable[tuple[bytes, bytes]]) -> Iterator[tuple[bytes, bytes]
 
 
 def between(
-    txn: Transaction, seen: tuple[int, ...], cursors: tuple[int, ...], holding: bytes
+    txn: Transaction,
+    seen: tuple[int, ...],
+    cursors: tuple[int, ...],
+    holding: bytes,
+    table: bytes = MEMORIES,
 ) -> set[bytes] | None:
-    """Keys touched after `seen` that have `holding` in them, or None if that is not on record."""
+    """`table`'s keys touched after `seen` that contain `holding`. None if not on record."""
     changed: set[bytes] = set()
     for partition, (start, end) in enumerate(zip(seen, cursors, strict=True)):
         if not 0 <= end - start <= WINDOW:
@@ -48,5 +52,7 @@ def between(
                 if row == _BLANK:
                     return None
                 if holding in row:
-                    changed.update([key for key in _unpack_keys(row) if holding in key])
+                    changed.update(
+                        [key for key in _unpack_keys(row) if holding in key and key[:1] == table]
+                    )
     return changed

@@ -7,6 +7,7 @@ Each fold appends the keys of the memories that it touches to `changed`: see cha
 """
 
 from collections.abc import Iterator
+from datetime import datetime
 from functools import lru_cache
 from itertools import product
 
@@ -15,7 +16,15 @@ from logmem_projections.format.codec import in_utc
 from logmem_projections.format.events import Cleared, Forgotten, Improved, Remembered, Scope
 from logmem_projections.rows import keys
 from logmem_projections.rows.keys import OFFSET, PARTITION, POSITION, TIMED_POSITION, token, tokens
-from logmem_projections.rows.types import Feedback, Item, pack, scope_of, unpack_any, unpack_item
+from logmem_projections.rows.types import (
+    Feedback,
+    Item,
+    pack,
+    pack_item,
+    scope_of,
+    unpack_any,
+    unpack_item,
+)
 from logmem_projections.storage.scans import Transaction, drop_under, rows_under, settled, streams
 
 # What IDS holds for a forgotten id.
@@ -64,7 +73,7 @@ def improve(
         record_no_effect(txn, partition, offset)
         return
     item.feedback += event.weight
-    txn.put(key, pack(item))
+    txn.put(key, pack_item(item))
     changed.append(key)
 
 
@@ -124,6 +133,10 @@ def cleared_since(
 def by_exact_id(txn: Transaction, scope: Scope, memory_id: str) -> tuple[bytes, Item | None]:
     key = txn.get(tokens(scope).id_key(memory_id))
     return (key, item_at(txn, key)) if key else (b"", None)
+
+
+def is_alive(item: Item, now: datetime) -> bool:
+    return item.expires is None or item.expires > now
 
 
 def item_at(txn: Transaction, key: bytes) -> Item:

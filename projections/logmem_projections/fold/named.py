@@ -24,7 +24,11 @@ _SURELY_FITS = MAX_EVENT_BYTES // 6
 
 
 def change(
-    txn: Transaction, event: Set | Patched | Edited, partition: int, offset: int
+    txn: Transaction,
+    event: Set | Patched | Edited,
+    partition: int,
+    offset: int,
+    changed: list[bytes],
 ) -> tuple[Outcome, Any]:
     at = in_utc((event.at if isinstance(event, Set) else None) or event.time)
     expires = event.expires and in_utc(event.expires)
@@ -46,16 +50,18 @@ def change(
         reason = "the value would grow past the limit of 8 MiB; split it across keys"
         return Outcome(Verdict.REFUSED, version, reason), MISSING
     _replace(txn, key, stored, packed, expires)
+    changed.append(key)
     return Outcome(Verdict.APPLIED, row.version, None, expires), answer
 
 
-def unset(txn: Transaction, event: Unset) -> Outcome:
+def unset(txn: Transaction, event: Unset, changed: list[bytes]) -> Outcome:
     key, stored = row_for(txn, event.scope, event.key)
     old = alive(stored, event.time)
     if old and event.if_version not in (None, old.version):
         return Outcome(Verdict.CONFLICT, old.version)
     if stored:
         _drop(txn, key, stored)
+        changed.append(key)
     if old:
         return Outcome(Verdict.APPLIED)
     if stored:
@@ -63,7 +69,9 @@ def unset(txn: Transaction, event: Unset) -> Outcome:
     return Outcome(Verdict.CONFLICT if event.if_version else Verdict.NO_EFFECT)
 
 
-def restate(txn: Transaction, event: Restated, partition: int, offset: int) -> Outcome:
+def restate(
+    txn: Transaction, event: Restated, partition: int, offset: int, changed: list[bytes]
+) -> Outcome:
     """On a whole log this changes nothing. It corrects a replica that saw part of a purged life."""
     at = in_utc(event.at or event.time)
     expires = event.expires and in_utc(event.expires)
@@ -74,6 +82,7 @@ def restate(txn: Transaction, event: Restated, partition: int, offset: int) -> O
     ):
         return Outcome(Verdict.NO_EFFECT)
     key, stored = row_for(txn, event.scope, event.key)
+    changed.append(key)
     if event.version:
         value = event.value if event.binary is None else event.binary
         row = NamedRow(
@@ -85,7 +94,7 @@ def restate(txn: Transaction, event: Restated, partition: int, offset: int) -> O
     return Outcome(Verdict.APPLIED, event.version)
 
 
-def clear(txn: Transaction, event: Cleared, partition: int) -> None:
+def clear(txn: Transaction, event: Cleared, partition: int, changed: list[bytes]) -> None:
     names = keys.tokens(event.scope)
     cursor = txn.cursor()
     for stream in streams(txn.cursor(), keys.NAMED + names.namespace, names.wanted()):
@@ -95,6 +104,7 @@ def clear(txn: Transaction, event: Cleared, partition: int) -> None:
             row = unpack_named(cursor.value())
             if row.partition == partition:
                 _drop(txn, key, row)
+                changed.append(key)
 
 
 def row_for(txn: Transaction, scope: Scope, name: str) -> tuple[bytes, NamedRow | None]:

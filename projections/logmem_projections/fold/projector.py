@@ -1,7 +1,9 @@
-"""A fold, its rows and its cursors.
+"""Folds batches of the log into one projection's rows, and keeps its cursors.
 
 Cursors and rows commit together, in one transaction that first re-reads the cursors. So any
-process may fold, and a crash neither skips nor repeats an event.
+process may fold, and a crash neither skips nor repeats an event. A record that is no valid event
+is set aside, alike on every host. One of a newer format stops the fold, since passing over it
+would lose a write.
 """
 
 from collections.abc import Iterator, Sequence
@@ -44,6 +46,12 @@ class Source(Struct):
     version: int
 
 
+class StuckAt(LogMismatch):
+    """The fold met a record of a newer format."""
+
+    position: Position
+
+
 _unpack_source = unpacker(Source)
 _unpack_cursors = unpacker(tuple[int, ...])
 
@@ -81,11 +89,11 @@ def event_in(raw: bytes, partition: int, partitions: int) -> Event:
 
 
 def events_in(batch: Batch, partitions: int) -> Iterator[tuple[Record, Event]]:
-    """A batch's events, without the records that a fold sets aside."""
+    """A batch's events, without the records that a fold sets aside or stops at."""
     for record in batch.records:
         try:
             event = event_in(record.value, batch.partition, partitions)
-        except codec.Undecodable:
+        except (codec.Undecodable, codec.NewerFormat):
             continue
         yield record, event
 
@@ -95,6 +103,7 @@ class Projector:
         self.rows = rows
         self.fold = fold
         self.source = Source(header, location, fold.version)
+        self.skipped: set[Position] = set()
         self._start = (0,) * header.partitions
 
     def beside(self, rows: Transactional) -> "Projector":
@@ -104,9 +113,15 @@ class Projector:
     def cursors(self, txn: Transaction) -> Cursors:
         return stored_cursors(txn) or self._start
 
-    def check_source(self, txn: Transaction) -> bool:
+    def read_cursors(self) -> Cursors:
+        with self.rows.read() as txn:
+            return self.cursors(txn)
+
+    def source_row(self) -> tuple[bytes, bytes]:
+        return _SOURCE, pack(self.source)
+
+    def check_source(self, stored: Source | None) -> bool:
         """Whether this fold made the rows. Raises `LogMismatch` if they are of another log."""
-        stored = source_of(txn)
         if stored is not None and stored.header.id != self.source.header.id:
             raise LogMismatch(
                 f"this folder follows log {stored.header.id} ({stored.location}), but was opened "
@@ -122,7 +137,7 @@ class Projector:
     def _apply(self, txn: Transaction, batches: Sequence[Batch]) -> Cursors:
         before = self.cursors(txn)
         if before is self._start:
-            txn.put(_SOURCE, pack(self.source))
+            txn.put(*self.source_row())
         cursors = list(before)
         for batch in batches:
             partition = batch.partition
@@ -143,9 +158,19 @@ class Projector:
                     apply(
                         txn, event_in(record.value, partition, partitions), partition, record.offset
                     )
-                except codec.Undecodable as error:
-                    txn.put(
-                        keys.SET_ASIDE + keys.POSITION.pack(partition, record.offset),
-                        str(error).encode(),
-                    )
-                    txn.put(_SET_ASIDE_COUNT, pack(set_aside_count(txn) + 1))
+                except (codec.Undecodable, codec.NewerFormat) as error:
+                    self._set_aside(txn, Position(partition, record.offset), error)
+
+    def _set_aside(self, txn: Transaction, position: Position, error: Exception) -> None:
+        reason = str(error)
+        if isinstance(error, codec.NewerFormat):
+            if position not in self.skipped:
+                stuck = StuckAt(
+                    f"{error}. If no logmem wrote that record, run: logmem set-aside "
+                    f"{position.partition} {position.offset}"
+                )
+                stuck.position = position
+                raise stuck from None
+            reason = "an operator set it aside"
+        txn.put(keys.SET_ASIDE + keys.POSITION.pack(*position), reason.encode())
+        txn.put(_SET_ASIDE_COUNT, pack(set_aside_count(txn) + 1))

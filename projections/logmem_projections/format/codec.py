@@ -9,13 +9,11 @@ import msgspec
 from logmem_projections.errors import InvalidInput, LogMismatch
 from logmem_projections.format.events import (
     FORMAT,
-    Edited,
     Event,
-    Patched,
     Remembered,
-    Restated,
-    Set,
+    Time,
 )
+from logmem_projections.format.subjects import json_values_of
 from logmem_projections.format.values import MAX_DEPTH, MAX_EVENT_BYTES, check_json
 
 # Room above the limit for what a retry, a purge or an import adds to an event just under it.
@@ -31,8 +29,16 @@ class Undecodable(Exception):
     """A record is not an event. The message holds none of the record's content."""
 
 
+class NewerFormat(LogMismatch):
+    """A record looks like an event of a later format, which only a later logmem can fold."""
+
+
 class _Versioned(msgspec.Struct):
+    """What the events of every format have."""
+
     v: int
+    type: str
+    time: Time
 
 
 def _as_builtin(value: object) -> object:
@@ -62,7 +68,7 @@ def encode(event: Event, limit: int = MAX_EVENT_BYTES) -> bytes:
 
 
 def decode(raw: bytes) -> Event:
-    """Raise `Undecodable` for a bad record, and `LogMismatch` for one of a newer format."""
+    """Raise `Undecodable` for a bad record, and `NewerFormat` for one of a newer format."""
     try:
         event: Event = _decode(raw)
     except RecursionError:
@@ -70,7 +76,11 @@ def decode(raw: bytes) -> Event:
             raise  # The caller's stack is at fault, not the record.
         raise Undecodable("nested too deeply") from None
     except (msgspec.MsgspecError, UnicodeError) as error:
-        _refuse_newer_format(raw)
+        if version := looks_newer(raw):
+            raise NewerFormat(
+                f"the log holds an event of format {version}, and this logmem reads format "
+                f"{FORMAT}; upgrade logmem to go on"
+            ) from None
         raise Undecodable(_without_content(error)) from None
     # A record this short cannot break a limit on size or depth.
     if len(raw) > 2 * MAX_DEPTH:
@@ -97,21 +107,11 @@ def in_utc(moment: datetime) -> datetime:
 def _check_limits(event: Event, raw: bytes) -> None:
     if len(raw) > MAX_RECORD_BYTES:
         raise Undecodable("larger than 8 MiB")
-    values: tuple[object, ...]
-    if type(event) is Remembered:
-        if type(event.content) is str and event.metadata is None:
-            return
-        values = (event.content, event.metadata)
-    elif isinstance(event, Set | Restated):
-        values = (event.value,)
-    elif isinstance(event, Patched):
-        values = (event.patch,)
-    elif isinstance(event, Edited):
-        values = (event.operand, event.path)
-    else:
+    if type(event) is Remembered and type(event.content) is str and event.metadata is None:
         return
+    values = json_values_of(event)
     # Searching the bytes clears most records far faster than walking their values would.
-    if raw.count(b"{") + raw.count(b"[") > MAX_DEPTH or _LONG_NUMBER.search(raw):
+    if values and (raw.count(b"{") + raw.count(b"[") > MAX_DEPTH or _LONG_NUMBER.search(raw)):
         try:
             for value in values:
                 check_json(value, "value")
@@ -127,16 +127,13 @@ def _depth(raw: bytes) -> int:
     return deepest
 
 
-def _refuse_newer_format(raw: bytes) -> None:
+def looks_newer(raw: bytes) -> int | None:
+    """The format that a record claims, if it is shaped like an event and that is a later one."""
     try:
         version = _decode_version(raw).v
     except (msgspec.MsgspecError, UnicodeError, RecursionError):
-        return
-    if version > FORMAT:
-        raise LogMismatch(
-            f"the log holds an event of format {version}, and this logmem reads format {FORMAT}; "
-            "upgrade logmem to go on"
-        )
+        return None
+    return version if version > FORMAT else None
 
 
 def _without_content(error: Exception) -> str:

@@ -29,6 +29,9 @@ class Scope(
     agent: Name | None = None
     conversation: Name | None = None
 
+    def is_whole_namespace(self) -> bool:
+        return self.user is None and self.agent is None and self.conversation is None
+
     def covers(self, other: "Scope") -> bool:
         return (
             self.namespace == other.namespace
@@ -78,6 +81,12 @@ class Created(Envelope, tag="created"):
 
 class Purging(Envelope, tag="purging"):
     """Records before this one may be removed, so writes from before it cannot be retried."""
+
+
+class Skipped(Envelope, tag="skipped"):
+    """An operator's word that the record at `offset` of this partition is to be set aside."""
+
+    offset: Offset
 
 
 class Scoped(Envelope):
@@ -183,4 +192,5 @@ class Restated(Keyed, tag="restated"):
 
 MemoryEvent: TypeAlias = Remembered | Improved | Forgotten
 NamedEvent: TypeAlias = Set | Patched | Edited | Unset | Restated
-Event: TypeAlias = Created | Purging | Cleared | MemoryEvent | NamedEvent
+ScopedEvent: TypeAlias = Cleared | MemoryEvent | NamedEvent
+Event: TypeAlias = Created | Purging | Skipped | ScopedEvent

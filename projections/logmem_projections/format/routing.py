@@ -1,13 +1,22 @@
 """Which partition owns what. This is part of the format: changing it would reorder stored logs."""
 
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import assert_never
 from zlib import crc32
 
-from logmem_projections.format.events import Event, Forgotten, Improved, Keyed, Remembered, Scope
+from logmem_projections.format.events import (
+    Cleared,
+    Created,
+    Event,
+    MemoryEvent,
+    NamedEvent,
+    Purging,
+    Scope,
+    Skipped,
+)
 
 DEFAULT_PARTITIONS = 8
-
-_MEMORY_EVENTS = (Remembered, Improved, Forgotten)
 
 
 def memory_partition(scope: Scope, partitions: int) -> int:
@@ -20,11 +29,22 @@ def key_partition(scope: Scope, key: str, partitions: int) -> int:
 
 def owner(event: Event, partitions: int) -> int | None:
     """The one partition that `event` may stand in, or None if it may stand in any."""
-    if isinstance(event, _MEMORY_EVENTS):
+    if isinstance(event, MemoryEvent):
         return _memory_hash(event.scope) % partitions
-    if isinstance(event, Keyed):
+    if isinstance(event, NamedEvent):
         return key_partition(event.scope, event.key, partitions)
-    return None
+    if isinstance(event, Cleared | Created | Purging | Skipped):
+        return None
+    assert_never(event)
+
+
+def partitions_for(event: Event, partitions: int) -> Sequence[int]:
+    """Where a writer puts `event`."""
+    home = owner(event, partitions)
+    # Named keys lie in every partition, but a conversation's memories in only one.
+    if isinstance(event, Cleared) and event.kind and event.scope.conversation:
+        home = memory_partition(event.scope, partitions)
+    return range(partitions) if home is None else (home,)
 
 
 def _framed(*names: str | None) -> bytes:

@@ -78,6 +78,11 @@ def check_path(path: object) -> list[str | int]:
     return steps
 
 
+def json_and_binary(value: Any) -> tuple[Any, bytes | None]:
+    """An event carries a value in one of two fields."""
+    return (None, value) if isinstance(value, bytes) else (value, None)
+
+
 def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-import msgspec
-
+from logmem_projections.errors import Damaged
+from logmem_projections.fold.projector import Projector
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import scope_of, unpack_item, unpack_named
+from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.scans import Transaction
 
 # The tables that hold data. The others are bookkeeping, which batching and purging change.
@@ -48,7 +49,7 @@ def differences(live: Transaction, fresh: Transaction) -> Iterator[str]:
 
 def _named(key: bytes, row: bytes) -> str:
     table = _TABLES.get(key[:1], "row")
-    with suppress(msgspec.DecodeError, ValueError):
+    with suppress(Damaged):
         if key.startswith(keys.MEMORIES):
             item = unpack_item(row)
             return f"{table} {item.id!r} in {scope_of(item)}"
@@ -56,3 +57,16 @@ def _named(key: bytes, row: bytes) -> str:
             named = unpack_named(row)
             return f"{table} {named.key!r} in {named.scope}"
     return f"{table} {key!r}"
+
+
+class Snapshot:
+    """A projection as it stands now, held while a fresh fold gets as far."""
+
+    def __init__(self, live: Projector) -> None:
+        self._txn = live.rows.read()
+        self.cursors = live.cursors(self._txn)
+        self.close = self._txn.abort
+
+    def differences(self, fresh: Generation) -> Iterator[str]:
+        with fresh.read() as txn:
+            yield from differences(self._txn, txn)

@@ -1,4 +1,4 @@
-"""Reading many named keys of one exact scope, in key order."""
+"""Reading the named keys of one exact scope."""
 
 from collections.abc import Iterator
 from itertools import groupby, islice
@@ -7,34 +7,43 @@ from typing import Any
 
 from logmem_projections.format.events import Scope
 from logmem_projections.format.values import contains
-from logmem_projections.query.recall import Now
+from logmem_projections.query.base import Now, Read
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import Entry, unpack_entry
 from logmem_projections.storage.scans import Budget, Transaction, rows_before, rows_under
 
 
-def entries(
-    txn: Transaction,
-    scope: Scope,
-    *,
-    prefix: str,
-    after: str | None,
-    where: dict[str, Any] | None,
-    limit: int | None,
-    reverse: bool,
-    now: Now,
-    budget: Budget,
-) -> list[Entry]:
+class FetchEntry(Read[Entry | None]):
+    key: str
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> Entry | None:
+        row = txn.get(keys.named_key(keys.tokens(self.scope).named, self.key))
+        if row is None:
+            return None
+        entry = unpack_entry(row)
+        return entry if entry.expires is None or entry.expires > now() else None
+
+
+class ListEntries(Read[list[Entry]]):
     """`after` is the last key of the previous page, in whichever direction is asked for."""
-    wanted = (
-        entry
-        for entry in _candidates(txn, scope, prefix, after, reverse, budget)
-        if entry.key.startswith(prefix)
-        and (after is None or (entry.key < after if reverse else entry.key > after))
-        and (entry.expires is None or entry.expires > now())
-        and (where is None or contains(entry.value, where))
-    )
-    return list(islice(wanted, limit))
+
+    prefix: str = ""
+    after: str | None = None
+    where: dict[str, Any] | None = None
+    limit: int | None = None
+    reverse: bool = False
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> list[Entry]:
+        prefix, after, where, reverse = self.prefix, self.after, self.where, self.reverse
+        wanted = (
+            entry
+            for entry in _candidates(txn, self.scope, prefix, after, reverse, budget)
+            if entry.key.startswith(prefix)
+            and (after is None or (entry.key < after if reverse else entry.key > after))
+            and (entry.expires is None or entry.expires > now())
+            and (where is None or contains(entry.value, where))
+        )
+        return list(islice(wanted, self.limit))
 
 
 def _candidates(

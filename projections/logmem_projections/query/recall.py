@@ -1,29 +1,32 @@
 """Reading memories. Filters apply before the limit, and expiry is judged as of `now`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
 from heapq import merge
 from itertools import takewhile
 from typing import Any
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct
 
 from logmem_projections.errors import ScopeError
 from logmem_projections.fold import memories
+from logmem_projections.fold.memories import is_alive
 from logmem_projections.format.events import Scope
 from logmem_projections.format.values import contains
+from logmem_projections.query.base import Now, Read
 from logmem_projections.rows import keys
 from logmem_projections.rows.keys import OFFSET, PAST, TIMED_POSITION
-from logmem_projections.rows.types import Item, scope_of, unpack_item
+from logmem_projections.rows.types import Item, damaged, raw_unpacker, unpack_item
 from logmem_projections.storage.scans import Budget, Transaction, rows_under, streams
 
-Now = Callable[[], datetime]
+__all__ = ["is_alive"]
 _Rows = Iterator[tuple[bytes, bytes]]
 
 # Where, from its end, a key's stream stops and its place in the order begins.
 _ORDERED, _TIMED = -OFFSET.size, -TIMED_POSITION.size
 
+_decode_item = raw_unpacker(Item)
 _index_for = lru_cache(maxsize=16384)(memories.index_for)
 
 
@@ -49,70 +52,89 @@ class Filter(Struct, gc=False):
 EVERYTHING = Filter()
 
 
-def recent(
-    txn: Transaction,
-    scope: Scope,
-    wanted: Filter,
-    limit: int | None,
-    oldest_first: bool,
-    now: Now,
-    budget: Budget,
-) -> list[Item]:
+class Recent(Read[list[Item]]):
     """In one conversation, in log order. Wider, by each memory's time, then its position."""
-    found: list[Item] = []
-    if limit == 0:
+
+    filter: Filter
+    limit: int | None
+    oldest_first: bool = False
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> list[Item]:
+        scope, wanted, limit = self.scope, self.filter, self.limit
+        found: list[Item] = []
+        if limit == 0:
+            return found
+        clustered = scope.conversation is not None
+        filtered = wanted.where or (clustered and (wanted.since or wanted.until))
+        short = limit is not None and limit < budget.left
+        plain = short and wanted is EVERYTHING and not self.oldest_first
+        sole = _back_through_sole_stream(txn, scope) if plain else None
+        rows, lowest = sole or (_in_order(txn, scope, wanted, self.oldest_first, budget), b"")
+        try:
+            for key, row in rows:
+                if key < lowest:
+                    break
+                item = _decode_item(row if clustered else txn.get(row, b""))
+                if (item.expires is None or item.expires > now()) and (
+                    not filtered or wanted.admits(item)
+                ):
+                    found.append(item)
+                    if len(found) == limit:
+                        break
+                elif sole:
+                    budget.spend(1)
+        except (DecodeError, UnicodeError):
+            raise damaged() from None
         return found
-    clustered = scope.conversation is not None
-    filtered = wanted.where or (clustered and (wanted.since or wanted.until))
-    plain = wanted is EVERYTHING and not oldest_first and limit is not None and limit < budget.left
-    sole = _back_through_sole_stream(txn, scope) if plain else None
-    rows, floor = sole or (_in_order(txn, scope, wanted, oldest_first, budget), b"")
-    for key, row in rows:
-        if key < floor:
-            break
-        item = unpack_item(row if clustered else txn.get(row, b""))
-        if (item.expires is None or item.expires > now()) and (not filtered or wanted.admits(item)):
-            found.append(item)
-            if len(found) == limit:
-                break
-        elif sole:
+
+
+class Count(Read[int]):
+    filter: Filter
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> int:
+        wanted, clustered = self.filter, self.scope.conversation is not None
+        rows = _in_order(txn, self.scope, wanted, True, budget)
+        moment = now()
+        if not (wanted.where or wanted.since or wanted.until or any(due(txn, moment))):
+            return sum(1 for _ in rows)
+        items = (unpack_item(row if clustered else txn.get(row, b"")) for _, row in rows)
+        return sum(is_alive(item, moment) and wanted.admits(item) for item in items)
+
+
+class Get(Read[Item | None]):
+    id: str
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> Item | None:
+        names = keys.tokens(self.scope)
+        prefix = keys.IDS + names.namespace + keys.token(self.id)
+        found = None
+        for id_key in streams(txn.cursor(), prefix, names.wanted()):
             budget.spend(1)
-    return found
+            if key := txn.get(id_key):
+                item = memories.item_at(txn, key)
+                if item.expires is None or item.expires > now():
+                    if found is not None:
+                        raise ScopeError(
+                            f"the id {self.id!r} is ambiguous: more than one memory in this scope "
+                            "has it; narrow the scope, or pass the Item that recall returned"
+                        )
+                    found = item
+        return found
 
 
-def count(txn: Transaction, scope: Scope, wanted: Filter, now: Now, budget: Budget) -> int:
-    clustered = scope.conversation is not None
-    rows = _in_order(txn, scope, wanted, True, budget)
-    moment = now()
-    if not (wanted.where or wanted.since or wanted.until or any(due(txn, moment))):
-        return sum(1 for _ in rows)
-    items = (unpack_item(row if clustered else txn.get(row, b"")) for _, row in rows)
-    return sum(is_alive(item, moment) and wanted.admits(item) for item in items)
+class GetExact(Read[dict[str, Item | None]]):
+    """Those of `ids` that this exact scope has used, each with its memory, or None if gone."""
 
+    ids: list[str]
 
-def get(txn: Transaction, scope: Scope, memory_id: str, now: Now, budget: Budget) -> Item | None:
-    names = keys.tokens(scope)
-    prefix = keys.IDS + names.namespace + keys.token(memory_id)
-    found = None
-    for id_key in streams(txn.cursor(), prefix, names.wanted()):
-        budget.spend(1)
-        if key := txn.get(id_key):
-            item = memories.item_at(txn, key)
-            if item.expires is None or item.expires > now():
-                if found is not None:
-                    raise ScopeError(
-                        f"the id {memory_id!r} is ambiguous: more than one memory in this scope "
-                        "has it; narrow the scope, or pass the Item that recall returned"
-                    )
-                found = item
-    return found
-
-
-def get_again(txn: Transaction, scope: Scope, item: Item, now: Now) -> Item | None:
-    """The memory that has `item`'s id in `item`'s exact scope, if `scope` may see it."""
-    exact = scope_of(item)
-    stored = memories.by_exact_id(txn, exact, item.id)[1] if scope.covers(exact) else None
-    return stored if stored and is_alive(stored, now()) else None
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> dict[str, Item | None]:
+        budget.spend(len(self.ids))
+        found: dict[str, Item | None] = {}
+        for name in self.ids:
+            if (key := txn.get(keys.tokens(self.scope).id_key(name))) is not None:
+                item = memories.item_at(txn, key) if key else None
+                found[name] = item if item and is_alive(item, now()) else None
+        return found
 
 
 def memory_keys(txn: Transaction, scope: Scope, kind: str | None = None) -> Iterator[bytes]:
@@ -130,10 +152,6 @@ def due(txn: Transaction, now: datetime) -> Iterator[bytes]:
         if key > end:
             return
         yield key[len(keys.EXPIRING) + OFFSET.size :]
-
-
-def is_alive(item: Item, now: datetime) -> bool:
-    return item.expires is None or item.expires > now
 
 
 def _back_through_sole_stream(txn: Transaction, scope: Scope) -> tuple[_Rows, bytes] | None:

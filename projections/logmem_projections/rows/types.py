@@ -8,10 +8,14 @@ import msgspec
 from msgspec import Struct
 from msgspec.msgpack import Ext
 
+from logmem_projections.errors import Damaged
 from logmem_projections.format.events import Scope
 
 _Row = TypeVar("_Row")
 _BIG_INTEGER = 1
+_STORED_FIELDS = 15
+
+CORE = "core"
 
 
 class Item(Struct, array_like=True):
@@ -32,6 +36,7 @@ class Item(Struct, array_like=True):
     offset: int
     score: float | None = None
     explanation: dict[str, float] | None = None
+    passage: str | None = None
 
 
 def scope_of(item: Item) -> Scope:
@@ -81,7 +86,7 @@ def pack(row: object) -> bytes:
 
 
 def _boxed(value: Any) -> Any:
-    if isinstance(value, Item | NamedRow):
+    if isinstance(value, NamedRow):
         return [_boxed(field) for field in msgspec.structs.astuple(value)]
     if isinstance(value, dict):
         return {key: _boxed(member) for key, member in value.items()}
@@ -96,12 +101,35 @@ def _unboxed(code: int, data: memoryview) -> int:
     return int(bytes(data), 16)
 
 
-def unpacker(row_type: type[_Row]) -> Callable[[bytes], _Row]:
+def raw_unpacker(row_type: type[_Row]) -> Callable[[bytes], _Row]:
+    """For a hot loop, which turns `msgspec.DecodeError` into `damaged()` itself."""
     return msgspec.msgpack.Decoder(row_type, ext_hook=_unboxed).decode
+
+
+def damaged(store: str = CORE) -> Damaged:
+    return Damaged(f"a row of the {store} projection is damaged", store)
+
+
+def unpacker(row_type: type[_Row], store: str = CORE) -> Callable[[bytes], _Row]:
+    """Only for rows that logmem wrote as this type, since any other shape counts as damage."""
+    decode = raw_unpacker(row_type)
+
+    def unpack(row: bytes) -> _Row:
+        try:
+            return decode(row)
+        except (msgspec.DecodeError, UnicodeError):
+            raise damaged(store) from None
+
+    return unpack
+
+
+def pack_item(item: Item) -> bytes:
+    """Without the fields that only a read fills in."""
+    return pack(msgspec.structs.astuple(item)[:_STORED_FIELDS])
 
 
 unpack_item = unpacker(Item)
 unpack_entry = unpacker(Entry)
 unpack_named = unpacker(NamedRow)
 unpack_feedback = unpacker(Feedback)
-unpack_any: Callable[[bytes], Any] = msgspec.msgpack.Decoder(ext_hook=_unboxed).decode
+unpack_any: Callable[[bytes], Any] = unpacker(Any)

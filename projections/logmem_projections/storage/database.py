@@ -9,7 +9,7 @@ import logging
 import os
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -92,6 +92,17 @@ class Database:
         finally:
             self.write_lock.release()
 
+    def rows(self) -> Iterator[tuple[bytes, bytes]]:
+        """All of them, as of one moment."""
+        with self.read() as txn:
+            yield from txn.cursor().iternext()
+
+    def empty(self, timeout: float) -> None:
+        """Leave no byte of a derived database. Its users fold the log again."""
+        self.read().abort()
+        self.start_over(self.live, timeout)
+        self.remove_leftovers(timeout)
+
     def check_in_place(self) -> None:
         """Comes before any use of `folder`, which after a move may name another store."""
         if not self._gate.is_in_place():
@@ -114,7 +125,7 @@ class Database:
         return draft
 
     def switch(self, draft: Generation, finish: Callable[[], object], timeout: float) -> None:
-        """Make `draft` live. `finish` brings it level, while writers wait."""
+        """Make `draft` live. `finish` catches it up, while writers wait."""
         draft.sync()  # The long sync, before anyone has to wait for it.
         with self.write_lock.held(timeout):
             finish()
@@ -229,7 +240,7 @@ class Database:
             try:
                 successor = txn.get(SUCCESSOR)
             except lmdb.Error as error:
-                raise explained(error, live.path) from None
+                raise explained(error, self.folder) from None
             if successor is None:
                 live.checked = txn.id()
                 return txn

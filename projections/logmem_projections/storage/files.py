@@ -5,12 +5,10 @@ import os
 from pathlib import Path
 
 import lmdb
-import msgspec
 
-from logmem_projections.errors import Corrupt, LogmemError, Unavailable
+from logmem_projections.errors import Damaged, LogmemError, Unavailable
 
-# A row that does not decode is damage too: only logmem writes these files.
-STORAGE_ERRORS = (lmdb.Error, OSError, msgspec.DecodeError)
+STORAGE_ERRORS = (lmdb.Error, OSError)
 
 _DAMAGE = (
     lmdb.CorruptedError,
@@ -20,24 +18,30 @@ _DAMAGE = (
     lmdb.IncompatibleError,
     lmdb.CursorFullError,
     lmdb.BadTxnError,
-    msgspec.DecodeError,
 )
 
 
-class Faulty(Unavailable):
-    """The disk failed in a way that leaves a commit under way in doubt."""
+class DiskFault(Unavailable):
+    """The disk failed in a way that leaves a commit under way unknown."""
+
+
+def store_name(folder: Path) -> str:
+    """A database's name, without the version of its rows that follows a dot."""
+    return folder.name.partition(".")[0]
 
 
 def explained(error: Exception, path: Path) -> LogmemError:
     if isinstance(error, _DAMAGE):
-        return Corrupt(f"{path} is damaged ({type(error).__name__})")
+        return Damaged(f"{path} is damaged ({type(error).__name__})", store_name(path))
     code = getattr(error, "errno", None) or getattr(error, "code", None)
     if isinstance(error, lmdb.DiskError) or code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         remedy = "the disk is full; free some space and try again"
     elif isinstance(error, lmdb.ReadonlyError) or code in (errno.EACCES, errno.EPERM, errno.EROFS):
         remedy = "logmem must be able to write there, even to read; fix its owner or permissions"
     else:
-        return Faulty(f"cannot use {path} ({error}): check that the disk is healthy and not full")
+        return DiskFault(
+            f"cannot use {path} ({error}): check that the disk is healthy and not full"
+        )
     return Unavailable(f"cannot use {path} ({error}): {remedy}")
 
 

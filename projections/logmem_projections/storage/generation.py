@@ -13,6 +13,7 @@ from typing import Protocol, TypeVar
 
 import lmdb
 
+from logmem_projections.errors import LogmemError, closed
 from logmem_projections.storage.files import STORAGE_ERRORS, explained, make_folder, sync
 from logmem_projections.storage.scans import Transaction
 
@@ -43,6 +44,7 @@ class Generation:
         # The newest transaction in which this generation was seen to have no successor.
         self.checked = -1
         self._writes = 0
+        self.is_closed = False
         self._growing = threading.Lock()
         try:
             make_folder(path)
@@ -58,7 +60,7 @@ class Generation:
             )
             self.env.reader_check()
         except STORAGE_ERRORS as error:
-            raise explained(error, path) from None
+            raise explained(error, path.parent) from None
         open_generations.add(self)
 
     @classmethod
@@ -81,7 +83,7 @@ class Generation:
             with self._growing:
                 return self.env.begin()
         except lmdb.Error as error:
-            raise explained(error, self.path) from None
+            raise self._explained(error) from None
 
     def write(self, work: Callable[[Transaction], _T], timeout: float = 0) -> _T:
         """Commit what `work` does. It runs again if the map had to grow."""
@@ -96,7 +98,7 @@ class Generation:
                 except (lmdb.MapFullError, lmdb.MapResizedError):
                     self._grow()
         except STORAGE_ERRORS as error:
-            raise explained(error, self.path) from None
+            raise self._explained(error) from None
 
     def fill(self, rows: Iterable[tuple[bytes, bytes]]) -> None:
         """Write rows into fresh pages, which carry none of the source's deleted bytes."""
@@ -109,10 +111,14 @@ class Generation:
             self.env.sync(True)
             sync(self.path)
         except STORAGE_ERRORS as error:
-            raise explained(error, self.path) from None
+            raise self._explained(error) from None
 
     def close(self) -> None:
+        self.is_closed = True
         self.env.close()
+
+    def _explained(self, error: Exception) -> LogmemError:
+        return closed() if self.is_closed else explained(error, self.path.parent)
 
     def _grow(self) -> None:
         with self._growing:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from random import SystemRandom
 
-from logmem_projections.errors import Unavailable
+from logmem_projections.errors import Unavailable, closed
 
 _FIRST_PAUSE = 0.0004
 # Polling any faster, a few hundred waiters would leave the holder no CPU to finish with.
@@ -93,7 +93,7 @@ class FileLock:
 
     def _check_open(self) -> None:
         if not self._close.alive:
-            raise Unavailable(f"{self._path.parent} is closed; open it again")
+            raise closed()
 
 
 _open_locks: "weakref.WeakSet[FileLock]" = weakref.WeakSet()

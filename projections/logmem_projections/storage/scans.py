@@ -77,7 +77,15 @@ def settled(prefix: bytes, pattern: Pattern) -> tuple[bytes, Pattern]:
     return prefix, pattern
 
 
-def streams(cursor: Cursor, prefix: bytes, pattern: Pattern) -> Iterator[bytes]:
+def rows_matching(
+    txn: Transaction, prefix: bytes, pattern: Pattern, after: bytes = b""
+) -> Iterator[tuple[bytes, bytes]]:
+    """The rows of every matching stream, in key order, from just past the key `after`."""
+    for stream in streams(txn.cursor(), prefix, pattern, after):
+        yield from rows_under(txn, stream, max(stream, after + b"\x00"))
+
+
+def streams(cursor: Cursor, prefix: bytes, pattern: Pattern, start: bytes = b"") -> Iterator[bytes]:
     """Yield each prefix that continues `prefix` with tokens matching `pattern`, None for any.
 
     A wildcard costs one seek for each distinct token, however many rows lie under it. So one
@@ -87,14 +95,14 @@ def streams(cursor: Cursor, prefix: bytes, pattern: Pattern) -> Iterator[bytes]:
     if not pattern:
         yield prefix
         return
-    seek = prefix
+    seek = max(prefix, start)
     while cursor.set_range(seek) and (key := cursor.key()).startswith(prefix):
         end = len(prefix)
         for wanted in pattern:
-            start, length = end, key[end]
+            first, length = end, key[end]
             end += 1 + (DIGEST_BYTES if length == HASHED else length)
-            if wanted is not None and wanted != key[start:end]:
-                seek = key[:start] + (wanted if key[start:end] < wanted else PAST)
+            if wanted is not None and wanted != key[first:end]:
+                seek = key[:first] + (wanted if key[first:end] < wanted else PAST)
                 break
         else:
             yield key[:end]

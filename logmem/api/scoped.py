@@ -1,0 +1,70 @@
+"""What every handle has: a scope, and the back end that it shares with the others."""
+
+from typing import Self
+
+from msgspec.structs import replace
+
+from logmem.api.arguments import NOT_GIVEN
+from logmem.api.backend import Backend
+from logmem_projections.errors import InvalidInput, ScopeError
+from logmem_projections.format.events import Scope
+from logmem_projections.format.values import check_name
+
+
+class BadScopeName(ScopeError, InvalidInput):
+    """Both a bad argument and a would-be wider scope, so either `except` catches it."""
+
+
+class ScopedHandle:
+    def __init__(self, backend: Backend, scope: Scope) -> None:
+        self._backend = backend
+        self._scope = scope
+
+    @property
+    def namespace(self) -> str:
+        return self._scope.namespace
+
+    @property
+    def user(self) -> str | None:
+        return self._scope.user
+
+    @property
+    def agent(self) -> str | None:
+        return self._scope.agent
+
+    @property
+    def conversation(self) -> str | None:
+        return self._scope.conversation
+
+    def scope(
+        self, *, user: str = NOT_GIVEN, agent: str = NOT_GIVEN, conversation: str = NOT_GIVEN
+    ) -> Self:
+        """A narrower view of the same store. It holds no resources, so make as many as you like."""
+        names = {}
+        for field, given in (("user", user), ("agent", agent), ("conversation", conversation)):
+            if given is NOT_GIVEN:
+                continue
+            try:
+                name = names[field] = check_name(given, field)
+            except InvalidInput as error:
+                raise BadScopeName(*error.args) from None
+            if getattr(self._scope, field) not in (None, name):
+                raise ScopeError(
+                    f"this scope's {field} is already set, and a scope can only narrow; "
+                    f"make the other {field}'s scope from a wider handle"
+                )
+        return type(self)(self._backend, replace(self._scope, **names))
+
+    def __repr__(self) -> str:
+        fields = ((name, getattr(self._scope, name)) for name in Scope.__struct_fields__)
+        shown = " ".join(f"{name}={value!r}" for name, value in fields if value is not None)
+        return f"<logmem.{type(self).__name__} {shown}>"
+
+
+def backend_of(handle: ScopedHandle) -> Backend:
+    """For logmem's own layers. These two keep a handle's public names few."""
+    return handle._backend
+
+
+def scope_of_handle(handle: ScopedHandle) -> Scope:
+    return handle._scope

@@ -1,0 +1,151 @@
+"""Answers queries from one projection, once it is as new as the caller asked.
+
+A fresh read must see every write that was acknowledged before it began, so its target is the log's
+end offsets. A local read needs only this handle's own writes. Either waits for the follower to
+reach that target, and then runs in one transaction, on the event loop unless it proves long.
+
+Most reads find nothing new. The reader remembers the very objects (the log's ends, the handle's
+acknowledged offsets and the generation) with which it last caught up. The log and the appender
+make a new object whenever they move, so three identity tests prove that a read may go ahead.
+"""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from logmem.engine.appender import Appender
+from logmem.engine.follower import Follower
+from logmem.engine.lifecycle import Lifecycle
+from logmem.engine.options import Consistency, check_consistency
+from logmem.logs.base import Log
+from logmem.runtime.worker import Worker
+from logmem_projections.errors import Damaged
+from logmem_projections.fold.projector import Cursors, reached
+from logmem_projections.query.base import Now, Query
+from logmem_projections.query.progress import FoldedUpTo
+from logmem_projections.storage.files import STORAGE_ERRORS, explained
+from logmem_projections.storage.generation import Generation
+from logmem_projections.storage.scans import Budget, OverBudget, Transaction
+
+_T = TypeVar("_T")
+
+_ROWS_ON_THE_LOOP = 2000
+_ANY_NUMBER = 2**62
+# Reads need not wait, so a loop that polls would never let the writer's task run.
+_READS_BETWEEN_YIELDS = 256
+
+
+class Reader:
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        log: Log,
+        appender: Appender,
+        follower: Follower,
+        worker: Worker,
+        now: Now,
+        default: Consistency,
+    ) -> None:
+        self.reads = 0
+        self.on_long_read: Callable[[], None] = lambda: None
+        self._lifecycle = lifecycle
+        self._log = log
+        self._appender = appender
+        self._follower = follower
+        self._database = follower.database
+        self._worker = worker
+        self._now = now
+        self._default = default
+        # The newest cursors that a read has seen. No later one sees less, even during a rebuild.
+        self._seen: Cursors = appender.acknowledged
+        self._caught_up_in: Generation | None = None
+        self._caught_up_ends: Cursors = ()
+        self._caught_up_own: Cursors = ()
+        lifecycle.on_end.append(self._forget_caught_up)
+
+    async def read(self, query: Query[_T], consistency: Consistency | None) -> _T:
+        self.reads += 1
+        try:
+            txn = self._begin_if_caught_up(self._default if consistency is None else consistency)
+            if txn is None:
+                txn = await self._begin(consistency)
+            try:
+                return query.run(txn, self._now, Budget(_ROWS_ON_THE_LOOP))
+            finally:
+                txn.abort()
+                del txn  # It keeps its reader slot for as long as it is referred to.
+        except OverBudget:
+            self.on_long_read()
+        except (Damaged, *STORAGE_ERRORS):
+            pass
+        return await self._read_on_thread(query, consistency)
+
+    async def catch_up(self, consistency: Consistency | None) -> Cursors:
+        """Wait until the projection is as new as `consistency` asks, and return its cursors."""
+        return await self.read(FoldedUpTo(), consistency) or (0,) * len(self._seen)
+
+    async def target(self, consistency: Consistency | None, deadline: float) -> Cursors:
+        check_consistency(consistency := self._default if consistency is None else consistency)
+        own = tuple(map(max, self._seen, self._appender.acknowledged))
+        if consistency == "local":
+            return own
+        return tuple(map(max, own, await self._log.ends(deadline)))
+
+    def _forget_caught_up(self) -> None:
+        self._caught_up_in = None
+
+    def _begin_if_caught_up(self, consistency: Consistency) -> Transaction | None:
+        if self._caught_up_in is None or not self.reads % _READS_BETWEEN_YIELDS:
+            return None
+        if consistency == "fresh":
+            if self._log.known_ends() is not self._caught_up_ends:
+                return None
+        elif consistency != "local" or self._appender.acknowledged is not self._caught_up_own:
+            return None
+        txn = self._database.read()
+        if self._database.live is self._caught_up_in:
+            return txn
+        txn.abort()
+        return None
+
+    async def _begin(self, consistency: Consistency | None) -> Transaction:
+        if not self.reads % _READS_BETWEEN_YIELDS:
+            await asyncio.sleep(0)
+        deadline = self._lifecycle.deadline()
+        own, ends = self._appender.acknowledged, self._log.known_ends()
+        target = await self.target(consistency, deadline)
+        while True:
+            self._lifecycle.check_open()
+            live, txn = self._database.live, self._database.read()
+            cursors = self._follower.projector.cursors(txn)
+            if reached(cursors, target):
+                self._seen, self._caught_up_in, self._caught_up_own = cursors, live, own
+                self._caught_up_ends = ends if ends and reached(cursors, ends) else ()
+                return txn
+            txn.abort()
+            del txn
+            self._follower.refresh_cursors()
+            await self._follower.reach(target, deadline)
+
+    async def _read_on_thread(self, query: Query[_T], consistency: Consistency | None) -> _T:
+        """A read that meets damage has the projection rebuilt, once."""
+        rebuilt = False
+        while True:
+            try:
+                (await self._begin(consistency)).abort()
+                for result in await self._worker.run(partial(self._read_past, self._seen, query)):
+                    return result
+            except (Damaged, *STORAGE_ERRORS) as raised:
+                folder = self._database.folder
+                error = raised if isinstance(raised, Damaged) else explained(raised, folder)
+                if rebuilt or not isinstance(error, Damaged):
+                    raise error from None
+                await self._follower.start_over()
+                rebuilt = True
+
+    def _read_past(self, seen: Cursors, query: Query[_T]) -> list[_T]:
+        """Nothing, if the database has been emptied since it caught up."""
+        with self._database.read() as txn:
+            caught_up = reached(self._follower.projector.cursors(txn), seen)
+            return [query.run(txn, self._now, Budget(_ANY_NUMBER))] if caught_up else []

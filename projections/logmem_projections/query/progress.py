@@ -1,0 +1,65 @@
+"""How far a projection has got, and what it could not fold."""
+
+from itertools import islice
+
+from msgspec import Struct
+
+from logmem_projections.fold import custom, memories, projector
+from logmem_projections.fold.projector import Cursors
+from logmem_projections.query.base import Now, Query, Read
+from logmem_projections.storage.generation import Transactional
+from logmem_projections.storage.scans import Budget, Transaction
+
+_SET_ASIDE_SHOWN = 20
+
+
+class SetAside(Struct):
+    partition: int
+    offset: int
+    reason: str
+
+
+class Summary(Struct):
+    source: projector.Source
+    cursors: Cursors
+    set_aside: int
+    set_aside_records: list[SetAside]
+    halted: str | None
+
+
+class FoldedUpTo(Query[Cursors]):
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> Cursors:
+        return projector.stored_cursors(txn) or ()
+
+
+class Bookmark(Read[Cursors]):
+    """The present place in the log, for a later `ClearedSince`."""
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> Cursors:
+        return projector.stored_cursors(txn) or ()
+
+
+class ClearedSince(Read[bool]):
+    """Whether a `forget_all` has reached this exact scope since a bookmark, in any partition."""
+
+    bookmark: Cursors
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> bool:
+        places = enumerate(self.bookmark)
+        return any(memories.cleared_since(txn, self.scope, None, *place) for place in places)
+
+
+def summary(rows: Transactional) -> Summary | None:
+    """None for a projection that is empty."""
+    with rows.read() as txn:
+        source = projector.source_of(txn)
+        if source is None:
+            return None
+        records = islice(projector.set_aside_records(txn), _SET_ASIDE_SHOWN)
+        return Summary(
+            source,
+            projector.stored_cursors(txn) or (),
+            projector.set_aside_count(txn),
+            [SetAside(*position, reason) for position, reason in records],
+            custom.halt_of(txn),
+        )

@@ -1,0 +1,24 @@
+"""What a ranked recall asks for. search/ answers it."""
+
+from datetime import timedelta
+
+from msgspec import Struct
+
+from logmem_projections.format.events import Scope
+from logmem_projections.query.recall import Filter
+
+
+class Search(Struct):
+    """`shared` scopes add their own memories to the ranking, and not those of scopes below."""
+
+    scope: Scope
+    query: str | None
+    filter: Filter
+    limit: int | None
+    vector: list[float] | None = None
+    min_score: float | None = None
+    half_life: timedelta | None = None
+    explain: bool = False
+    timezone: str = "UTC"
+    distinct: bool = False
+    shared: tuple[Scope, ...] = ()
