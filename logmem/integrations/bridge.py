@@ -4,15 +4,16 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import logmem
 import logmem.sync
-from logmem.engine.engine import Engine
+from logmem.api.backend import Backend
+from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.sync import background
-from logmem.sync.connection import Connection, rebound
-from logmem.sync.mirror import Mirror
+from logmem.sync.connection import Connection
+from logmem.sync.wrappers import unwrapped
 from logmem_projections.errors import InvalidInput
 
 _P = ParamSpec("_P")
@@ -21,7 +22,7 @@ Handle: TypeAlias = logmem.Memory | logmem.sync.Memory
 Work: TypeAlias = Callable[Concatenate[logmem.Memory, _P], Awaitable[_T]]
 
 # For each async handle whose loop could not serve a call, a second engine on the same folder.
-_stand_ins: WeakKeyDictionary[Engine, Connection] = WeakKeyDictionary()
+_stand_ins: WeakKeyDictionary[Any, Connection] = WeakKeyDictionary()
 
 
 class Bridge:
@@ -36,41 +37,41 @@ class Bridge:
 
     @property
     def embedder(self) -> Callable[..., Any] | None:
-        return (self._native or self._elsewhere())._engine.options.embedder
+        backend: Any = backend_of(self._memory)
+        return backend.options.embedder  # type: ignore[no-any-return]
 
     def run(self, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs) -> Awaitable[_T]:
         memory = self._native
-        if memory is None or not background.is_running_here(memory._engine.loop):
+        if memory is None or not background.is_running_here(backend_of(memory).loop):
             memory = self._elsewhere()
-        loop = memory._engine.loop
+        loop = backend_of(memory).loop
         if background.is_running_here(loop):
             return work(memory, *arguments, **options)
         return background.visit(partial(work, memory, *arguments, **options), loop)
 
     def block(self, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs) -> _T:
         memory = self._elsewhere()
-        engine, job = memory._engine, partial(work, memory, *arguments, **options)
+        backend, job = backend_of(memory), partial(work, memory, *arguments, **options)
         if memory is not self._native:
             return background.block(job)
-        return background.block(job, engine.loop, start_within=engine.timeout)
+        return background.block(job, backend.loop, start_within=backend.timeout)
 
     def _elsewhere(self) -> logmem.Memory:
         """A handle whose loop runs in another thread."""
-        memory = self._memory
-        if isinstance(memory, Mirror):
-            return memory._target()  # type: ignore[no-any-return]
-        engine = memory._engine
-        if engine._inherited or engine._closing:
-            engine.check_usable()
+        if self._native is None:
+            return cast(logmem.Memory, unwrapped(self._memory))
+        backend = backend_of(self._native)
+        backend.check_open()
         # Once one call has blocked the loop, others may come from threads that it waits for.
-        if engine not in _stand_ins:
-            if engine.loop.is_running() and not background.is_running_here(engine.loop):
-                return memory  # type: ignore[no-any-return]
-            _add_stand_in(engine)
-        return rebound(memory, _stand_ins[engine].engine())  # type: ignore[no-any-return]
+        if backend not in _stand_ins:
+            if backend.loop.is_running() and not background.is_running_here(backend.loop):
+                return self._native
+            _add_stand_in(backend)
+        _stand_ins[backend].connect()
+        return logmem.Memory(cast(Backend, _stand_ins[backend]), scope_of_handle(self._native))
 
 
-def _add_stand_in(engine: Engine) -> None:
+def _add_stand_in(engine: Any) -> None:
     if engine.options.consistency == "local":
         raise InvalidInput(
             "this call would block the event loop that its handle needs, and with "
@@ -80,4 +81,4 @@ def _add_stand_in(engine: Engine) -> None:
     options = replace(engine.options, path=engine.folder.path, create=False, progress=None)
     connection = Connection(options)
     if _stand_ins.setdefault(engine, connection) is connection:
-        engine.closes_first.append(partial(asyncio.to_thread, connection.close))
+        engine.closes_first.append(partial(asyncio.to_thread, connection.shut))

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 
@@ -14,7 +15,7 @@ import logmem
 import logmem.sync
 from logmem import agents
 from logmem.sync import admin, transfer
-from logmem.sync.mirror import twins
+from logmem.sync.wrappers import blocking_classes, unwrapped
 from tests.support.raw import doubtful_appends
 
 ROOT = Path(__file__).parents[2]
@@ -83,13 +84,13 @@ def test_the_layers(ana):
     assert [next(events).type, next(events).type] == ["task_created", "task_completed"]
 
 
-def test_every_async_class_of_the_layers_has_a_twin():
+def test_every_async_class_of_the_layers_has_a_blocking_one():
     layers = [getattr(agents, name) for name in agents.__all__]
     waiting = [
         each for each in layers if any(map(asyncio.iscoroutinefunction, vars(each).values()))
     ]
     assert agents.Session in waiting
-    assert [each for each in waiting if each not in twins] == []
+    assert [each for each in waiting if each not in blocking_classes] == []
 
 
 def test_operating_a_store(tmp_path):
@@ -169,7 +170,7 @@ def test_watch_is_an_iterator_that_any_thread_can_end(ana):
 def test_retry_blocks_and_returns_what_the_call_would_have(ana, land):
     def unknown(call):
         with (
-            doubtful_appends(ana._target(), land=land),
+            doubtful_appends(unwrapped(ana), land=land),
             pytest.raises(logmem.OutcomeUnknown) as raised,
         ):
             call()
@@ -182,5 +183,35 @@ def test_retry_blocks_and_returns_what_the_call_would_have(ana, land):
     assert unknown(ana.create_session).retry().messages() == []
 
 
-def test_the_stubs_are_in_step():
-    subprocess.run([sys.executable, ROOT / "scripts/sync-stubs", "--check"], check=True)
+def test_no_async_method_is_left_out():
+    subprocess.run([sys.executable, ROOT / "scripts/sync-api", "--check"], check=True)
+
+
+def test_a_type_checker_sees_the_blocking_signatures(tmp_path):
+    program = """
+        from typing import assert_type
+        from dataclasses import dataclass
+        import logmem, logmem.sync
+        from logmem.agents import Task
+
+        @dataclass
+        class Trip:
+            to: str
+
+        with logmem.sync.open("x", timeout=1) as mem:
+            ana = mem.scope(user="ana")
+            assert_type(ana.recall("seat", limit=1), list[logmem.Item])
+            assert_type(ana.list_sessions()[0].memory.count(), int)
+            assert_type(next(ana.watch()), logmem.Change)
+            assert_type(logmem.sync.Tasks(ana, max_tasks=1).claim(), Task | None)
+            assert_type(logmem.sync.DocumentStore(ana, Trip).get("a"), Trip | None)
+            assert_type(logmem.sync.admin.status(mem), logmem.sync.admin.Status)
+            ana.recall(limit="1")  # type: ignore[arg-type]
+            ana.recalls()  # type: ignore[attr-defined]
+            logmem.sync.Tasks(ana, max_task=1)  # type: ignore[call-arg]
+    """
+    # In strict mode an ignore that is not needed is an error, so the last three must be caught.
+    command = [sys.executable, "-m", "mypy", "--strict", "--config-file=", "-c", dedent(program)]
+    command += ["--follow-imports=silent", "--ignore-missing-imports", f"--cache-dir={tmp_path}"]
+    checked = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout

@@ -1,0 +1,92 @@
+"""The blocking handle, and what it hands out. `scripts/sync-api` keeps each class complete."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, ParamSpec, Self, cast
+
+import logmem
+from logmem import agents
+from logmem.api import projected
+from logmem.api.backend import Backend
+from logmem.api.opening import Opening
+from logmem.api.scoped import ScopedHandle, scope_of_handle
+from logmem.runtime.callbacks import call_hook
+from logmem.sync.connection import Connection
+from logmem.sync.wrappers import Blocking, Returns, constructor, method, plain, stream, wait
+from logmem_projections.format.edits import Path
+from logmem_projections.format.events import Scope
+
+_P = ParamSpec("_P")
+
+
+class Projected(Blocking, of=projected.Projected):
+    """What `Memory.projection` returns."""
+
+
+class Session(Blocking, of=agents.Session):
+    memory: "Memory"
+    id: str
+    user: str | None
+    agent: str | None
+
+    @constructor(agents.Session)
+    def __init__(self) -> None: ...
+
+
+class Sessions(Blocking, of=agents.Sessions):
+    @constructor(agents.Sessions)
+    def __init__(self) -> None: ...
+
+    session = Returns[Session].of(agents.Sessions.session)
+    create = Returns[Session].of(agents.Sessions.create)
+    get = Returns[Session].of(agents.Sessions.get)
+    find = Returns[list[Session]].of(agents.Sessions.find)
+    latest = Returns[Session | None].of(agents.Sessions.latest)
+
+
+class Memory(Blocking, ScopedHandle, of=logmem.Memory):
+    def __init__(self, backend: Backend, scope: Scope) -> None:
+        ScopedHandle.__init__(self, backend, scope)
+        self._connection, self._target = cast(Connection, backend), logmem.Memory(backend, scope)
+
+    @classmethod
+    def around(cls, target: Any, connection: Connection) -> Self:
+        return cls(cast(Backend, connection), scope_of_handle(target))
+
+    def update_at(
+        self, key: str, path: Path, function: Callable[[Any], Any], **options: Any
+    ) -> Any:
+        """As the async one. A plain `function` gets a thread, so it may be slow or use the store."""
+        threaded = partial(call_hook, function) if callable(function) else function
+        return wait(logmem.Memory.update_at, self, key, path, threaded, **options)
+
+    def close(self) -> None:
+        """Finish the writes under way, and close the store for this handle and all its scopes."""
+        self._connection.shut()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    projection = Returns[Projected].of(logmem.Memory.projection)
+    session = Returns[Session].of(logmem.Memory.session)
+    create_session = Returns[Session].of(logmem.Memory.create_session)
+    get_session = Returns[Session].of(logmem.Memory.get_session)
+    list_sessions = Returns[list[Session]].of(logmem.Memory.list_sessions)
+    latest_session = Returns[Session | None].of(logmem.Memory.latest_session)
+
+
+def _connecting(describe: Callable[_P, Opening]) -> Callable[_P, Memory]:
+    @wraps(describe, assigned=("__doc__",))
+    def open(*path: _P.args, **options: _P.kwargs) -> Memory:
+        opening = describe(*path, **options)
+        connection = Connection(opening.options)
+        connection.connect()
+        return Memory(cast(Backend, connection), opening.scope)
+
+    return open
+
+
+open = _connecting(logmem.open)
