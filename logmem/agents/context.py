@@ -19,13 +19,11 @@ from logmem.api.sessions.messages import (
     turns_of,
     without_tool_noise,
 )
-from logmem.api.sessions.session import Session, items_of
+from logmem.api.sessions.session import Session, Sessions, items_of
 from logmem.api.sessions.tokens import counting_with, tokens_in
 from logmem.api.sessions.windows import Block
 from logmem_projections.errors import InvalidInput
-
-if TYPE_CHECKING:
-    from logmem.api.memory import Memory
+from logmem.api.handle import Handle
 
 _MESSAGES_TO_FIND_THE_USER = 64
 
@@ -63,7 +61,7 @@ class PromptContext:
 
     def __init__(
         self,
-        mem: "Memory",
+        mem: Handle,
         *,
         system: str | None = None,
         max_tokens: int = 4096,
@@ -123,7 +121,7 @@ class PromptContext:
     ) -> _Draft:
         """`size` guides the cuts, and `total` has the last word: a text is not its parts' sum."""
         if session is not None and not isinstance(session, Session):
-            session = self._mem.session(session)
+            session = Sessions(self._mem).session(session)
         searched = await self._searched(session)
         given = None if input is None else checked_message(input)
         if given is not None and not is_from_user(given):
@@ -154,7 +152,7 @@ class PromptContext:
                 break
         return draft
 
-    async def _searched(self, session: Session | None) -> "Memory":
+    async def _searched(self, session: Session | None) -> Handle:
         """One context may serve every user, and must then search only the session's."""
         if session is None:
             return self._mem
@@ -200,7 +198,7 @@ class PromptContext:
             )
         return messages
 
-    async def _retrieve(self, mem: "Memory", asked: Message, shown: list[Message]) -> list[Snippet]:
+    async def _retrieve(self, mem: Handle, asked: Message, shown: list[Message]) -> list[Snippet]:
         retrievers = list(self._retrievers)
         if self._search_memory:
             retrievers.append(retrieval.memory_retriever(mem, self._min_score, [*shown, asked]))

@@ -11,9 +11,7 @@ from logmem.api.arguments import Duration
 from logmem_projections.errors import InvalidInput, NotFound
 from logmem_projections.format.edits import MISSING
 from logmem_projections.rows.types import Entry
-
-if TYPE_CHECKING:
-    from logmem.api.memory import Memory
+from logmem.api.handle import Handle
 
 _Document = TypeVar("_Document")
 _MISFITS = (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RecursionError)
@@ -22,7 +20,7 @@ _MISFITS = (msgspec.MsgspecError, TypeError, ValueError, OverflowError, Recursio
 class DocumentStore(Generic[_Document]):
     """`schema` is a msgspec struct or a dataclass. `name` is the class's unless you give one."""
 
-    def __init__(self, mem: "Memory", schema: type[_Document], name: str | None = None) -> None:
+    def __init__(self, mem: Handle, schema: type[_Document], name: str | None = None) -> None:
         self._schema = schema
         self._types = _field_types(schema)
         self._keys = KeyPrefix(mem, "doc/").within(

@@ -7,13 +7,11 @@ from logmem.api import calls
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.values import MAX_NAME_BYTES, check_name
 from logmem_projections.rows.types import Entry
-
-if TYPE_CHECKING:
-    from logmem.api.memory import Memory
+from logmem.api.handle import Handle
 
 
 class KeyPrefix:
-    def __init__(self, mem: "Memory", prefix: str) -> None:
+    def __init__(self, mem: Handle, prefix: str) -> None:
         self.mem = calls.checked_memory(mem)
         self.prefix = prefix
 

@@ -20,9 +20,7 @@ from logmem.api.sessions.messages import (
 from logmem.api.sessions.session import PLACEHOLDER_KIND
 from logmem.runtime.callbacks import call_hook
 from logmem_projections.rows.types import Item
-
-if TYPE_CHECKING:
-    from logmem.api.memory import Memory
+from logmem.api.handle import Handle
 
 # Called with the query and how many are wanted. Returns `Snippet`s, or the `Item`s of a recall.
 Retriever: TypeAlias = Callable[[str, int], Any]
@@ -40,7 +38,7 @@ class Snippet(Struct):
     source: str = "retriever"
 
 
-def memory_retriever(mem: "Memory", min_score: float, shown: list[Message]) -> Retriever:
+def memory_retriever(mem: Handle, min_score: float, shown: list[Message]) -> Retriever:
     """Searches memories and experiences, apart from the messages that the prompt has anyway."""
     said = {said_in(message) for message in shown}
 

@@ -21,6 +21,8 @@ from logmem.agents.task_records import (
 )
 from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
+from logmem.api.scoped import backend_of, scope_of_handle
+from logmem_projections.query.progress import Bookmark, ClearedSince
 from logmem.runtime.callbacks import call_hook
 from logmem_projections.errors import Conflict, InvalidInput, NotFound, Unavailable
 from logmem_projections.fold.memories import cleared_since
@@ -29,9 +31,7 @@ from logmem_projections.format.values import check_json, check_metadata, check_n
 from logmem_projections.rows.types import Entry
 from logmem_projections.search.text import EXPERIENCE_KIND, text_of
 from logmem_projections.storage.scans import Budget, Transaction
-
-if TYPE_CHECKING:
-    from logmem.api.memory import Memory
+from logmem.api.handle import Handle
 
 _CANDIDATES = 32
 _CLAIMS_PER_FULL_SCAN = 100
@@ -42,7 +42,7 @@ class Tasks:
 
     def __init__(
         self,
-        mem: "Memory",
+        mem: Handle,
         *,
         distiller: Callable[[Task], Any] = experiences.summarise,
         max_tasks: int | None = None,
@@ -145,8 +145,8 @@ class Tasks:
 
     async def distil(self, task: Task | str) -> Experience | None:
         """Store a finished task's experience, once. None if the distiller returns None."""
-        engine = self._mem._engine
-        began = await engine.read(lambda txn, _: engine.core.cursors(txn), "fresh")
+        backend, scope = backend_of(self._mem), scope_of_handle(self._mem)
+        began = await backend.read(Bookmark(scope), "fresh")
         finished = self._task(await self._entry(task))
         if finished.finished_at is None:
             raise InvalidInput(
@@ -160,7 +160,7 @@ class Tasks:
 
         async def kept() -> Experience | None:
             # No write can depend on another key, so one that followed `forget_all` is undone.
-            if await self._forgotten_since(began):
+            if await backend.read(ClearedSince(scope, began), "fresh"):
                 await self._mem.forget(name)
                 return None
             return await stored()
@@ -224,15 +224,6 @@ class Tasks:
             name = task.id if isinstance(task, Task) else task
             raise NotFound(f"this scope has no task {name!r:.80}; check the id and the scope")
         return entry
-
-    async def _forgotten_since(self, cursors: Cursors) -> bool:
-        """Whether a `forget_all` has reached this scope, in any partition."""
-
-        def cleared(txn: Transaction, _: Budget) -> bool:
-            scope = self._mem._scope
-            return any(cleared_since(txn, scope, None, *place) for place in enumerate(cursors))
-
-        return await self._mem._engine.read(cleared, "fresh")
 
     async def _claim_after(
         self, start: str | None, worker: str | None, span: Duration

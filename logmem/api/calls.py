@@ -14,10 +14,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from logmem.api.handle import Handle
+from logmem.api.scoped import backend_of
 from logmem_projections.errors import InvalidInput, LogmemError, OutcomeUnknown
-
-if TYPE_CHECKING:
-    from logmem.api.memory import Memory
+from logmem.api.handle import Handle
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -28,7 +27,7 @@ PAGE = 256
 logger = logging.getLogger("logmem.agents")
 
 
-def checked_memory(mem: "Memory") -> "Memory":
+def checked_memory(mem: Handle) -> Handle:
     if not isinstance(mem, Handle):
         raise InvalidInput(
             f"the first argument must be an open Memory, not {type(mem).__name__}; "
@@ -49,11 +48,11 @@ def checked_function(function: _T, what: str) -> _T:
     return function
 
 
-def now(mem: "Memory") -> datetime:
-    return mem._engine.now()
+def now(mem: Handle) -> datetime:
+    return backend_of(mem).now()
 
 
-def new_id(mem: "Memory") -> str:
+def new_id(mem: Handle) -> str:
     """Sorts by time. Unlike the clock's ids, one cannot be guessed from another."""
     return f"{round(now(mem).timestamp() * 1e6):014x}{secrets.token_hex(7)}"
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from logmem import Memory
 from logmem.admin.dump import load
+from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.engine.options import Progress
 from logmem.transfer.reading import CheckedFile, File, Reading, ReadOptions, check_file
 from logmem_projections.errors import InvalidInput
@@ -26,14 +27,14 @@ async def import_file(
     if unknown := options.keys() - ReadOptions.__annotations__.keys():
         raise InvalidInput(f"import_file has no option {min(unknown)!r}; check its spelling")
     with ExitStack() as stack:
-        checking = check_file(file, memory._scope, ReadOptions(**options))
+        checking = check_file(file, scope_of_handle(memory), ReadOptions(**options))
         checked = await asyncio.to_thread(stack.enter_context, checking)
         await write_checked(memory, checked, progress)
         return checked.reading
 
 
 async def write_checked(memory: Memory, checked: CheckedFile, progress: Progress | None) -> None:
-    checked.check_fits(memory._engine.writer.event_limit(MAX_RECORD_BYTES))
+    checked.check_fits(backend_of(memory).event_limit(MAX_RECORD_BYTES))
     loop = asyncio.get_running_loop()
 
     def events() -> Iterator[Content]:

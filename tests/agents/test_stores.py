@@ -63,23 +63,23 @@ async def test_state_is_kept_by_agent_and_session(mem):
     assert await mem.scope(user="ana").list_named() == []
 
 
-async def test_state_expires_from_its_last_save_and_is_cleaned_up(embedded, clock):
-    states = StateStore(embedded, ttl=100)
+async def test_state_expires_from_its_last_save_and_is_cleaned_up(mem, clock):
+    states = StateStore(mem, ttl=100)
     for session in ("stale", "saved again"):
         await states.save("a", session, 1)
     await states.save("a", "no ttl", 1, ttl=0)
-    await StateStore(embedded, ttl=0).save("a", "none at all", 1)
+    await StateStore(mem, ttl=0).save("a", "none at all", 1)
     clock.advance(60)
     await states.save("a", "saved again", 2)
     clock.advance(60)
     assert await states.load("a", "stale") is None
     assert await states.sessions("a") == ["no ttl", "none at all", "saved again"]
-    changes = embedded.watch()
-    embedded._engine.sweeper.hurry()
+    changes = mem.watch()
+    mem._engine.sweeper.hurry()
     assert (await anext(changes)).key == "state/a/stale"
     await changes.aclose()
     with pytest.raises(logmem.InvalidInput, match="ttl"):
-        StateStore(embedded, ttl=-1)
+        StateStore(mem, ttl=-1)
 
 
 async def test_names_that_look_alike_stay_apart(embedded):
@@ -111,17 +111,17 @@ async def test_a_key_value_store_of_several_pages(embedded, clock):
 
 
 @pytest.mark.parametrize("land", [True, False], ids=["landed", "lost"])
-async def test_a_retry_finishes_a_clear(embedded, land):
-    store = KeyValueStore(embedded)
+async def test_a_retry_finishes_a_clear(mem, land):
+    store = KeyValueStore(mem)
     await asyncio.gather(*(store.put(str(number), number) for number in range(300)))
-    with doubtful_appends(embedded, land=land), pytest.raises(logmem.OutcomeUnknown) as unknown:
+    with doubtful_appends(mem, land=land), pytest.raises(logmem.OutcomeUnknown) as unknown:
         await store.clear()
     assert await unknown.value.retry() == 300 and await store.count() == 0
 
 
 @each_schema
-async def test_documents_keep_their_types_and_fields_are_replaced_whole(embedded, Trip):
-    trips = DocumentStore(embedded, Trip)
+async def test_documents_keep_their_types_and_fields_are_replaced_whole(mem, Trip):
+    trips = DocumentStore(mem, Trip)
     trip = Trip("Lisbon", leaves_at=NOON, prices={"a": 1, "b": 2.5}, seat=Seat(12), photo=b"\xff")
     await trips.put("t1", trip)
     await trips.put("t2", {"city": "Porto"})
@@ -133,7 +133,7 @@ async def test_documents_keep_their_types_and_fields_are_replaced_whole(embedded
     assert await trips.find({"nights": 3, "city": "Porto"}) == {"t2": Trip("Porto", 3)}
     assert list(await trips.find({"leaves_at": NOON})) == list(await trips.find(limit=1)) == ["t1"]
     assert list(await trips.find({"seat": None}, limit=1)) == ["t2"]
-    assert await DocumentStore(embedded.scope(user="bo"), Trip).find() == {}
+    assert await DocumentStore(mem.scope(user="bo"), Trip).find() == {}
     assert await trips.delete("t1") and await trips.count() == await trips.clear() == 1
 
 

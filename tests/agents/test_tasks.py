@@ -59,8 +59,8 @@ async def test_a_distiller_may_be_async_or_not_and_may_keep_nothing(embedded):
     assert (await Tasks(embedded).similar("invoice"))[0].lesson == {"advice": "use OCR"}
 
 
-async def test_a_user_forgotten_during_distilling_gets_no_experience(embedded):
-    ana = embedded.scope(user="ana")
+async def test_a_user_forgotten_during_distilling_gets_no_experience(mem):
+    ana = mem.scope(user="ana")
 
     async def slow(task):
         await ana.forget_all()
@@ -159,8 +159,8 @@ async def test_a_late_result_is_refused_once_the_task_is_claimed_again(mem, cloc
     assert (await tasks.complete(second, "in time")).attempts == 2
 
 
-async def test_a_result_and_a_new_claim_that_race_have_one_winner(embedded, clock):
-    tasks = Tasks(embedded)
+async def test_a_result_and_a_new_claim_that_race_have_one_winner(mem, clock):
+    tasks = Tasks(mem)
     await tasks.create("job")
     first = await tasks.claim(lease=1)
     clock.advance(2)
@@ -170,8 +170,8 @@ async def test_a_result_and_a_new_claim_that_race_have_one_winner(embedded, cloc
     assert (second is not None) == isinstance(result, logmem.Conflict)
 
 
-async def test_a_claim_can_be_renewed_released_or_finished_after_its_lease(embedded, clock):
-    tasks = Tasks(embedded)
+async def test_a_claim_can_be_renewed_released_or_finished_after_its_lease(mem, clock):
+    tasks = Tasks(mem)
     await tasks.create("job")
     task = await tasks.claim(lease=30)
     clock.advance(20)
@@ -244,13 +244,13 @@ async def test_caps_drop_the_oldest_of_their_own_scope_and_never_open_work(embed
 
 
 @pytest.mark.parametrize("land", [True, False], ids=["landed", "lost"])
-async def test_a_retry_gives_the_calls_own_result_and_acts_once(embedded, land):
+async def test_a_retry_gives_the_calls_own_result_and_acts_once(mem, land):
     async def retried(call):
-        with doubtful_appends(embedded, land=land), pytest.raises(logmem.OutcomeUnknown) as unknown:
+        with doubtful_appends(mem, land=land), pytest.raises(logmem.OutcomeUnknown) as unknown:
             await call
         return await unknown.value.retry()
 
-    tasks = Tasks(embedded)
+    tasks = Tasks(mem)
     await retried(tasks.create("job"))
     done = await retried(tasks.complete(await retried(tasks.claim()), "ok"))
     assert await tasks.find() == [done] and done.attempts == 1

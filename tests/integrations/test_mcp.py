@@ -58,11 +58,11 @@ def test_ctrl_c_closes_the_store_while_its_input_is_open(tmp_path):
         assert run.stderr.read() == b""
 
 
-async def test_no_argument_leaves_the_scope(embedded):
-    bob = embedded.scope(user="bob")
+async def test_no_argument_leaves_the_scope(mem):
+    bob = mem.scope(user="bob")
     secret = await bob.remember("bob's secret")
     await bob.set_named("key", "bob's")
-    async with Client(server(embedded.scope(user="ana"))) as client:
+    async with Client(server(mem.scope(user="ana"))) as client:
         for tool in (await client.list_tools()).tools:
             assert tool.description and tool.input_schema["additionalProperties"] is False
             for field in ("user", "agent", "conversation", "namespace", "self"):

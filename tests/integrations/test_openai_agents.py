@@ -76,8 +76,8 @@ async def test_workers_that_pop_at_once_never_get_the_same_item(site, mem):
     assert sorted(popped[0] + popped[1]) == [*range(60)]
 
 
-async def test_it_stays_in_its_scope_and_goes_with_it(embedded):
-    ana, bob = (embedded.scope(user=user, conversation="c") for user in ("ana", "bob"))
+async def test_it_stays_in_its_scope_and_goes_with_it(mem):
+    ana, bob = (mem.scope(user=user, conversation="c") for user in ("ana", "bob"))
     await ana.remember("a fact", kind="fact")
     for scope in (ana, bob):
         for name in ("c", "other"):
@@ -98,11 +98,11 @@ async def test_a_turn_with_a_bad_item_stores_none(embedded, bad):
 
 
 @pytest.mark.parametrize("land", [True, False])
-async def test_retrying_a_pop_in_doubt_returns_its_item(blocking, land):
+async def test_retrying_a_pop_of_unknown_outcome_returns_its_item(blocking, land):
     session = LogmemSession("s", blocking)
     await session.add_items([said("first"), said("last")])
     with (
-        doubtful_appends(blocking._target(), land=land),
+        doubtful_appends(blocking, land=land),
         pytest.raises(logmem.OutcomeUnknown) as raised,
     ):
         await session.pop_item()

@@ -114,11 +114,11 @@ async def test_awkward_names_stay_apart(embedded):
     assert listed == [name for name in reversed(names[1:]) for _ in range(3)]
 
 
-async def test_it_stays_in_its_scope_and_goes_with_it(embedded):
-    ana, bob = (embedded.scope(user=user, conversation="c") for user in ("ana", "bob"))
+async def test_it_stays_in_its_scope_and_goes_with_it(mem):
+    ana, bob = (mem.scope(user=user, conversation="c") for user in ("ana", "bob"))
     for scope in (ana, bob):
         await save(LogmemSaver(scope), thread("t"), {"run_id": scope.user}, data=NOISE)
-    assert await LogmemSaver(embedded).aget(thread("t")) is None
+    assert await LogmemSaver(mem).aget(thread("t")) is None
     await LogmemSaver(ana).adelete_for_runs(["bob"])
     await ana.forget_all()
     assert await ana.list_named() == []
@@ -164,8 +164,8 @@ async def test_a_checkpoint_cut_short_at_any_write_is_whole_or_absent(embedded, 
     assert await values_in(saver, thread("t")) == {"data": NOISE}
 
 
-async def test_pruning_during_a_run_loses_no_checkpoint(embedded):
-    saver = LogmemSaver(embedded)
+async def test_pruning_during_a_run_loses_no_checkpoint(mem):
+    saver = LogmemSaver(mem)
     config = await save(saver, thread("t"), data=NOISE)
     for step in range(30):
         data = NOISE[:: (-1) ** (step // 2)] + b"%d" % step
@@ -187,8 +187,8 @@ async def test_a_reader_that_a_prune_overtakes_gets_the_newer_checkpoint(embedde
     assert await values_in(saver, thread("t")) == {"data": b"newer"}
 
 
-async def test_a_state_may_be_larger_than_an_event(embedded):
-    saver, data = LogmemSaver(embedded), random.Random(0).randbytes(9 * 2**20)
+async def test_a_state_may_be_larger_than_an_event(mem):
+    saver, data = LogmemSaver(mem), random.Random(0).randbytes(9 * 2**20)
     await save(saver, thread("t"), data=data)
     assert await values_in(saver, thread("t")) == {"data": data}
 

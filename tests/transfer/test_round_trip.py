@@ -78,14 +78,14 @@ def test_a_guarded_cell_comes_back_as_it_was(text):
     assert unguard_cell(guard_cell(text)) == text
 
 
-async def test_a_second_import_undoes_no_later_change(embedded):
-    await embedded.remember("old", id="a")
-    await embedded.set_named("key", "old")
-    data = (await exported(embedded)).encode()
-    await embedded.forget("a")
-    await embedded.set_named("key", "new")
-    await import_file(embedded, io.BytesIO(data))
-    assert (await embedded.count(), await embedded.fetch_named("key")) == (0, "new")
+async def test_a_second_import_undoes_no_later_change(mem):
+    await mem.remember("old", id="a")
+    await mem.set_named("key", "old")
+    data = (await exported(mem)).encode()
+    await mem.forget("a")
+    await mem.set_named("key", "new")
+    await import_file(mem, io.BytesIO(data))
+    assert (await mem.count(), await mem.fetch_named("key")) == (0, "new")
 
 
 async def test_a_scope_exports_and_imports_only_its_own(embedded):
@@ -104,10 +104,10 @@ async def test_a_row_past_a_topics_own_limit_stops_the_import_before_it_writes(e
     assert embedded.stats().appended == 0
 
 
-async def test_a_transcript_comes_back_in_its_order(embedded):
+async def test_a_transcript_comes_back_in_its_order(mem):
     turns = [{"role": role, "content": "ok"} for role in ("user", "assistant") * 3]
-    await import_file(embedded, io.BytesIO(json.dumps({"id": "c", "messages": turns}).encode()))
-    for scope in (embedded, embedded.scope(conversation="c")):
+    await import_file(mem, io.BytesIO(json.dumps({"id": "c", "messages": turns}).encode()))
+    for scope in (mem, mem.scope(conversation="c")):
         assert [item.content for item in await scope.recall(oldest_first=True)] == turns
 
 

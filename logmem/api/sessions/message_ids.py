@@ -13,13 +13,12 @@ from logmem.engine.options import Consistency
 from logmem_projections.errors import InvalidInput, ScopeError
 from logmem_projections.fold import memories
 from logmem_projections.format.values import check_name
-from logmem_projections.query.recall import is_alive
+from logmem_projections.query.recall import GetExact
+from logmem.api.scoped import backend_of, scope_of_handle
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import Item
 from logmem_projections.storage.scans import Budget, Transaction
-
-if TYPE_CHECKING:
-    from logmem.api.memory import Memory
+from logmem.api.handle import Handle
 
 
 def batch_of(messages: Iterable[Message | str]) -> list[NewMemory]:
@@ -47,7 +46,7 @@ def own_id(message: Message) -> str | None:
         return None
 
 
-async def yield_before_adding(chat: "Memory", batch: list[NewMemory], *, to_gone: bool) -> None:
+async def yield_before_adding(chat: Handle, batch: list[NewMemory], *, to_gone: bool) -> None:
     """Give up the ids that other memories have, and with `to_gone` those of forgotten ones."""
     holders = await _holders(chat, batch, "fresh")
     for new in batch:
@@ -59,7 +58,7 @@ async def yield_before_adding(chat: "Memory", batch: list[NewMemory], *, to_gone
             new.id = None
 
 
-async def yield_before_replacing(chat: "Memory", batch: list[NewMemory]) -> None:
+async def yield_before_replacing(chat: Handle, batch: list[NewMemory]) -> None:
     """Replacing frees the ids of the messages that it removes, and no others."""
     holders = await _holders(chat, batch, "fresh")
     for new in batch:
@@ -68,7 +67,7 @@ async def yield_before_replacing(chat: "Memory", batch: list[NewMemory]) -> None
 
 
 async def add_displaced(
-    chat: "Memory", batch: list[NewMemory], spares: Mapping[str, str], ids: list[str]
+    chat: Handle, batch: list[NewMemory], spares: Mapping[str, str], ids: list[str]
 ) -> list[str]:
     """Store under its spare each message whose id another worker took just before the write."""
     holders = await _holders(chat, batch, "local")
@@ -82,7 +81,7 @@ async def add_displaced(
     return [spares[name] if name in lost else name for name in ids]
 
 
-async def _is_used_below(chat: "Memory", new: NewMemory) -> bool:
+async def _is_used_below(chat: Handle, new: NewMemory) -> bool:
     """Whether a narrower scope's memory would make the message's id ambiguous."""
     try:
         holder = await chat.get(str(new.id), consistency="local")
@@ -92,22 +91,12 @@ async def _is_used_below(chat: "Memory", new: NewMemory) -> bool:
 
 
 async def _holders(
-    chat: "Memory", batch: list[NewMemory], consistency: Consistency
+    chat: Handle, batch: list[NewMemory], consistency: Consistency
 ) -> dict[str, Item | None]:
     """The batch's ids that this exact scope has used, with their memories, or None if gone."""
-    engine, scope = chat._engine, chat._scope
     names = [new.id for new in batch if new.id]
-
-    def look(txn: Transaction, budget: Budget) -> dict[str, Item | None]:
-        budget.spend(len(names))
-        holders: dict[str, Item | None] = {}
-        for name in names:
-            if txn.get(keys.tokens(scope).id_key(name)) is not None:
-                own = memories.by_exact_id(txn, scope, name)[1]
-                holders[name] = own if own and is_alive(own, engine.now()) else None
-        return holders
-
-    return await engine.read(look, consistency) if names else {}
+    read = GetExact(scope_of_handle(chat), names)
+    return await backend_of(chat).read(read, consistency) if names else {}
 
 
 def _is_message(item: Item | None) -> bool:

@@ -25,9 +25,7 @@ from logmem_projections.errors import (
 )
 from logmem_projections.rows.types import Item
 from logmem_projections.search.text import text_of
-
-if TYPE_CHECKING:
-    from logmem.api.memory import Memory
+from logmem.api.handle import Handle
 
 PLACEHOLDER_KIND = "session"
 
@@ -41,7 +39,7 @@ class Sessions:
     """
 
     def __init__(
-        self, mem: "Memory", *, idle_ttl: Duration | None = None, max_sessions: int | None = None
+        self, mem: Handle, *, idle_ttl: Duration | None = None, max_sessions: int | None = None
     ) -> None:
         self._mem = calls.checked_memory(mem)
         self._idle_ttl = None if idle_ttl is None else arguments.duration(idle_ttl, "idle_ttl")
@@ -152,7 +150,7 @@ class Sessions:
 class Session:
     """One conversation's messages. `memory` is its scope, for whatever else belongs to it."""
 
-    def __init__(self, mem: "Memory", sessions: Sessions | None = None) -> None:
+    def __init__(self, mem: Handle, sessions: Sessions | None = None) -> None:
         self.memory = calls.checked_memory(mem)
         if mem.conversation is None:
             raise ScopeError("a session needs a conversation; get one from session(id)")
@@ -301,13 +299,13 @@ def _message_of(item: Item) -> Message:
     return content if isinstance(content, dict) else {"role": "user", "content": text_of(content)}
 
 
-async def items_of(chat: "Memory", limit: int | None) -> list[Item]:
+async def items_of(chat: Handle, limit: int | None) -> list[Item]:
     """A conversation's last messages and placeholders, by time."""
     items = [item for kind in _KINDS for item in await chat.recall(kind=kind, limit=limit)]
     return sorted(items, key=attrgetter("at"))
 
 
-async def _newest_of_each(mem: "Memory", limit: int | None) -> list[Item]:
+async def _newest_of_each(mem: Handle, limit: int | None) -> list[Item]:
     """Each session's newest memory, newest first. This reads back until it has met `limit`."""
     newest: dict[tuple[str | None, str], Item] = {}
     for kind in _KINDS:

@@ -52,8 +52,8 @@ async def test_a_session_needs_no_creating_but_a_lookup_needs_a_session(embedded
         await embedded.scope(user="bo").get_session("c1")
 
 
-async def test_an_id_repeats_safely_and_never_costs_a_different_message(embedded):
-    session = embedded.session("c1")
+async def test_an_id_repeats_safely_and_never_costs_a_different_message(mem):
+    session = mem.session("c1")
     first, second = user("one") | {"id": "same"}, user("two") | {"id": "same"}
     assert await session.add_message(first) == await session.add_message(first) == "same"
     assert await session.add_message(second) != "same"
@@ -200,14 +200,14 @@ async def test_a_session_ends_when_idle_and_a_write_puts_that_off(mem, clock):
     assert [item.content for item in await ana.recall()] == [user("new")]
 
 
-async def test_writers_that_race_into_an_idle_session_lose_nothing(embedded, clock):
-    sessions = Sessions(embedded.scope(user="ana"), idle_ttl=100)
+async def test_writers_that_race_into_an_idle_session_lose_nothing(mem, clock):
+    sessions = Sessions(mem.scope(user="ana"), idle_ttl=100)
     await sessions.session("c1").add_messages(["old"] * 5)
     clock.advance(200)
 
     async def add(number):
         for _ in range(number * 3):
-            await embedded.increment("delay")
+            await mem.increment("delay")
         await sessions.session("c1").add_message(str(number))
 
     await asyncio.gather(*map(add, range(6)))
@@ -246,13 +246,13 @@ async def test_sessions_made_at_once_leave_the_cap_full(embedded):
 
 
 @pytest.mark.parametrize("land", [True, False], ids=["landed", "lost"])
-async def test_a_retry_finishes_the_whole_call(embedded, land):
+async def test_a_retry_finishes_the_whole_call(mem, land):
     async def retried(call):
-        with doubtful_appends(embedded, land=land), pytest.raises(logmem.OutcomeUnknown) as doubt:
+        with doubtful_appends(mem, land=land), pytest.raises(logmem.OutcomeUnknown) as doubt:
             await call
         return await doubt.value.retry()
 
-    ana = embedded.scope(user="ana")
+    ana = mem.scope(user="ana")
     session = await retried(ana.create_session())
     made = await retried(session.add_message("hi"))
     assert [item.id for item in await ana.recall()] == [made]
@@ -260,7 +260,7 @@ async def test_a_retry_finishes_the_whole_call(embedded, land):
     assert await ana.count() == 0
 
 
-async def test_a_doubt_about_ending_a_session_is_not_a_doubt_about_the_message(embedded, clock):
+async def test_an_unknown_outcome_of_ending_a_session_is_not_the_messages(embedded, clock):
     session = Sessions(embedded, idle_ttl=10).session("c1")
     await session.add_message("old")
     clock.advance(20)
@@ -299,12 +299,12 @@ async def test_workers_that_race_for_an_id_lose_no_message(site):
         assert await sessions[0].count() == 5
 
 
-async def test_batches_that_race_for_their_ids_each_stay_in_order(embedded):
-    session = embedded.session("c1")
+async def test_batches_that_race_for_their_ids_each_stay_in_order(mem):
+    session = mem.session("c1")
     batches = [[user(name + n) | {"id": n} for n in "12"] for name in "ab"]
     made = await asyncio.gather(*map(session.add_messages, batches))
     assert await session.messages() == batches[0] + batches[1]
-    assert [(await embedded.get(id)).content for id in made[1]] == batches[1]
+    assert [(await mem.get(id)).content for id in made[1]] == batches[1]
 
 
 async def test_a_session_that_starts_afresh_can_use_its_ids_again(embedded, clock):
@@ -317,12 +317,12 @@ async def test_a_session_that_starts_afresh_can_use_its_ids_again(embedded, cloc
     assert await session.messages() == new
 
 
-async def test_replace_stores_every_message_whatever_became_of_its_id(embedded):
-    session = embedded.session("c1")
+async def test_replace_stores_every_message_whatever_became_of_its_id(mem):
+    session = mem.session("c1")
     given = [user(id) | {"id": id} for id in ("forgotten", "fact", "kept")]
     await session.memory.remember("Likes tea", id="fact", kind="fact")
     await session.add_messages([given[0], given[2]])
-    await embedded.forget("forgotten")
+    await mem.forget("forgotten")
     await session.add_message(given[0])
     assert await session.messages() == [given[2]]
     assert (await session.replace(given))[2] == "kept"
