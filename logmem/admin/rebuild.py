@@ -1,7 +1,7 @@
 """Rebuilding the projection from the log, and checking it against the log."""
 
-from itertools import islice
 from functools import partial
+from itertools import islice
 
 from msgspec import Struct
 

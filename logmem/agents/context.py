@@ -1,7 +1,7 @@
 """Building a prompt from the input, the last turns and retrieved snippets, within a budget."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 
@@ -9,7 +9,9 @@ from logmem.agents import retrieval
 from logmem.agents.retrieval import Retriever, Snippet
 from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
+from logmem.api.handle import Handle
 from logmem.api.sessions import windows
+from logmem.api.sessions.listing import items_of
 from logmem.api.sessions.messages import (
     Message,
     checked_message,
@@ -19,11 +21,10 @@ from logmem.api.sessions.messages import (
     turns_of,
     without_tool_noise,
 )
-from logmem.api.sessions.session import Session, Sessions, items_of
+from logmem.api.sessions.session import Session, Sessions
 from logmem.api.sessions.tokens import counting_with, tokens_in
 from logmem.api.sessions.windows import Block
 from logmem_projections.errors import InvalidInput
-from logmem.api.handle import Handle
 
 _MESSAGES_TO_FIND_THE_USER = 64
 

@@ -1,17 +1,17 @@
 """Documents whose fields have declared types. Each is one named key, holding an object."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_type_hints
+from typing import Any, Generic, TypeVar, get_type_hints
 
 import msgspec
 
 from logmem.agents.key_prefix import KeyPrefix
 from logmem.api import arguments
 from logmem.api.arguments import Duration
+from logmem.api.handle import Handle
 from logmem_projections.errors import InvalidInput, NotFound
 from logmem_projections.format.edits import MISSING
 from logmem_projections.rows.types import Entry
-from logmem.api.handle import Handle
 
 _Document = TypeVar("_Document")
 _MISFITS = (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RecursionError)

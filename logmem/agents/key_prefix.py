@@ -1,13 +1,12 @@
 """A layer's share of one scope's named keys: those under a prefix."""
 
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
 from logmem.api import calls
+from logmem.api.handle import Handle
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.values import MAX_NAME_BYTES, check_name
 from logmem_projections.rows.types import Entry
-from logmem.api.handle import Handle
 
 
 class KeyPrefix:

@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Callable, Sequence
 from html import escape
 from numbers import Real
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from msgspec import Struct
 
 from logmem.api import calls
+from logmem.api.handle import Handle
+from logmem.api.sessions.listing import PLACEHOLDER_KIND
 from logmem.api.sessions.messages import (
     MESSAGE_KIND,
     Message,
@@ -17,10 +19,8 @@ from logmem.api.sessions.messages import (
     transcript_line,
     without_tool_noise,
 )
-from logmem.api.sessions.session import PLACEHOLDER_KIND
 from logmem.runtime.callbacks import call_hook
 from logmem_projections.rows.types import Item
-from logmem.api.handle import Handle
 
 # Called with the query and how many are wanted. Returns `Snippet`s, or the `Item`s of a recall.
 Retriever: TypeAlias = Callable[[str, int], Any]

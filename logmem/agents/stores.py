@@ -1,21 +1,19 @@
 """Values by key, and agents' state by agent and session. Both belong to one exact scope."""
 
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from logmem.agents.key_prefix import KeyPrefix
 from logmem.api import arguments
 from logmem.api.arguments import NOT_GIVEN, Duration
-from logmem_projections.rows.types import Entry
 from logmem.api.handle import Handle
+from logmem_projections.rows.types import Entry
 
 
 class KeyValueStore:
     """JSON values or bytes, apart from every store of another `name`. A `ttl` of 0 means none."""
 
-    def __init__(
-        self, mem: Handle, name: str = "default", *, ttl: Duration | None = None
-    ) -> None:
+    def __init__(self, mem: Handle, name: str = "default", *, ttl: Duration | None = None) -> None:
         self._keys = KeyPrefix(mem, "kv/").within(name, "name")
         self._mem = mem
         self._ttl = _lifetime(ttl)

@@ -3,7 +3,7 @@
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
@@ -21,17 +21,14 @@ from logmem.agents.task_records import (
 )
 from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
+from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of, scope_of_handle
-from logmem_projections.query.progress import Bookmark, ClearedSince
 from logmem.runtime.callbacks import call_hook
 from logmem_projections.errors import Conflict, InvalidInput, NotFound, Unavailable
-from logmem_projections.fold.memories import cleared_since
-from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.values import check_json, check_metadata, check_name
+from logmem_projections.query.progress import Bookmark, ClearedSince
 from logmem_projections.rows.types import Entry
 from logmem_projections.search.text import EXPERIENCE_KIND, text_of
-from logmem_projections.storage.scans import Budget, Transaction
-from logmem.api.handle import Handle
 
 _CANDIDATES = 32
 _CLAIMS_PER_FULL_SCAN = 100

@@ -11,12 +11,11 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of
 from logmem_projections.errors import InvalidInput, LogmemError, OutcomeUnknown
-from logmem.api.handle import Handle
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")

@@ -110,6 +110,13 @@ for _command in (
     *(memories.remember, memories.recall, memories.get, memories.count),
     *(memories.improve, memories.forget, state.state, files.import_, files.export, changes.tail),
     *(operations.status, operations.replay, operations.verify, operations.purge),
-    *(operations.snapshot, operations.restore, daemon.daemon, mcp.mcp, completion),
+    *(
+        operations.snapshot,
+        operations.restore,
+        operations.set_aside,
+        daemon.daemon,
+        mcp.mcp,
+        completion,
+    ),
 ):
     main.add_command(_command)

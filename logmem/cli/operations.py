@@ -191,5 +191,23 @@ async def restore(target: Target, snapshot: str, as_json: bool) -> None:
     output.result(as_json, {"path": target.path}, f"Restored {snapshot} to {target.path}.")
 
 
+@command(name="set-aside")
+@click.argument("partition", type=click.IntRange(min=0))
+@click.argument("offset", type=click.IntRange(min=0))
+@json_option
+async def set_aside(target: Target, partition: int, offset: int, as_json: bool) -> None:
+    """Have every host pass over a foreign record that looks like a newer logmem's.
+
+    If a newer logmem did write it, upgrade this one instead.
+
+    Examples:
+      logmem set-aside 3 1042
+    """
+    async with target.open(consistency="local", fold=False) as mem:
+        await admin.set_aside(mem, partition, offset)
+    place = {"partition": partition, "offset": offset}
+    output.result(as_json, place, f"Set aside offset {offset} of partition {partition}.")
+
+
 def _fields(result: msgspec.Struct) -> dict[str, Any]:
     return msgspec.structs.asdict(result)

@@ -11,6 +11,7 @@ import logmem
 import logmem.sync
 from logmem.api.backend import Backend
 from logmem.api.scoped import backend_of, scope_of_handle
+from logmem.engine.engine import Engine
 from logmem.sync import background
 from logmem.sync.connection import Connection
 from logmem.sync.wrappers import unwrapped
@@ -37,8 +38,7 @@ class Bridge:
 
     @property
     def embedder(self) -> Callable[..., Any] | None:
-        backend: Any = backend_of(self._memory)
-        return backend.options.embedder  # type: ignore[no-any-return]
+        return backend_of(self._memory).local.options.embedder
 
     def run(self, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs) -> Awaitable[_T]:
         memory = self._native
@@ -61,17 +61,17 @@ class Bridge:
         if self._native is None:
             return cast(logmem.Memory, unwrapped(self._memory))
         backend = backend_of(self._native)
-        backend.check_open()
+        backend.local.lifecycle.check_open()
         # Once one call has blocked the loop, others may come from threads that it waits for.
         if backend not in _stand_ins:
             if backend.loop.is_running() and not background.is_running_here(backend.loop):
                 return self._native
-            _add_stand_in(backend)
+            _add_stand_in(backend.local)
         _stand_ins[backend].connect()
         return logmem.Memory(cast(Backend, _stand_ins[backend]), scope_of_handle(self._native))
 
 
-def _add_stand_in(engine: Any) -> None:
+def _add_stand_in(engine: Engine) -> None:
     if engine.options.consistency == "local":
         raise InvalidInput(
             "this call would block the event loop that its handle needs, and with "

@@ -6,6 +6,17 @@ from logmem.sync.layers import DocumentStore, KeyValueStore, PromptContext, Stat
 from logmem.sync.memory import Memory, Projected, Session, Sessions, open
 
 __all__ = [
-    "DocumentStore", "KeyValueStore", "Memory", "OutcomeUnknown", "Projected", "PromptContext",
-    "Session", "Sessions", "StateStore", "Tasks", "admin", "open", "transfer",
+    "DocumentStore",
+    "KeyValueStore",
+    "Memory",
+    "OutcomeUnknown",
+    "Projected",
+    "PromptContext",
+    "Session",
+    "Sessions",
+    "StateStore",
+    "Tasks",
+    "admin",
+    "open",
+    "transfer",
 ]

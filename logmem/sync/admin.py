@@ -1,6 +1,21 @@
-"""`logmem.admin` without `await`."""
+"""`logmem.admin` without `await`. Written by scripts/sync-api."""
 
 from logmem import admin
-from logmem.sync.mirror import twins_of
+from logmem.sync.wrappers import function, standalone
 
-globals().update(twins_of(admin))
+ProjectionStatus = admin.ProjectionStatus
+Purged = admin.Purged
+Replayed = admin.Replayed
+SetAside = admin.SetAside
+Status = admin.Status
+Verified = admin.Verified
+purge = function(admin.purge)
+refresh_indexes = function(admin.refresh_indexes)
+replay = function(admin.replay)
+replay_until = function(admin.replay_until)
+restore = standalone(admin.restore)
+set_aside = function(admin.set_aside)
+snapshot = function(admin.snapshot)
+status = function(admin.status)
+verify = function(admin.verify)
+__all__ = admin.__all__

@@ -1,6 +1,5 @@
 """The blocking classes of `logmem.agents`. `scripts/sync-api` keeps each one complete."""
 
-from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
 from logmem import agents
@@ -15,15 +14,44 @@ class Tasks(Blocking, of=agents.Tasks):
     @constructor(agents.Tasks)
     def __init__(self) -> None: ...
 
+    claim = method(agents.Tasks.claim)
+    complete = method(agents.Tasks.complete)
+    create = method(agents.Tasks.create)
+    delete = method(agents.Tasks.delete)
+    distil = method(agents.Tasks.distil)
+    fail = method(agents.Tasks.fail)
+    find = method(agents.Tasks.find)
+    get = method(agents.Tasks.get)
+    release = method(agents.Tasks.release)
+    renew = method(agents.Tasks.renew)
+    similar = method(agents.Tasks.similar)
+    watch = stream(agents.Tasks.watch)
+
 
 class KeyValueStore(Blocking, of=agents.KeyValueStore):
     @constructor(agents.KeyValueStore)
     def __init__(self) -> None: ...
 
+    clear = method(agents.KeyValueStore.clear)
+    count = method(agents.KeyValueStore.count)
+    delete = method(agents.KeyValueStore.delete)
+    get = method(agents.KeyValueStore.get)
+    items = method(agents.KeyValueStore.items)
+    keys = method(agents.KeyValueStore.keys)
+    named_key = plain(agents.KeyValueStore.named_key)
+    put = method(agents.KeyValueStore.put)
+
 
 class StateStore(Blocking, of=agents.StateStore):
     @constructor(agents.StateStore)
     def __init__(self) -> None: ...
+
+    clear = method(agents.StateStore.clear)
+    count = method(agents.StateStore.count)
+    delete = method(agents.StateStore.delete)
+    load = method(agents.StateStore.load)
+    save = method(agents.StateStore.save)
+    sessions = method(agents.StateStore.sessions)
 
 
 class PromptContext(Blocking, of=agents.PromptContext):
@@ -33,7 +61,9 @@ class PromptContext(Blocking, of=agents.PromptContext):
     def messages(
         self, input: Message | str | None = None, *, session: Session | str | None = None
     ) -> list[Message]:
-        return cast(list[Message], wait(agents.PromptContext.messages, self, input, session=session))
+        return cast(
+            list[Message], wait(agents.PromptContext.messages, self, input, session=session)
+        )
 
     def text(
         self, input: Message | str | None = None, *, session: Session | str | None = None
@@ -52,3 +82,12 @@ class DocumentStore(Blocking, Generic[_Document], of=agents.DocumentStore):
         self, where: dict[str, Any] | None = None, *, limit: int | None = None
     ) -> dict[str, _Document]:
         return cast(dict[str, _Document], wait(agents.DocumentStore.find, self, where, limit=limit))
+
+    clear = method(agents.DocumentStore.clear)
+    count = method(agents.DocumentStore.count)
+    delete = method(agents.DocumentStore.delete)
+    get_field = method(agents.DocumentStore.get_field)
+    get_fields = method(agents.DocumentStore.get_fields)
+    put = method(agents.DocumentStore.put)
+    put_field = method(agents.DocumentStore.put_field)
+    put_fields = method(agents.DocumentStore.put_fields)

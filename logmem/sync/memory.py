@@ -12,7 +12,15 @@ from logmem.api.opening import Opening
 from logmem.api.scoped import ScopedHandle, scope_of_handle
 from logmem.runtime.callbacks import call_hook
 from logmem.sync.connection import Connection
-from logmem.sync.wrappers import Blocking, Returns, constructor, method, plain, stream, wait
+from logmem.sync.wrappers import (
+    Blocking,
+    Returns,
+    constructor,
+    method,
+    plain,
+    stream,
+    wait,
+)
 from logmem_projections.format.edits import Path
 from logmem_projections.format.events import Scope
 
@@ -21,6 +29,9 @@ _P = ParamSpec("_P")
 
 class Projected(Blocking, of=projected.Projected):
     """What `Memory.projection` returns."""
+
+    get = method(projected.Projected.get)
+    items = method(projected.Projected.items)
 
 
 class Session(Blocking, of=agents.Session):
@@ -32,6 +43,16 @@ class Session(Blocking, of=agents.Session):
     @constructor(agents.Session)
     def __init__(self) -> None: ...
 
+    add_message = method(agents.Session.add_message)
+    add_messages = method(agents.Session.add_messages)
+    clear = method(agents.Session.clear)
+    count = method(agents.Session.count)
+    delete = method(agents.Session.delete)
+    exists = method(agents.Session.exists)
+    messages = method(agents.Session.messages)
+    replace = method(agents.Session.replace)
+    window = method(agents.Session.window)
+
 
 class Sessions(Blocking, of=agents.Sessions):
     @constructor(agents.Sessions)
@@ -42,6 +63,7 @@ class Sessions(Blocking, of=agents.Sessions):
     get = Returns[Session].of(agents.Sessions.get)
     find = Returns[list[Session]].of(agents.Sessions.find)
     latest = Returns[Session | None].of(agents.Sessions.latest)
+    sweep = method(agents.Sessions.sweep)
 
 
 class Memory(Blocking, ScopedHandle, of=logmem.Memory):
@@ -56,7 +78,7 @@ class Memory(Blocking, ScopedHandle, of=logmem.Memory):
     def update_at(
         self, key: str, path: Path, function: Callable[[Any], Any], **options: Any
     ) -> Any:
-        """As the async one. A plain `function` gets a thread, so it may be slow or use the store."""
+        """A plain `function` gets a thread of its own, so it may be slow or use the store."""
         threaded = partial(call_hook, function) if callable(function) else function
         return wait(logmem.Memory.update_at, self, key, path, threaded, **options)
 
@@ -76,6 +98,28 @@ class Memory(Blocking, ScopedHandle, of=logmem.Memory):
     get_session = Returns[Session].of(logmem.Memory.get_session)
     list_sessions = Returns[list[Session]].of(logmem.Memory.list_sessions)
     latest_session = Returns[Session | None].of(logmem.Memory.latest_session)
+    append_at = method(logmem.Memory.append_at)
+    count = method(logmem.Memory.count)
+    fetch_at = method(logmem.Memory.fetch_at)
+    fetch_entry = method(logmem.Memory.fetch_entry)
+    fetch_named = method(logmem.Memory.fetch_named)
+    find_named = method(logmem.Memory.find_named)
+    forget = method(logmem.Memory.forget)
+    forget_all = method(logmem.Memory.forget_all)
+    forget_named = method(logmem.Memory.forget_named)
+    get = method(logmem.Memory.get)
+    history = method(logmem.Memory.history)
+    improve = method(logmem.Memory.improve)
+    increment = method(logmem.Memory.increment)
+    list_named = method(logmem.Memory.list_named)
+    recall = method(logmem.Memory.recall)
+    remember = method(logmem.Memory.remember)
+    remember_many = method(logmem.Memory.remember_many)
+    set_at = method(logmem.Memory.set_at)
+    set_named = method(logmem.Memory.set_named)
+    stats = plain(logmem.Memory.stats)
+    update_named = method(logmem.Memory.update_named)
+    watch = stream(logmem.Memory.watch)
 
 
 def _connecting(describe: Callable[_P, Opening]) -> Callable[_P, Memory]:

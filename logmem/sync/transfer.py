@@ -1,6 +1,9 @@
-"""`logmem.transfer` without `await`."""
+"""`logmem.transfer` without `await`. Written by scripts/sync-api."""
 
 from logmem import transfer
-from logmem.sync.mirror import twins_of
+from logmem.sync.wrappers import function
 
-globals().update(twins_of(transfer))
+Reading = transfer.Reading
+export_to = function(transfer.export_to)
+import_file = function(transfer.import_file)
+__all__ = transfer.__all__

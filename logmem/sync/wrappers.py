@@ -11,7 +11,6 @@ from functools import partial, wraps
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from logmem.api.scoped import ScopedHandle, backend_of, scope_of_handle
 from logmem.sync import background
 from logmem.sync.connection import Connection
 from logmem_projections.errors import InvalidInput, OutcomeUnknown, Unavailable
@@ -47,7 +46,7 @@ class Blocking:
     @classmethod
     def around(cls, target: Any, connection: Connection) -> Self:
         made = object.__new__(cls)
-        made._connection, made._target = connection, target
+        vars(made).update(_connection=connection, _target=target)
         return made
 
     if not TYPE_CHECKING:
@@ -110,7 +109,9 @@ class Returns(Generic[_T]):
     """`Returns[X].of` wraps a method whose result is `X` once it is made blocking."""
 
     @classmethod
-    def of(cls, original: Callable[Concatenate[Any, _P], Any]) -> Callable[Concatenate[Any, _P], _T]:
+    def of(
+        cls, original: Callable[Concatenate[Any, _P], Any]
+    ) -> Callable[Concatenate[Any, _P], _T]:
         def by_name(target: Any, /, *arguments: Any, **options: Any) -> Any:
             # Looked up at each call, so that instrumenting the async class covers this one.
             return getattr(target, original.__name__)(*arguments, **options)

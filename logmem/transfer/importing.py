@@ -1,6 +1,7 @@
 """A checked file into a store."""
 
 import asyncio
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -9,6 +10,7 @@ from logmem import Memory
 from logmem.admin.dump import load
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.engine.options import Progress
+from logmem.runtime.tasks import on_own_thread
 from logmem.transfer.reading import CheckedFile, File, Reading, ReadOptions, check_file
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.codec import MAX_RECORD_BYTES
@@ -26,9 +28,15 @@ async def import_file(
     """
     if unknown := options.keys() - ReadOptions.__annotations__.keys():
         raise InvalidInput(f"import_file has no option {min(unknown)!r}; check its spelling")
+    cancelled = threading.Event()
+
+    def go_on(done: int, total: int) -> None:
+        if cancelled.is_set():
+            raise InterruptedError
+
     with ExitStack() as stack:
-        checking = check_file(file, scope_of_handle(memory), ReadOptions(**options))
-        checked = await asyncio.to_thread(stack.enter_context, checking)
+        checking = check_file(file, scope_of_handle(memory), ReadOptions(**options), go_on)
+        checked = await on_own_thread(lambda: stack.enter_context(checking), cancelled.set)
         await write_checked(memory, checked, progress)
         return checked.reading
 

@@ -127,5 +127,7 @@ async def test_a_damaged_projection_costs_no_live_record(site):
     async with site.open() as mem:
         await mem.remember("precious")
         (item,) = await mem.recall()
-        mem._backend.follower.database.write(lambda txn: txn.delete(tokens(mem._scope).id_key(item.id)), 5)
+        mem._backend.follower.database.write(
+            lambda txn: txn.delete(tokens(mem._scope).id_key(item.id)), 5
+        )
         assert (await admin.purge(mem)).removed == 0

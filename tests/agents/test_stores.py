@@ -75,7 +75,7 @@ async def test_state_expires_from_its_last_save_and_is_cleaned_up(mem, clock):
     assert await states.load("a", "stale") is None
     assert await states.sessions("a") == ["no ttl", "none at all", "saved again"]
     changes = mem.watch()
-    mem._engine.sweeper.hurry()
+    mem._backend.sweeper.hurry()
     assert (await anext(changes)).key == "state/a/stale"
     await changes.aclose()
     with pytest.raises(logmem.InvalidInput, match="ttl"):

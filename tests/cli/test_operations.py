@@ -28,7 +28,7 @@ def with_engine(act):
 
     async def run():
         async with logmem.open(".logmem") as mem:
-            await act(mem._engine)
+            await act(mem._backend)
 
     asyncio.run(run())
 
@@ -52,7 +52,7 @@ def test_verify_names_a_row_that_differs_and_replay_mends_it(cli):
 
     async def drop_the_key(engine):
         row = keys.named_key(keys.tokens(Scope("default")).named, "profile")
-        assert engine.store.write(lambda txn: txn.delete(row), 5)
+        assert engine.follower.database.write(lambda txn: txn.delete(row), 5)
 
     with_engine(drop_the_key)
     result = cli("verify", status=1)
@@ -68,6 +68,16 @@ def test_status_shows_a_record_that_was_set_aside(cli):
     cli("remember one")
     with_engine(lambda engine: engine.log.append({1: [b"junk"]}, engine.loop.time() + 5))
     assert cli("status").stdout.splitlines()[-1].split()[:4] == ["core", "1", "0", "not"]
+
+
+def test_a_foreign_record_that_looks_newer_can_be_set_aside(cli):
+    cli("remember one")
+    foreign = b'{"v": 220, "type": "reading", "time": "2025-01-01T00:00:00Z", "scope": {"namespace": "a"}}'
+    with_engine(lambda engine: engine.log.append({1: [foreign]}, engine.loop.time() + 5))
+    cli("count", status=1)
+    cli("set-aside 1 5", status=1)
+    cli("set-aside 1 0")
+    assert cli.contents("recall") == ["one"]
 
 
 def test_projections_come_from_the_working_folder_and_halt_alone(cli):

@@ -108,8 +108,8 @@ async def test_it_folds_for_workers_and_reports_without_content(site, start, tmp
         assert await ana.increment("walnut-key") == 1
         assert [item.content for item in await ana.recall()] == ["allergic to walnuts"]
         assert mem.stats().folded == 0
-        await mem._engine.log.append({0: [b"walnut junk"]}, mem._engine.loop.time() + 10)
-        partitions = mem._engine.partitions
+        await mem._backend.log.append({0: [b"walnut junk"]}, mem._backend.loop.time() + 10)
+        partitions = mem._backend.partitions
 
     await daemon.logs("records set aside")
     await eventually(lambda: daemon.metric("logmem_halted", projection="fussy") == [1])

@@ -97,7 +97,7 @@ async def test_a_scope_exports_and_imports_only_its_own(embedded):
 
 
 async def test_a_row_past_a_topics_own_limit_stops_the_import_before_it_writes(embedded):
-    embedded._engine.log.batch_limit = 4096
+    embedded._backend.log.batch_limit = 4096
     rows = b"content\n" + b"small\n" * 2500 + b"x" * 4000
     with pytest.raises(logmem.InvalidInput, match="line 2502 takes"):
         await import_file(embedded, io.BytesIO(rows))

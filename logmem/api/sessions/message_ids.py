@@ -5,20 +5,16 @@ SDKs give every message the same one. An id of None has one generated.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
+from logmem.api.handle import Handle
 from logmem.api.memory_writes import NewMemory
+from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.api.sessions.messages import MESSAGE_KIND, Message, checked_message
 from logmem.engine.options import Consistency
 from logmem_projections.errors import InvalidInput, ScopeError
-from logmem_projections.fold import memories
 from logmem_projections.format.values import check_name
 from logmem_projections.query.recall import GetExact
-from logmem.api.scoped import backend_of, scope_of_handle
-from logmem_projections.rows import keys
 from logmem_projections.rows.types import Item
-from logmem_projections.storage.scans import Budget, Transaction
-from logmem.api.handle import Handle
 
 
 def batch_of(messages: Iterable[Message | str]) -> list[NewMemory]:
