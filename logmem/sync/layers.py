@@ -5,7 +5,14 @@ from typing import Any, Generic, TypeVar, cast
 from logmem import agents
 from logmem.api.sessions.messages import Message
 from logmem.sync.memory import Memory, Session
-from logmem.sync.wrappers import Blocking, constructor, method, plain, stream, wait
+from logmem.sync.wrappers import (
+    Blocking,
+    constructor,
+    method,
+    plain,
+    stream,
+    wait,
+)
 
 _Document = TypeVar("_Document")
 
