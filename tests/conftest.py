@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 import logmem
 from tests.support.sites import Site
 
-pytest_plugins = ["tests.support.brokers", "tests.support.clocks"]
+pytest_plugins = ["tests.support.brokers", "tests.support.clocks", "tests.support.release"]
 
 settings.register_profile(
     "seeded",

@@ -63,8 +63,8 @@ class ScopedHandle:
 
 def backend_of(handle: ScopedHandle) -> Backend:
     """For logmem's own layers. These two keep a handle's public names few."""
-    return handle._backend
+    return handle._backend  # noqa: SLF001
 
 
 def scope_of_handle(handle: ScopedHandle) -> Scope:
-    return handle._scope
+    return handle._scope  # noqa: SLF001

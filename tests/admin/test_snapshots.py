@@ -39,9 +39,9 @@ async def test_a_wrong_snapshot_is_refused_and_nothing_changes(site, tmp_path, k
             await admin.restore(site.path, new, log=site.log)
         with pytest.raises(logmem.LogMismatch, match="another log"):
             await admin.restore(snapshot, new, log=other_log)
-        with (snapshot / "core.mdb").open("r+b") as file:
+        with (snapshot / "core.2.mdb").open("r+b") as file:
             file.truncate(8192)
-        with pytest.raises(logmem.Corrupt, match=r"core\.mdb"):
+        with pytest.raises(logmem.Corrupt, match=r"core\.2\.mdb"):
             await admin.restore(snapshot, new, log=site.log)
         (snapshot / "snapshot.json").write_text("{")
         with pytest.raises(logmem.Corrupt, match=r"snapshot\.json"):

@@ -8,6 +8,7 @@ import pytest
 
 import logmem
 from logmem import admin
+from logmem_projections.fold.memories import key_of
 from logmem_projections.rows import keys
 from logmem_projections.storage import integrity
 from tests.support.samples import answers, fill
@@ -64,6 +65,14 @@ async def test_a_row_that_goes_bad_while_in_use_has_the_projection_rebuilt(mem):
         mem._backend.follower.database.write(lambda txn: txn.put(key, b"\xc1"), 5)
         assert await call()
         assert await mem.fetch_named("k") == "value"
+
+
+async def test_a_bad_row_that_a_search_meets_has_the_core_rebuilt(mem, caplog):
+    await mem.remember("window seat")
+    (item,) = await mem.recall("seat")
+    mem._backend.follower.database.write(lambda txn: txn.put(key_of(item), b"\xc1"), 5)
+    assert await mem.recall("seat")
+    assert "core.2 is damaged" in caplog.text and "keywords" not in caplog.text
 
 
 async def test_a_projection_in_use_when_the_machine_stopped_is_not_trusted(site, caplog):

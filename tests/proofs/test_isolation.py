@@ -3,8 +3,8 @@
 import asyncio
 import io
 import json
-from contextlib import suppress
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -72,7 +72,7 @@ async def check_isolation(path, tenants, shared):
                 for handle in (item, item.id):
                     assert not await scope.get(handle)
                     assert not await scope.forget(handle)
-                    with suppress(logmem.NotFound):
+                    with pytest.raises(logmem.NotFound):
                         await scope.improve(handle)
         await scopes[0].forget_all(everything=True)
         for scope, tenant, item in zip(scopes, tenants, items, strict=True):

@@ -12,8 +12,6 @@ import pytest
 import logmem
 from logmem.engine.appender import QUEUE_BYTES
 from logmem_projections.fold import index_feed, outcomes
-from logmem_projections.rows import keys
-from logmem_projections.storage.scans import rows_under
 from tests.contract.test_bad_input import BAD_VALUES, MIB
 from tests.support.processes import race
 from tests.support.sites import Site
@@ -88,13 +86,12 @@ async def soak(mem, _, seconds):
             await user.update_named("state", {str(chance.randrange(20)): memory})
             await user.increment("turns")
             await chat.recall(chance.choice([None] * 9 + ["note"]))
-            if chance.random() < 0.005:
+            if chance.random() < 0.02:
                 await user.forget_all()
 
-    def bookkeeping():
+    def rows():
         with mem._backend.follower.database.read() as txn:
-            tables = (keys.OUTCOMES, keys.INTENTS, keys.RESULTS, keys.CHANGES, keys.EXPIRING)
-            return sum(1 for table in tables for _ in rows_under(txn, table))
+            return txn.stat()["entries"]
 
     agents = asyncio.gather(*map(agent, range(16)))
     samples = []
@@ -112,7 +109,7 @@ async def soak(mem, _, seconds):
                 "open files": len(os.listdir("/proc/self/fd")),
                 "threads": threading.active_count(),
                 "tasks": len(asyncio.all_tasks()),
-                "bookkeeping rows": bookkeeping(),
+                "rows of every table": rows(),
             }
         )
     await agents

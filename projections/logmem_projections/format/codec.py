@@ -11,7 +11,6 @@ from logmem_projections.format.events import (
     FORMAT,
     Event,
     Remembered,
-    Time,
 )
 from logmem_projections.format.subjects import json_values_of
 from logmem_projections.format.values import MAX_DEPTH, MAX_EVENT_BYTES, check_json
@@ -38,7 +37,6 @@ class _Versioned(msgspec.Struct):
 
     v: int
     type: str
-    time: Time
 
 
 def _as_builtin(value: object) -> object:

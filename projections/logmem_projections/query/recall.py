@@ -20,7 +20,6 @@ from logmem_projections.rows.keys import OFFSET, PAST, TIMED_POSITION
 from logmem_projections.rows.types import Item, damaged, raw_unpacker, unpack_item
 from logmem_projections.storage.scans import Budget, Transaction, rows_under, streams
 
-__all__ = ["is_alive"]
 _Rows = Iterator[tuple[bytes, bytes]]
 
 # Where, from its end, a key's stream stops and its place in the order begins.

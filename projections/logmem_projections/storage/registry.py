@@ -5,6 +5,8 @@ import threading
 from collections import Counter
 from pathlib import Path
 
+from lmdb import _envid
+
 from logmem_projections.errors import Unavailable
 from logmem_projections.storage.database import GATE_FILE, Database
 from logmem_projections.storage.generation import Generation, open_generations
@@ -54,24 +56,18 @@ def _identity(folder: Path) -> tuple[int, int]:
 
 
 def _close_inherited(timeout: float) -> None:
-    """LMDB cannot be used across a fork, nor reopened until the inherited copy is closed."""
-    if not _inherited:
-        return
-
-    def close_all() -> None:
-        while _inherited:
-            _inherited[-1].close()
-            _inherited.pop()
-
-    # Closing waits for reads that other threads had under way, and those threads are gone.
-    closer = threading.Thread(target=close_all, daemon=True)
-    closer.start()
-    closer.join(timeout)
-    if _inherited:
-        raise Unavailable(
-            "this process was forked while another thread was reading a store; "
-            "fork before opening, or use multiprocessing's spawn method"
-        )
+    """LMDB cannot be used across a fork, and py-lmdb will not reopen what it still has open."""
+    closers = [threading.Thread(target=each.close, daemon=True) for each in _inherited]
+    _inherited.clear()
+    for closer in closers:
+        closer.start()
+    for closer in closers:
+        closer.join(min(timeout / 2, _FORK_WAIT))
+    if any(closer.is_alive() for closer in closers):
+        # Closing waits for a read that another thread had under way, and that thread is gone. So
+        # the copy stays open and unused for good, and this process's files go by other names.
+        identities, process = _envid.env_keys, os.getpid()
+        _envid.env_keys = lambda *path: tuple((process, each) for each in identities(*path))  # type: ignore[no-untyped-call]
 
 
 def _before_fork() -> None:
