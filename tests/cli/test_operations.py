@@ -72,7 +72,7 @@ def test_status_shows_a_record_that_was_set_aside(cli):
 
 def test_a_foreign_record_that_looks_newer_can_be_set_aside(cli):
     cli("remember one")
-    foreign = b'{"v": 220, "type": "x", "time": 1, "scope": {"namespace": "a"}}'
+    foreign = b'{"v":220,"type":"x","time":"2025-01-01T00:00:00Z","scope":{"namespace":"a"}}'
     with_engine(lambda engine: engine.log.append({1: [foreign]}, engine.loop.time() + 5))
     cli("count", status=1)
     cli("set-aside 1 5", status=1)
