@@ -23,7 +23,7 @@ _SAME_MODEL_DISTANCE = 0.1
 # Few models read further, and hosted ones refuse a text that is too long.
 _MAX_CHARACTERS = 4000
 
-_unpack_model = unpacker(tuple[str, bytes])
+_unpack_model = unpacker(tuple[str, bytes], "vectors")
 
 
 class Model:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from logmem_projections.errors import Corrupt
+from logmem_projections.errors import Corrupt, Damaged
 from logmem_projections.storage import registry
 from logmem_projections.storage.database import Database, discard
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
@@ -70,7 +70,8 @@ class LazyStore:
         store.remove_leftovers(self._timeout)
 
     def is_named_in(self, error: Corrupt) -> bool:
-        return self.is_open and str(self.folder) in str(error)
+        named = isinstance(error, Damaged) and error.store == self.folder.name
+        return self.is_open and named
 
     def start_over(self) -> None:
         store = self._opened()

@@ -240,3 +240,15 @@ async def test_what_cannot_be_served_is_refused_and_not_written():
         assert errors[0].match("event loop was blocked")
         await asyncio.to_thread(store.put, ("n",), "later", {})
         assert keys(await store.asearch(())) == ["later"]
+
+
+@pytest.mark.parametrize("foreign", [{"n": 2}, {"value": 2}, "text", b"bytes", [1]])
+async def test_a_foreign_value_under_the_stores_prefix_is_passed_over(embedded, foreign, caplog):
+    store = LogmemStore(embedded)
+    await embedded.set_named("langgraph.store.docs..a", foreign)
+    await store.aput(("docs",), "b", {"n": 2})
+    for options in ({}, {"filter": {"n": 2}}, {"query": "2"}):
+        assert keys(await store.asearch(("docs",), **options)) == ["b"]
+    assert await store.aget(("docs",), "a") is None
+    assert await store.alist_namespaces() == [("docs",)]
+    assert not caplog.records

@@ -32,7 +32,7 @@ async def test_writers_who_never_search_build_no_index(tmp_path):
         await mem.recall()
         await admin.refresh_indexes(mem)
         await admin.purge(mem)
-    assert [path.name for path in (tmp_path / "projection").glob("*/")] == ["core"]
+    assert {path.stem for path in (tmp_path / "projection").glob("*/")} == {"core"}
     assert not model.seen
 
 
@@ -54,7 +54,7 @@ async def test_what_has_expired_leaves_results_and_lends_nothing(embedded):
     await chat.remember("The code is swordfish", ttl=3600)
     await chat.remember("Noted")
     assert len(await chat.recall("swordfish")) == 2
-    embedded._engine.searcher._now = lambda: datetime.now(UTC) + timedelta(hours=2)
+    embedded._backend.indexes.searcher._now = lambda: datetime.now(UTC) + timedelta(hours=2)
     assert await chat.recall("swordfish") == []
     assert await contents(chat, "noted") == ["Noted"]
 
@@ -103,7 +103,7 @@ async def test_an_index_emptied_half_way_through_its_build_misses_nothing(tmp_pa
     monkeypatch.setattr(indexing, "_STEP_MEMORIES", 4)
     async with logmem.open(tmp_path) as mem:
         await mem.remember_many([f"dog {n}" for n in range(10)])
-        store, writes = mem._engine.searcher._keyword_store, []
+        store, writes = mem._backend.indexes.searcher._keyword_store, []
         write = store.write
 
         def interrupted(work):
@@ -177,7 +177,9 @@ async def test_purge_erases_the_forgotten_and_embeds_nothing_again(tmp_path):
 
 
 async def rows_of_vectors(mem):
-    return mem._engine.searcher._vector_store.read(lambda txn: set(txn.cursor().iternext()))
+    return mem._backend.indexes.searcher._vector_store.read(
+        lambda txn: set(txn.cursor().iternext())
+    )
 
 
 async def test_a_memory_forgotten_while_it_is_embedded_is_not_stored(tmp_path):

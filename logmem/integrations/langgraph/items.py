@@ -1,26 +1,21 @@
 """A store's items as named keys. One item is one key, so a put is one event.
 
-    langgraph.store.LABEL.LABEL..KEY -> {namespace, key, value, index?, vectors?, ttl?, at?}
-
-A label is never empty and has no dot, so a prefix matches whole labels only.
+The core's query/store_items.py gives their shape. A label is never empty and has no dot, so a
+prefix matches whole labels only.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
-from typing import Any, TypedDict
+from typing import Any
 
 from langgraph.store.base import ListNamespacesOp, MatchCondition
-from msgspec import Raw, defstruct
 
 from logmem import Conflict, Entry, InvalidInput, Memory
-from logmem.integrations.langgraph.filters import compiled
+from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.integrations.names import fitted, head
 from logmem_projections.format.values import check_json
-from logmem_projections.rows.keys import KEY_HEAD_BYTES
-from logmem_projections.rows.types import unpack_entry, unpacker
-from logmem_projections.storage.scans import Budget, Transaction, rows_under
+from logmem_projections.query.store_items import FindItems, is_item
 
 Namespace = tuple[str, ...]
 
@@ -36,40 +31,18 @@ def written_at(entry: Entry) -> datetime:
     return entry.at if at is None else datetime.fromisoformat(at)
 
 
+async def fetch(mem: Memory, namespace: Namespace, key: str) -> Entry | None:
+    entry = await mem.fetch_entry(address(namespace, key))
+    return entry if entry and is_item(entry) else None
+
+
 async def find(
-    mem: Memory, namespace: Namespace, wanted: Mapping[str, Any] | None, most: int | None
+    mem: Memory, namespace: Namespace, wanted: Mapping[str, Any] | None, most: int
 ) -> list[Entry]:
-    """The first `most` items that pass the filter, in the order of their stored keys.
-
-    This reads rows itself, to decode only the fields that the filter names. Going through
-    `list_named` takes several times as long for each item that fails.
-    """
-    engine, whole = mem._engine, _prefix(namespace)
-    test = compiled(wanted) if wanted else None
-    peek = _peeker(tuple(wanted or ()))
-    # A row that lacks the bytes of a wanted string need not be decoded at all.
-    strings = [each for each in (wanted or {}).values() if isinstance(each, str)]
-    needle = max(strings, key=len, default="").encode(errors="ignore")
+    """The first `most` items that pass the filter, in the order of their stored keys."""
     check_json(list(namespace), "namespace")
-    start = mem._key_prefix + whole.encode()[:KEY_HEAD_BYTES]
-    is_exact = len(whole.encode()) <= KEY_HEAD_BYTES
-
-    def scan(txn: Transaction, budget: Budget) -> list[Entry]:
-        found: list[Entry] = []
-        for _, row in rows_under(txn, start):
-            budget.spend(1)
-            if (needle and row.find(needle) < 0) or (test and not test(peek(row).stored.value)):
-                continue
-            entry = unpack_entry(row)
-            if (entry.expires is None or entry.expires > engine.now()) and (
-                is_exact or _namespace(entry)[: len(namespace)] == namespace
-            ):
-                found.append(entry)
-                if len(found) == most:
-                    break
-        return found
-
-    return [] if most == 0 else await engine.read(scan, None)
+    read = FindItems(scope_of_handle(mem), _prefix(namespace), namespace, wanted, most)
+    return await backend_of(mem).read(read, None)
 
 
 async def namespaces(mem: Memory, op: ListNamespacesOp) -> list[Namespace]:
@@ -79,16 +52,18 @@ async def namespaces(mem: Memory, op: ListNamespacesOp) -> list[Namespace]:
     found = set()
     page = await mem.list_named(prefix, limit=1)
     while page:
-        namespace, after = _namespace(page[0]), page[0].key
-        # "/" follows "." in key order, so each of these lies just past a run of keys.
-        past = _prefix(namespace) + "/"
-        if all(_matches(condition, namespace) for condition in conditions):
-            found.add(shown := namespace[: op.max_depth])
-            if len(shown) == op.max_depth:
-                past = _prefix(shown)[:-1] + "/"
-        if head(past) == past:
-            after = max(after, past)
-        # The first read brought the projection level, so the others need not ask the log.
+        after = page[0].key
+        if is_item(page[0]):
+            namespace = tuple(page[0].value["namespace"])
+            # "/" follows "." in key order, so each of these lies just past a run of keys.
+            past = _prefix(namespace) + "/"
+            if all(_matches(condition, namespace) for condition in conditions):
+                found.add(shown := namespace[: op.max_depth])
+                if len(shown) == op.max_depth:
+                    past = _prefix(shown)[:-1] + "/"
+            if head(past) == past:
+                after = max(after, past)
+        # The first read had the projection catch up, so the others need not ask the log.
         page = await mem.list_named(prefix, limit=1, after=after, consistency="local")
     return sorted(found)[op.offset : op.offset + op.limit]
 
@@ -109,19 +84,8 @@ async def write(mem: Memory, name: str, row: dict[str, Any] | None) -> None:
         await mem.set_named(name, row, ttl=60 * row["ttl"] if "ttl" in row else None)
 
 
-@lru_cache(maxsize=256)
-def _peeker(fields: tuple[str, ...]) -> Callable[[bytes], Any]:
-    named = TypedDict("named", dict.fromkeys(fields, Any), total=False)  # type: ignore[misc]
-    stored = defstruct("Stored", [("value", named)], gc=False)
-    return unpacker(defstruct("Row", [("key", Raw), ("stored", stored)], array_like=True, gc=False))
-
-
 def _prefix(namespace: Sequence[str]) -> str:
     return f"{_ROOT}{'.'.join(namespace)}." if namespace else _ROOT
-
-
-def _namespace(entry: Entry) -> Namespace:
-    return tuple(entry.value["namespace"])
 
 
 def _fixed_start(condition: MatchCondition) -> Namespace:

@@ -1,8 +1,10 @@
 """LangGraph's long-term store. Embedding is done by the caller, and the rest by the handle."""
 
 import asyncio
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from langgraph.store.base import (
@@ -24,9 +26,9 @@ from langgraph.store.base import (
 
 from logmem import Entry, InvalidInput, Memory
 from logmem.api.arguments import checked_size, expiry
+from logmem.api.calls import for_each
 from logmem.integrations.bridge import Bridge, Handle
 from logmem.integrations.langgraph import items, ranking
-from logmem.integrations.langgraph.together import together
 from logmem_projections.format.values import MAX_DEPTH, check_json, is_number
 
 _Vector = Sequence[float]
@@ -120,7 +122,7 @@ class _Batch:
                 results.append(await items.namespaces(mem, op))
                 continue
             if isinstance(op, GetOp):
-                entry = await mem.fetch_entry(items.address(op.namespace, op.key))
+                entry = await items.fetch(mem, op.namespace, op.key)
                 results.append(None if entry is None else _item(entry))
                 read = [entry] if entry else []
             else:
@@ -131,16 +133,16 @@ class _Batch:
                 if "ttl" in entry.value:
                     expiring[entry.key] = entry
         if expiring:
-            await together(items.refresh(mem, entry) for entry in expiring.values())
+            await for_each(partial(items.refresh, mem), list(expiring.values()))
         if len(self._rows) == 1:
             await items.write(mem, *self._rows.popitem())
         elif self._rows:
-            await together(items.write(mem, name, row) for name, row in self._rows.items())
+            await for_each(lambda put: items.write(mem, *put), list(self._rows.items()))
         return results
 
     async def _search(self, mem: Memory, op: SearchOp) -> list[tuple[Entry, float | None]]:
         namespace, end = tuple(op.namespace_prefix), op.offset + op.limit
-        found = await items.find(mem, namespace, op.filter, None if op.query else end)
+        found = await items.find(mem, namespace, op.filter, sys.maxsize if op.query else end)
         if not op.query:
             return [(entry, None) for entry in found[op.offset :]]
         rows = [entry.value for entry in found]

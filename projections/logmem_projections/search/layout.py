@@ -97,9 +97,9 @@ class _DocumentKey(Struct, array_like=True):
     key: bytes
 
 
-unpack_head = unpacker(Head)
-unpack_document = unpacker(Document)
-_unpack_key = unpacker(_DocumentKey)
+unpack_head = unpacker(Head, "keywords")
+unpack_document = unpacker(Document, "keywords")
+_unpack_key = unpacker(_DocumentKey, "keywords")
 
 
 class Table:

@@ -11,8 +11,9 @@ from datetime import datetime
 
 from msgspec import Struct
 
+from logmem_projections.fold.memories import is_alive
 from logmem_projections.format.events import Scope
-from logmem_projections.query.recall import Filter, is_alive
+from logmem_projections.query.recall import Filter
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import Item, scope_of, unpack_item
 from logmem_projections.search import layout, matching

@@ -1,4 +1,4 @@
-"""A search's filter, compiled once into a test of values."""
+"""The filter of a LangGraph store's search, compiled once into a test of values."""
 
 import operator
 from collections.abc import Callable, Mapping
