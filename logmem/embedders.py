@@ -1,10 +1,12 @@
 """Embedders for `logmem.open(..., embedder=)`. Any function from texts to vectors will do."""
 
+import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from logmem.runtime.extras import require
 from logmem_projections.errors import InvalidInput, Unavailable
@@ -16,12 +18,25 @@ _DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 _DEFAULT_REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
 _BATCH = 32
 
+_POOLINGS: dict[str, Callable[[Any], Any]] = {
+    "mean": lambda tokens: tokens.mean(axis=1),
+    "cls": lambda tokens: tokens[:, 0],
+    "max": lambda tokens: tokens.max(axis=1),
+    "lasttoken": lambda tokens: tokens[:, -1],
+}
+# These families give their prefixes only in their model cards.
+_CARD_PREFIXES = {
+    r"(?<![a-z0-9])e5-(small|base|large)(?!.*instruct)": ("query: ", "passage: "),
+    r"bge-(small|base|large)-en": ("Represent this sentence for searching relevant passages: ", ""),
+}
+
 
 class Local:
-    """A sentence embedding model that runs on the CPU, with mean pooling.
+    """A sentence embedding model that runs on the CPU.
 
     `model` is a Hugging Face repository or a folder, holding `tokenizer.json` and the ONNX
     `file`. It is downloaded once, and loaded here so that a wrong name fails early.
+    Pooling and prefixes are as the model's Sentence Transformers files say, unless given here.
     """
 
     def __init__(
@@ -32,6 +47,9 @@ class Local:
         revision: str | None = None,
         max_tokens: int = 256,
         threads: int | None = None,
+        pooling: Literal["mean", "cls", "max", "lasttoken"] | None = None,
+        query_prefix: str | None = None,
+        passage_prefix: str | None = None,
     ) -> None:
         onnxruntime, tokenizers = require("onnxruntime", "local"), require("tokenizers", "local")
         source = os.fspath(model)
@@ -40,6 +58,17 @@ class Local:
         self.model = f"{source}/{file}"
         self._weights = _fetch(source, file, revision)
         vocabulary = _fetch(source, "tokenizer.json", revision)
+        self._pooling = pooling or _pooling_in(_settings(source, "1_Pooling/config.json", revision))
+        if self._pooling not in _POOLINGS:
+            raise InvalidInput(
+                f"pooling must be one of {', '.join(_POOLINGS)}, not {self._pooling}"
+            )
+        query, passage = _prefixes(source, revision)
+        self._query_prefix = query if query_prefix is None else query_prefix
+        self._passage_prefix = passage if passage_prefix is None else passage_prefix
+        # Vectors are stored under this name, and must not mix with those made in another way.
+        if self._passage_prefix or self._pooling != "mean":
+            self.model += f" {self._pooling} {self._passage_prefix!r}"
         self._options = onnxruntime.SessionOptions()
         self._options.intra_op_num_threads = threads or 0
         # Idle workers would otherwise spin on the cores that the event loop needs.
@@ -57,6 +86,12 @@ class Local:
             ) from error
 
     def __call__(self, texts: Sequence[str]) -> list[list[float]]:
+        return self._embed([self._passage_prefix + text for text in texts])
+
+    def embed_queries(self, texts: Sequence[str]) -> list[list[float]]:
+        return self._embed([self._query_prefix + text for text in texts])
+
+    def _embed(self, texts: Sequence[str]) -> list[list[float]]:
         ids = [self._tokenizer.encode(text).ids for text in texts]
         vectors: dict[int, list[float]] = {}
         # Texts of one length run together, so no time is spent on padding.
@@ -79,7 +114,7 @@ class Local:
             "token_type_ids": np.zeros_like(tokens),
         }
         output = session.run(None, {i.name: offered[i.name] for i in session.get_inputs()})[0]
-        pooled = output.mean(axis=1) if output.ndim == 3 else output
+        pooled = _POOLINGS[self._pooling](output) if output.ndim == 3 else output
         return list((pooled / np.linalg.norm(pooled, axis=1, keepdims=True)).tolist())
 
     def _session(self) -> Any:
@@ -92,6 +127,32 @@ class Local:
                 self._weights, self._options, providers=["CPUExecutionProvider"]
             )
         return self._sessions[pid]
+
+
+def _pooling_in(settings: dict[str, Any]) -> str:
+    """Older files have a flag for each mode, such as `pooling_mode_cls_token`."""
+    flags = [name for name, on in settings.items() if name.startswith("pooling_mode_") and on]
+    return str(settings.get("pooling_mode") or (flags[0].split("_")[2] if flags else "mean"))
+
+
+def _prefixes(source: str, revision: str | None) -> tuple[str, str]:
+    prompts = _settings(source, "config_sentence_transformers.json", revision).get("prompts") or {}
+    if any(prompts.values()):
+        return prompts.get("query", ""), prompts.get("document") or prompts.get("passage", "")
+    name = Path(source).name.lower()
+    return next((p for family, p in _CARD_PREFIXES.items() if re.search(family, name)), ("", ""))
+
+
+def _settings(source: str, file: str, revision: str | None) -> dict[str, Any]:
+    """Empty if the model has no such file, as the default one has not."""
+    if source == _DEFAULT_MODEL:
+        return {}
+    try:
+        return dict(json.loads(Path(_fetch(source, file, revision)).read_bytes()))
+    except (InvalidInput, Unavailable):
+        return {}
+    except (ValueError, TypeError) as error:
+        raise InvalidInput(f"{file} of {source} is not a JSON object ({error})") from None
 
 
 def _fetch(source: str, file: str, revision: str | None) -> str:

@@ -67,6 +67,7 @@ async def _purge(job: Job) -> Purged:
         await job.rebuild(follower, draft, plan.without_dead)
     result = Purged(0, 0, 0)
     await log.remove(_removable(plan, log.removes_at_once, result), engine.timeout)
+    await engine.indexes.before_emptying()
     await job.empty_other_databases(keep=INDEXES)
     await engine.indexes.purge()
     result.seconds = job.seconds

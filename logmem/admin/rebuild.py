@@ -8,6 +8,7 @@ from msgspec import Struct
 from logmem.admin.job import Job, perform
 from logmem.api.memory import Memory
 from logmem.engine.options import Progress
+from logmem.search.folders import VECTORS
 from logmem_projections.query import comparison
 
 _DIFFERENCES_NAMED = 100
@@ -43,7 +44,8 @@ async def _replay(job: Job) -> Replayed:
     for follower in job.engine.followers.values():
         draft = await job.opened(partial(follower.database.draft, "replay", resume=True))
         await job.rebuild(follower, draft)
-    await job.empty_other_databases()
+    await job.engine.indexes.before_emptying()
+    await job.empty_other_databases(keep=(VECTORS,))
     return Replayed(job.events, job.seconds)
 
 

@@ -18,6 +18,7 @@ from logmem.engine.folder import CORE_NAME, checked_path
 from logmem.logs.address import KafkaSecurity
 from logmem.logs.embedded.log import EMBEDDED, EmbeddedLog
 from logmem.runtime.tasks import on_own_thread
+from logmem.search.folders import VECTORS
 from logmem_projections.errors import Corrupt, InvalidInput, LogMismatch, NotFound
 from logmem_projections.fold import custom
 from logmem_projections.format.events import FORMAT
@@ -52,6 +53,9 @@ async def _snapshot(into: Path, job: Job) -> None:
             name, rows = follower.database.folder.name, job.stoppable(follower.database.rows())
             copy = partial(Generation.fill, rows=rows)
             manifest.sha256[name] = await job.run(_save, stage, name, copy)
+        # The log cannot give an embedder's vectors back, and they cost money to make.
+        if copy_vectors := await engine.indexes.vector_copier(job.stoppable):
+            manifest.sha256[VECTORS] = await job.run(_save, stage, VECTORS, copy_vectors)
         if isinstance(log, EmbeddedLog):
             copy_log = partial(log.copy_into, stoppable=job.stoppable)
             manifest.sha256[_LOG] = await job.run(_save, stage, _LOG, copy_log)
@@ -110,7 +114,7 @@ def _manifest_in(source: Path) -> _Manifest:
     if manifest.format > FORMAT:
         raise InvalidInput(f"{source} is of format {manifest.format}; upgrade logmem to restore it")
     cores = set(filter(CORE_NAME.fullmatch, manifest.sha256))
-    others = manifest.sha256.keys() - cores - {_LOG}
+    others = manifest.sha256.keys() - cores - {_LOG, VECTORS}
     lacks_log = (manifest.location == EMBEDDED) != (_LOG in manifest.sha256)
     if not cores or lacks_log or not all(map(custom.FOLDER_NAME.fullmatch, others)):
         raise _damaged(source, _MANIFEST)

@@ -20,7 +20,8 @@ from logmem_projections.format.events import Event, Scope
 from logmem_projections.query.base import Read
 from logmem_projections.query.export import Content
 from logmem_projections.query.search import Search
-from logmem_projections.rows.types import Item
+from logmem_projections.query.store_items import SearchItems
+from logmem_projections.rows.types import Entry, Item
 
 _T = TypeVar("_T")
 
@@ -39,6 +40,8 @@ class Backend(Protocol):
     async def read(self, query: Read[_T], consistency: Consistency | None) -> _T: ...
 
     async def search(self, search: Search, consistency: Consistency | None) -> list[Item]: ...
+
+    async def search_items(self, search: SearchItems) -> list[tuple[Entry, float]]: ...
 
     async def history(
         self, scope: Scope, key: str, limit: int | None, consistency: Consistency | None

@@ -98,6 +98,7 @@ class Engine:
         # Bound here, so that a handle's call reaches its part with no frame in between.
         self.read = reader.read
         self.search = self.indexes.search
+        self.search_items = self.indexes.search_items
         self.history = history.of_key
         self.watch = Watches(life, log, self.appender, self.follower, reader, worker).stream
         self.append = self.writer.append

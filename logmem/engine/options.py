@@ -54,6 +54,10 @@ class Options:
             listed = isinstance(names, list | tuple) and all(isinstance(n, str) for n in names)
             if names is not None and not listed:
                 raise InvalidInput(f"{name} must be a list of names, not {names!r:.60}")
+        if self.languages is not None:
+            from logmem_projections.search.terms import checked_languages
+
+            checked_languages(self.languages)
         if self.partitions is not None and (
             type(self.partitions) is not int or not 1 <= self.partitions <= 1024
         ):

@@ -1,21 +1,29 @@
 """The engine's way to the search indexes, which are opened only when first used."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from logmem.engine.folder import Folder
 from logmem.engine.follower import Follower
 from logmem.engine.options import Consistency, Options
 from logmem.engine.reader import Reader
+from logmem.runtime.timing import deadline_in
+from logmem.search.folders import KEYWORDS, RELEASED_VECTORS, VECTORS
 from logmem_projections.errors import Damaged
 from logmem_projections.query.base import Now
 from logmem_projections.query.search import Search
-from logmem_projections.rows.types import CORE, Item
+from logmem_projections.query.store_items import SearchItems
+from logmem_projections.rows.types import CORE, Entry, Item
+from logmem_projections.storage.generation import Generation
 
 if TYPE_CHECKING:
     from logmem.search.searcher import Searcher
 
+_T = TypeVar("_T")
+
 # The folders under projection/ that the searcher purges itself. A purge empties all others.
-INDEXES = ("keywords", "vectors")
+INDEXES = (KEYWORDS, VECTORS)
 
 
 class Indexes:
@@ -34,46 +42,52 @@ class Indexes:
         if self._searcher is None:
             from logmem.search.searcher import Searcher
 
-            self._searcher = Searcher(
-                self._follower.projector,
-                self._folder.projection,
-                timeout=self._options.timeout,
-                now=self._now,
-                embedder=self._options.embedder,
-                reranker=self._options.reranker,
-            )
+            core, folder = self._follower.projector, self._folder.projection
+            self._searcher = Searcher(core, folder, self._options, self._now)
         return self._searcher
 
     async def search(self, search: Search, consistency: Consistency | None) -> list[Item]:
-        try:
-            return await self._search(search, consistency)
-        except Damaged as error:
-            if error.store != CORE:
-                raise
-        await self._follower.start_over()
-        return await self._search(search, consistency)
+        return await self._caught_up(lambda end: self.searcher.recall(search, end), consistency)
+
+    async def search_items(self, search: SearchItems) -> list[tuple[Entry, float]]:
+        return await self._caught_up(lambda end: self.searcher.search_items(search, end), None)
 
     async def refresh(self) -> None:
-        await self._reader.catch_up("local")
-        await self.searcher.refresh()
+        if self._has(KEYWORDS):
+            await self._caught_up(lambda _: self.searcher.refresh(), "local")
+
+    async def before_emptying(self) -> None:
+        """Keep what is worth keeping of the release's indexes."""
+        if self._has(RELEASED_VECTORS):
+            await self.searcher.adopt_released_vectors()
+
+    async def vector_copier(self, stoppable: Any) -> Callable[[Generation], None] | None:
+        """A job that copies the embedder's vectors, if there are any."""
+        await self.before_emptying()
+        return partial(self.searcher.copy_vectors, stoppable) if self._has(VECTORS) else None
 
     async def purge(self) -> None:
-        if any((self._folder.projection / name).exists() for name in INDEXES):
+        if any(map(self._has, INDEXES)):
             await self.searcher.purge()
 
     async def close(self) -> None:
         if self._searcher is not None:
             await self._searcher.close()
 
-    async def _search(self, search: Search, consistency: Consistency | None) -> list[Item]:
+    def _has(self, name: str) -> bool:
+        return (self._folder.projection / name).exists()
+
+    async def _caught_up(
+        self, work: Callable[[float], Awaitable[_T]], consistency: Consistency | None
+    ) -> _T:
+        """Run `work` with its deadline. If it meets damage in the core, that is rebuilt first."""
+        deadline = deadline_in(self._options.timeout)
+        try:
+            await self._reader.catch_up(consistency)
+            return await work(deadline)
+        except Damaged as error:
+            if error.store != CORE:
+                raise
+        await self._follower.start_over()
         await self._reader.catch_up(consistency)
-        return await self.searcher.recall(
-            search.scope,
-            search.query,
-            search.filter,
-            search.limit,
-            vector=search.vector,
-            min_score=search.min_score,
-            half_life=search.half_life,
-            explain=search.explain,
-        )
+        return await work(deadline_in(self._options.timeout))

@@ -1,41 +1,49 @@
-"""A derived store that is opened, and created, only when it is first needed."""
+"""A store that is opened, and created, only when it is first needed."""
 
-from collections.abc import Awaitable, Callable, Iterable
+import logging
+import shutil
+import threading
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
-from logmem_projections.errors import Corrupt, Damaged
+from logmem_projections.errors import Corrupt, Damaged, closed
+from logmem_projections.rows.types import CORE
 from logmem_projections.storage import registry
 from logmem_projections.storage.database import Database, discard
-from logmem_projections.storage.files import STORAGE_ERRORS, explained
-from logmem_projections.storage.locks import Busy
+from logmem_projections.storage.files import STORAGE_ERRORS, explained, store_name
+from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.scans import Transaction
 
 _T = TypeVar("_T")
 
-
-class OffLoop(Protocol):
-    """Runs a job on the search thread."""
-
-    def __call__(self, job: Callable[[], _T], /) -> Awaitable[_T]: ...
+logger = logging.getLogger("logmem.search")
 
 
 class LazyStore:
-    """Only the search thread opens, writes and closes it. Any thread may read once it is open."""
+    """Opening and writing block, so the event loop only reads, and only once it is open."""
 
-    def __init__(self, folder: Path, timeout: float) -> None:
+    def __init__(self, folder: Path, timeout: float, *, durable: bool = False) -> None:
         self.folder = folder
+        self.name = store_name(folder)
         self._timeout = timeout
-        self._store: Database | None = None
+        self._durable = durable
+        self._database: Database | None = None
+        self._opening = threading.Lock()
+        self._closed = False
 
     @property
     def is_open(self) -> bool:
-        return self._store is not None
+        return self._database is not None
 
     def open_if_present(self) -> bool:
-        if self.folder.exists():
+        if not self.is_open and self.folder.exists():
             self._opened()
         return self.is_open
+
+    def generation(self) -> Generation:
+        """Another one after each purge, replay or repair."""
+        return self.read(lambda _: self._opened().live)
 
     def read(self, work: Callable[[Transaction], _T]) -> _T:
         try:
@@ -43,46 +51,58 @@ class LazyStore:
                 return work(txn)
         except STORAGE_ERRORS as error:
             raise explained(error, self.folder) from None
+        except Damaged as error:
+            raise self._own(error) from None
 
-    def write(self, work: Callable[[Transaction], _T]) -> _T:
-        """Waits for as long as whoever holds the lock keeps committing."""
-        while True:
-            last = self.read(lambda txn: txn.id())
-            try:
-                return self._opened().write(work, self._timeout)
-            except Busy:
-                if self.read(lambda txn: txn.id()) == last:
-                    raise
+    def write(self, work: Callable[[Transaction], _T], timeout: float | None = None) -> _T:
+        try:
+            return self._opened().write(work, timeout or self._timeout)
+        except Damaged as error:
+            raise self._own(error) from None
 
     def rewrite(self, kept: Callable[[Transaction], Iterable[tuple[bytes, bytes]]]) -> None:
         """Move the `kept` rows to a new file, and delete the old one with its freed pages.
 
         Writers do not wait. What they commit meanwhile is dropped, and made again when missed.
         """
-        store = self._opened()
-        draft = store.draft("purge")
+        database = self._opened()
+        draft = database.draft("purge")
         try:
             self.read(lambda txn: draft.fill(kept(txn)))
         except BaseException:
             discard(draft)
             raise
-        store.switch(draft, lambda: None, self._timeout)
-        store.remove_leftovers(self._timeout)
-
-    def is_named_in(self, error: Corrupt) -> bool:
-        named = isinstance(error, Damaged) and error.store == self.folder.name
-        return self.is_open and named
+        database.switch(draft, lambda: None, self._timeout)
+        database.remove_leftovers(self._timeout)
 
     def start_over(self) -> None:
-        store = self._opened()
-        store.start_over(store.live, self._timeout)
+        database = self._opened()
+        database.start_over(database.live, self._timeout)
 
     def close(self) -> None:
-        if (store := self._store) is not None:
-            self._store = None
-            registry.detach(store, self._timeout)
+        with self._opening:
+            database, self._database, self._closed = self._database, None, True
+        if database is not None:
+            registry.detach(database, self._timeout)
+
+    def _own(self, error: Damaged) -> Damaged:
+        return error if error.store == CORE else Damaged(str(error), self.name)
 
     def _opened(self) -> Database:
-        if self._store is None:
-            self._store = registry.attach(self.folder, durable=False, timeout=self._timeout)
-        return self._store
+        if (database := self._database) is not None:
+            return database
+        with self._opening:
+            if self._closed:
+                raise closed()
+            if self._database is None:
+                try:
+                    self._database = self._attach()
+                except Corrupt:
+                    # Only the first to open a store checks it, so nobody else is using this one.
+                    logger.warning("%s is damaged, and will be rebuilt", self.folder)
+                    shutil.rmtree(self.folder, ignore_errors=True)
+                    self._database = self._attach()
+            return self._database
+
+    def _attach(self) -> Database:
+        return registry.attach(self.folder, durable=self._durable, timeout=self._timeout)

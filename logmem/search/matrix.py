@@ -1,31 +1,37 @@
-"""One scope's vectors in memory, by slot, and their likeness to a query."""
+"""One corpus's vectors in memory, and each document's likeness to a query."""
 
-from collections.abc import Collection, Iterable
+import logging
+from collections.abc import Sequence
+from functools import cache
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from logmem.runtime.extras import require
+from logmem.runtime.extras import MissingExtra, require
 from logmem_projections.errors import InvalidInput
-from logmem_projections.search.layout import Table
+from logmem_projections.search.index import Index, grown
+from logmem_projections.search.segment import Floats, Numbers
 
 Vectors: TypeAlias = NDArray[np.float32]
-Slots: TypeAlias = NDArray[np.intp]
 
-# Up to here a search compares every vector. Beyond, it asks a graph once that is built.
-EXACT_UP_TO = 100_000
-_GRAPH_STEP = 128
-_GRAPH_CANDIDATES = 512
+# Up to this many numbers, a search compares them all as floats. Beyond, it compares them as bytes,
+# which are a quarter as much to read, and then only the nearest as floats.
+EXACT_UP_TO = 4_000_000
+_RESCORED = 512
+_ROUNDED_AT_ONCE = 4096
 
 # Unrelated texts have a cosine near 0.1 in some models and 0.7 in others, so likeness counts from
 # the scope's mean. In a small scope, that mean leans on an assumed one.
 _ASSUMED_MEAN = 0.1
 _ASSUMED_MEMORIES = 8
+# The nearest of many passages is near by chance alone, so those after the first count for less.
+LATER_PASSAGES = 0.9
 # Keeps the order of what lies below the mean.
 _TAIL = 0.02
-# Equal vectors can differ by this much in a matrix product.
-_ROUNDING = 1e-6
+
+logger = logging.getLogger("logmem.search")
 
 
 def unit_vectors(rows: Any, what: str) -> Vectors:
@@ -42,122 +48,122 @@ def unit_vectors(rows: Any, what: str) -> Vectors:
 
 
 class Matrix:
-    """Only one thread may use it.
-
-    Slots are used again, so each row records the log position of the memory that it is for.
-    """
+    """A row for each passage. An entry is one document's run of rows. Rows are only ever added."""
 
     def __init__(self, width: int) -> None:
-        self.vectors: Vectors = np.zeros((0, width), np.float32)
-        self.places = np.zeros(0, np.int64)
-        self.filled = np.zeros(0, np.bool_)
-        self.total = np.zeros(width, np.float64)
-        # The length of each vector that was left out because it does not fit.
-        self._misfits: dict[int, int] = {}
-        self._in_graph = np.zeros(0, np.bool_)
-        self._graph: Any = None
+        self.width = width
+        self.rows = self._entries = self._rounded = 0
+        self._floats: Vectors = np.zeros(0, np.float32)
+        self._bytes = np.zeros(0, np.int8)
+        self._scales: Vectors = np.zeros(0, np.float32)
+        self._numbers: Numbers = np.zeros(0, np.int64)
+        self._starts: Numbers = np.zeros(0, np.int64)
+        self._entry_of: Numbers = np.zeros(0, np.int64)
 
-    def make_room(self, size: int) -> None:
-        if size > len(self.places):
-            room = size + size // 4 - len(self.places)
-            self.vectors = np.pad(self.vectors, ((0, room), (0, 0)))
-            self.places = np.pad(self.places, (0, room))
-            self.filled = np.pad(self.filled, (0, room))
-            self._in_graph = np.pad(self._in_graph, (0, room))
+    @property
+    def nbytes(self) -> int:
+        return sum([held.nbytes for held in vars(self).values() if isinstance(held, np.ndarray)])
 
-    def outdated(self, table: Table) -> list[int]:
-        """The slots whose memory has changed since they were put."""
-        size = len(table.place)
-        self.make_room(size)
-        for slot in np.flatnonzero(self.places[size:]).tolist():
-            self.put(size + slot, 0, None)  # The index was rebuilt, with fewer slots.
-        return list(np.flatnonzero(self.places[:size] != np.asarray(table.place)).tolist())
+    def add(self, documents: Sequence[tuple[int, Vectors]]) -> None:
+        """Each is a document's number, and its vectors. One of all zeros has no meaning."""
+        if not (documents := [each for each in documents if each[1].any()]):
+            return
+        numbers = np.array([number for number, _ in documents])
+        sizes = np.array([len(vectors) for _, vectors in documents])
+        floats = np.concatenate([vectors for _, vectors in documents]).ravel()
+        self._floats = _extended(self._floats, self.rows * self.width, floats)
+        self._numbers = _extended(self._numbers, self._entries, numbers)
+        self._starts = _extended(self._starts, self._entries, self.rows + sizes.cumsum() - sizes)
+        if numbers.max() >= len(self._entry_of):
+            self._entry_of = grown(self._entry_of, int(numbers.max()) + 1)
+        self._entry_of[numbers] = np.arange(len(numbers)) + self._entries + 1
+        self.rows += int(sizes.sum())
+        self._entries += len(numbers)
 
-    def put(self, slot: int, place: int, vector: Vectors | None) -> None:
-        """None for a memory that has no vector, and for a free slot."""
-        self._misfits.pop(slot, None)
-        if vector is not None and len(vector) != len(self.total):
-            self._misfits[slot], vector = len(vector), None
-        self.total -= self.vectors[slot]
-        self.vectors[slot] = 0 if vector is None else vector
-        self.total += self.vectors[slot]
-        self.places[slot] = place
-        self.filled[slot] = vector is not None and vector.any()
-        self._in_graph[slot] = False
+    def has_any(self, index: Index) -> bool:
+        return bool(index.live.take(self._numbers[: self._entries]).any())
 
-    def widths(self) -> set[int]:
-        """The lengths of the vectors that were put, whether or not they fit."""
-        return {*self._misfits.values(), *([len(self.total)] if self.filled.any() else [])}
+    def round_more(self) -> bool:
+        """Make the bytes for some rows that need them. False if there were none."""
+        start, end = self._rounded, min(self._rounded + _ROUNDED_AT_ONCE, self.rows)
+        if start == end or self.rows * self.width <= EXACT_UP_TO or _simd() is None:
+            return False
+        rounded, scales = _rounded(self._vectors()[start:end])
+        self._bytes = _extended(self._bytes, start * self.width, rounded.ravel())
+        self._scales = _extended(self._scales, start, scales)
+        self._rounded = end
+        return end < self.rows
 
-    def wants_graph(self) -> bool:
-        return int(self.filled.sum()) > EXACT_UP_TO and len(self._outside_graph()) >= _GRAPH_STEP
+    def cosines(self, index: Index, query: Vectors) -> tuple[Numbers, Vectors, Vectors]:
+        """The live documents, and the cosines of their first passages and of their nearest."""
+        numbers, first = self._numbers[: self._entries], self._cosines(query)
+        nearest = first
+        if self.rows > self._entries:
+            starts = self._starts[: self._entries]
+            first, nearest = first.take(starts), np.maximum.reduceat(first, starts)
+        if not index.dead:
+            return numbers, first, nearest
+        live = index.live.take(numbers)
+        return numbers[live], first[live], nearest[live]
 
-    def grow_graph(self) -> None:
-        if self._graph is None:
-            usearch = require("usearch.index", "vectors")
-            self._graph = usearch.Index(ndim=self.vectors.shape[1], metric="cos", dtype="i8")
-            self._graph.expansion_search = _GRAPH_CANDIDATES
-        slots = self._outside_graph()[:_GRAPH_STEP]
-        self._graph.remove(slots)
-        self._graph.add(slots, self.vectors[slots], threads=1)
-        self._in_graph[slots] = True
+    def likeness(self, index: Index, query: Vectors) -> Floats:
+        """From 0 to 1, by document number. It is 0 only for those that have no vector."""
+        numbers, first, nearest = self.cosines(index, query)
+        total = float(first.sum(dtype=np.float64)) + _ASSUMED_MEAN * _ASSUMED_MEMORIES
+        mean = max(total / (len(first) + _ASSUMED_MEMORIES), 0)
+        cosines = first.astype(np.float64)
+        if self.rows > self._entries:
+            cosines = np.maximum(cosines, mean + LATER_PASSAGES * (nearest - mean))
+        above = np.maximum(cosines - mean, 0) * ((1 - _TAIL) / (1 - mean))
+        likeness = np.zeros(index.size)
+        likeness[numbers] = above + (cosines + 1.001) * (_TAIL / 2)
+        return likeness
 
-    def candidates(self, query: Vectors, count: int) -> Slots | None:
-        """Slots among which the `count` nearest should be, or None to compare them all."""
-        if self._graph is None or count > _GRAPH_CANDIDATES:
+    def nearest_passage(self, number: int, query: Vectors) -> int | None:
+        entry = int(self._entry_of[number]) - 1 if number < len(self._entry_of) else -1
+        if entry < 0:
             return None
-        outside = self._outside_graph()
-        if len(outside) > EXACT_UP_TO // 10:
-            return None
-        hits = self._graph.search(query, _GRAPH_CANDIDATES).keys.astype(np.intp)
-        return np.union1d(hits, outside)
+        end = self._starts[entry + 1] if entry + 1 < self._entries else self.rows
+        return int(np.argmax(self._vectors()[self._starts[entry] : end] @ query))
 
-    def _outside_graph(self) -> Slots:
-        return np.flatnonzero(self.filled & ~self._in_graph)
+    def _vectors(self) -> Vectors:
+        return self._floats[: self.rows * self.width].reshape(self.rows, self.width)
+
+    def _cosines(self, query: Vectors) -> Vectors:
+        simd, rows = _simd() if self._rounded else None, self.rows
+        if simd is None or self._rounded < rows or rows <= _RESCORED:
+            return _dot(self._vectors(), query)
+        rounded, scale = _rounded(query[None])
+        held = self._bytes[: rows * self.width].reshape(rows, self.width)
+        products = np.asarray(simd.cdist(rounded, held, "dot", out_dtype="float32"))[0]
+        cosines: Vectors = products * self._scales[:rows] * scale
+        nearest = (cosines >= np.partition(cosines, -_RESCORED)[-_RESCORED]).nonzero()[0]
+        cosines[nearest] = _dot(self._vectors()[nearest], query)
+        return cosines
 
 
-class Likeness:
-    """The `Meaning` of one query."""
+def _dot(vectors: Vectors, query: Vectors) -> Vectors:
+    """Row by row, and not as a matrix product, so that equal vectors tie wherever they lie."""
+    products: Vectors = np.einsum("ij,j->i", vectors, query)
+    return products
 
-    def __init__(self, matrix: Matrix, table: Table, query: Vectors) -> None:
-        self._matrix = matrix
-        self._query = query
-        size = min(len(matrix.places), len(table.place))
-        self._usable = np.zeros(max(len(matrix.places), len(table.place)), np.bool_)
-        current = matrix.places[:size] == np.asarray(table.place)[:size]
-        self._usable[:size] = matrix.filled[:size] & current
-        total = float(matrix.total @ query) + _ASSUMED_MEAN * _ASSUMED_MEMORIES
-        self._mean = max(total / (int(matrix.filled.sum()) + _ASSUMED_MEMORIES), 0)
-        self._compared: tuple[Slots, Vectors] | None = None
-        self._exact = False
 
-    def nearest(self, count: int) -> dict[int, float]:
-        if self._compared is None or (count > _GRAPH_CANDIDATES and not self._exact):
-            self._compared = self._compare(count)
-        slots, cosines = self._compared
-        if len(slots) > count:
-            best = cosines >= np.partition(cosines, -count)[-count] - _ROUNDING
-            slots, cosines = slots[best], cosines[best]
-        return dict(self._scaled(slots, cosines))
+def _rounded(vectors: Vectors) -> tuple[NDArray[np.int8], Vectors]:
+    scales = np.maximum(np.abs(vectors).max(axis=1), np.float32(1e-30)) / np.float32(127)
+    return np.rint(vectors / scales[:, None]).astype(np.int8), scales
 
-    def of(self, slots: Collection[int]) -> dict[int, float]:
-        wanted = np.fromiter(slots, np.intp, len(slots))
-        wanted = wanted[self._usable[wanted]]
-        # Row by row, so that equal vectors get equal scores wherever they lie.
-        cosines = (self._matrix.vectors[wanted] * self._query).sum(axis=1)
-        return dict(self._scaled(wanted, cosines))
 
-    def _compare(self, count: int) -> tuple[Slots, Vectors]:
-        slots = self._matrix.candidates(self._query, count)
-        if slots is not None and len(slots := slots[self._usable[slots]]) >= count:
-            return slots, self._matrix.vectors[slots] @ self._query
-        self._exact = True
-        slots = np.flatnonzero(self._usable)
-        end = slots[-1] + 1 if len(slots) else 0
-        return slots, (self._matrix.vectors[:end] @ self._query)[slots]
+def _extended(array: NDArray[Any], used: int, more: NDArray[Any]) -> NDArray[Any]:
+    if used + len(more) > len(array):
+        array = grown(array, used + len(more))
+    array[used : used + len(more)] = more
+    return array
 
-    def _scaled(self, slots: Slots, cosines: Vectors) -> Iterable[tuple[int, float]]:
-        exact = cosines.astype(np.float64)
-        above = np.clip((exact - self._mean) / (1 - self._mean), 0, 1)
-        likeness = (1 - _TAIL) * above + _TAIL * np.clip((1 + exact) / 2, 0, 1)
-        return zip(slots.tolist(), likeness.tolist(), strict=True)
+
+@cache
+def _simd() -> ModuleType | None:
+    try:
+        return require("simsimd", "vectors")
+    except MissingExtra as error:
+        logger.warning("large scopes are searched more slowly: %s", error)
+        return None

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from logmem.search.hooks import Hook
 from logmem_projections.errors import InvalidInput
 from logmem_projections.rows.types import Item
 
@@ -14,9 +13,9 @@ def candidates_for(limit: int | None) -> int | None:
     return limit and max(_LEAST_CANDIDATES, _CANDIDATES_PER_RESULT * limit)
 
 
-async def rerank(reranker: Hook, query: str, items: list[Item]) -> list[Item]:
+def reranked(items: list[Item], answer: Any) -> list[Item]:
     """Best first by the reranker's scores. Equals keep their order."""
-    scores = _checked(await reranker(query, list(items)), len(items))
+    scores = _checked(answer, len(items))
     for item, score in zip(items, scores, strict=True):
         if item.explanation is not None:
             item.explanation["reranker"] = score - (item.score or 0.0)

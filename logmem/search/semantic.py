@@ -1,246 +1,185 @@
-"""Ranking with vectors: loading a scope's, embedding what lacks one, and comparing.
+"""Getting a corpus's vectors into memory: loading those that exist, and embedding the rest.
 
 The embedder's vectors and callers' own are never compared with each other's, since nothing says
-that one model made both. Matrices are touched only on the search thread.
+that one model made both. Embedding goes on in a task of its own, whether or not a search waits.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from datetime import datetime
+from collections import deque
 from functools import partial
-from math import inf
-from typing import Any, NamedTuple
+from itertools import islice
 
 import numpy as np
 
+from logmem.runtime.worker import Worker
 from logmem.search.embedding import Embedding, Model
-from logmem.search.keywords import Keywords
-from logmem.search.lazy_store import LazyStore, OffLoop
-from logmem.search.lru import LruCache
-from logmem.search.matrix import Likeness, Matrix, Vectors, unit_vectors
-from logmem_projections.errors import InvalidInput, LogmemError
-from logmem_projections.fold.memories import vector_at
+from logmem.search.indexes import Cached
+from logmem.search.matrix import Matrix, Vectors, unit_vectors
+from logmem.search.scheduler import Scheduler
+from logmem.search.vector_rows import content_digest
+from logmem.search.vector_store import Embedded, VectorStore
 from logmem_projections.fold.projector import Projector
-from logmem_projections.format.events import Scope
-from logmem_projections.rows.types import Item, unpack_item
-from logmem_projections.search import layout, matching
-from logmem_projections.search.layout import Snapshot
-from logmem_projections.search.query import without_terms
-from logmem_projections.search.ranking import Request, rank
-from logmem_projections.search.text import text_of
-from logmem_projections.storage.scans import Budget, Transaction
+from logmem_projections.search.corpus import Corpus
+from logmem_projections.search.following import Steps
+from logmem_projections.search.index import LENGTH, Index
 
-_KEPT_BYTES = 1024 * 2**20
-_LEAST_BYTES = 64 * 2**10
-_LOADED_PER_STEP = 4096
-_TEXTS_PER_CALL = 32
-_ATTEMPTS = 2
+_BRIEF_DOCUMENTS = 16
+_STEP_DOCUMENTS = 512
+_BRIEF_NUMBERS = 1_000_000
 _RETRY_REFUSED_AFTER = 60.0
 
 logger = logging.getLogger("logmem.search")
 
 
-class _Wanting(NamedTuple):
-    """A memory that has no vector yet."""
+class Space:
+    """An index's vectors from one source: an embedder's `model`, or with None their writers."""
 
-    slot: int
-    place: int
-    key: bytes
-
-
-class _Ranked(NamedTuple):
-    items: list[Item]
-    complete: bool
-    wants_graph: bool
-
-
-class _Space:
-    """A scope's vectors from one source: an embedder's `model`, or with None the callers."""
-
-    def __init__(self, model: Model | None, width: int) -> None:
+    def __init__(self, index: Index, model: Model | None, width: int) -> None:
+        self.index = index
         self.model = model
         self.matrix = Matrix(width)
-        self.filling = asyncio.Lock()
-        # When to try again, by place, for texts that the embedder refused.
-        self.refused: dict[int, float] = {}
+        # The documents before this number have been looked at.
+        self.seen = 1
+        # The length of each vector that was left out because it does not fit.
+        self.misfits: dict[int, int] = {}
+        # Documents to embed, those that were refused and when to try again, and those now done.
+        self.waiting: deque[int] = deque()
+        self.refused: deque[tuple[float, int]] = deque()
+        self.embedded: deque[tuple[int, Vectors]] = deque()
+        self.filling: asyncio.Task[None] | None = None
+
+    def other_width(self) -> int | None:
+        live = self.index.live
+        return next((width for number, width in self.misfits.items() if live[number]), None)
 
 
-class SemanticSearch:
+class Spaces:
     def __init__(
         self,
-        store: LazyStore,
+        store: VectorStore,
         core: Projector,
-        keywords: Keywords,
-        off_loop: OffLoop,
-        embedder: Callable[..., Any] | None,
-        timeout: float,
+        scheduler: Scheduler,
+        embedding: Embedding | None,
     ) -> None:
         self._store = store
         self._core = core
-        self._keywords = keywords
-        self._off_loop = off_loop
-        self._embedding = None if embedder is None else Embedding(embedder, timeout)
-        self._spaces: LruCache[tuple[Scope, bool, int], _Space] = LruCache(_KEPT_BYTES)
-        self._growing: asyncio.Task[None] | None = None
+        self._scheduler = scheduler
+        self._embedding = embedding
+        # Its commits wait for the disk, which searches should not.
+        self._writer = Worker("logmem-vectors")
+        self._filling: set[asyncio.Task[None]] = set()
 
-    async def by_text(self, request: Request, text: str) -> list[Item]:
-        """Raises `HookFailed` if the embedder is down."""
-        assert self._embedding is not None
+    def load(self, cached: Cached, model: Model | None, width: int) -> Steps[Space]:
+        """Take in every vector that is to be had without the embedder."""
+        index, name = cached.index, (model is None, width)
+        space: Space = cached.spaces.get(name) or Space(index, model, width)
+        cached.spaces[name] = space
+        unopened = model is not None and not self._store.current.is_open
+        pending = index.size - space.seen + len(space.embedded)
+        if unopened or pending > _BRIEF_DOCUMENTS or space.matrix.rows * width > _BRIEF_NUMBERS:
+            yield
+        if unopened:
+            self._store.open()
+        lacking: list[int] = []
+        try:
+            while space.seen < index.size:
+                end = min(space.seen + _STEP_DOCUMENTS, index.size)
+                lacking += self._take(space, cached.corpus, range(space.seen, end))
+                space.seen = end
+                if end < index.size:
+                    yield
+        finally:
+            # The shortest go first, so that a search that cannot wait has as many as possible.
+            space.waiting.extend(sorted(lacking, key=index.table[LENGTH].__getitem__))
+        while space.refused and space.refused[0][0] <= time.monotonic():
+            space.waiting.append(space.refused.popleft()[1])
+        space.matrix.add([space.embedded.popleft() for _ in range(len(space.embedded))])
+        while space.matrix.round_more():
+            yield
+        return space
 
-        def common_terms(snapshot: Snapshot, budget: Budget) -> set[str]:
-            return matching.common_terms(snapshot, request.query, budget)
-
-        common = await self._keywords.read(request.scope, request.now, common_terms)
-        if common is None:
-            return []
-        model = await self._embedding.model()
-        # A name that is in most memories would make them all look alike to the query.
-        [query] = await self._embedding.embed([without_terms(text, common)])
-        return await self._ranked(request, model, query)
-
-    async def by_vector(self, request: Request, vector: list[float]) -> list[Item]:
-        [query] = unit_vectors([vector], "vector")
-        if not query.any():
-            raise InvalidInput("vector is all zeros, so nothing is near it; pass an embedding")
-        space = await self._filled(request.scope, request.now, None, len(query))
-        model, widths = None, await self._off_loop(space.matrix.widths)
-        if not widths and self._embedding is not None:
-            model = await self._embedding.model()
-            widths = {model.width}
-        if widths and len(query) not in widths:
-            raise InvalidInput(
-                f"vector has {len(query)} numbers, but this scope's vectors have {min(widths)}; "
-                "make it with the same model"
-            )
-        return await self._ranked(request, model, query)
-
-    async def catch_up(self, scope: Scope, now: datetime) -> None:
-        assert self._embedding is not None
-        model = await self._embedding.model()
-        await self._filled(scope, now, model, model.width)
+    def fill(self, cached: Cached, space: Space) -> "asyncio.Task[None] | None":
+        """The task that is embedding what `space` lacks, if it lacks anything."""
+        if space.filling is not None and space.filling.done():
+            space.filling = None
+        if space.filling is None and space.waiting:
+            self._scheduler.check_open()
+            space.filling = self._scheduler.start(self._fill(cached, space))
+            self._filling.add(space.filling)
+            space.filling.add_done_callback(self._filling.discard)
+        return space.filling
 
     async def close(self) -> None:
-        if self._growing is not None:
-            self._growing.cancel()
-            await asyncio.wait([self._growing])
-        if self._embedding is not None:
-            await self._embedding.close()
+        for task in self._filling:
+            task.cancel()
+        if self._filling:
+            await asyncio.wait(self._filling)
+        await self._writer.close()
 
-    async def _ranked(self, request: Request, model: Model | None, query: Vectors) -> list[Item]:
-        def ranked(space: _Space, snapshot: Snapshot, budget: Budget) -> _Ranked:
-            wanting, _ = self._load(space, None, snapshot, budget)
-            items = rank(snapshot, request, Likeness(space.matrix, snapshot.table, query), budget)
-            return _Ranked(items, not wanting, space.matrix.wants_graph())
-
-        # A replay between filling and ranking takes vectors away, and gives out the slots anew.
-        for _ in range(_ATTEMPTS):
-            space = await self._filled(request.scope, request.now, model, len(query))
-            work = partial(ranked, space)
-            found = await self._keywords.read(request.scope, request.now, work, brief=False)
-            if found is None:
-                return []
-            if found.complete:
-                break
-        assert found is not None
-        if found.wants_graph and (self._growing is None or self._growing.done()):
-            self._growing = asyncio.create_task(self._grow(space.matrix))
-        return found.items
-
-    async def _grow(self, matrix: Matrix) -> None:
-        """In short steps between searches, which stay exact until the graph is ready."""
-        try:
-            while await self._off_loop(matrix.wants_graph):
-                await self._off_loop(matrix.grow_graph)
-        except LogmemError as error:
-            logger.warning("large scopes are searched exactly, which is slower: %s", error)
-
-    async def _filled(self, scope: Scope, now: datetime, model: Model | None, width: int) -> _Space:
-        name = scope, model is None, width
-        space = self._spaces.get(name) or self._spaces.put(name, _Space(model, width), _LEAST_BYTES)
-        async with space.filling:
-            load = partial(self._load, space, _LOADED_PER_STEP)
-            left = inf
-            while left > 0:
-                loaded = await self._keywords.read(scope, now, load, brief=False)
-                wanting, outdated = loaded or ([], 0)
-                # Always falls, so that writers who outrun the embedder cannot hold a search here.
-                left = min(left, outdated) - _LOADED_PER_STEP
-                for start in range(0, len(wanting), _TEXTS_PER_CALL):
-                    await self._embed(space, wanting[start : start + _TEXTS_PER_CALL])
-        return self._spaces.put(name, space, space.matrix.vectors.nbytes + _LEAST_BYTES)
-
-    def _load(
-        self, space: _Space, most: int | None, snapshot: Snapshot, _: Budget
-    ) -> tuple[list[_Wanting], int]:
-        """Fill outdated slots from disk. Returns those to embed, and how many were outdated."""
-        core, txn, index, _head, table = snapshot
-        matrix, model, now = space.matrix, space.model, time.monotonic()
-        space.refused = {place: retry for place, retry in space.refused.items() if retry > now}
-        outdated = [s for s in matrix.outdated(table) if table.place[s] not in space.refused]
-        held = []
-        for slot in outdated[:most]:
-            if place := table.place[slot]:
-                held.append(_Wanting(slot, place, layout.memory_key(txn, index, slot)))
-            else:
-                matrix.put(slot, place, None)
-        if model is None:
-            for slot, place, key in held:
-                own = vector_at(core, key)
-                matrix.put(slot, place, unit_vectors([own], "vector")[0] if own else None)
-            held = []
-        elif held:
-            held = self._store.read(partial(_take_stored, model, matrix, held))
-        return held, len(outdated)
-
-    async def _embed(self, space: _Space, batch: list[_Wanting]) -> None:
-        assert self._embedding is not None
-        texts = await self._off_loop(partial(self._texts, space, batch))
-        if not texts:
-            return
-        vectors = await self._embedding.embed_each(list(texts.values()))
-        made = dict(zip(texts, vectors, strict=True))
-        await self._off_loop(partial(self._store.write, partial(self._keep, space, made)))
-
-    def _texts(self, space: _Space, batch: list[_Wanting]) -> dict[_Wanting, str]:
-        assert space.model is not None
-        texts = {}
-        # Another scope or process may have embedded some while earlier batches ran.
-        batch = self._store.read(partial(_take_stored, space.model, space.matrix, batch))
+    def _take(self, space: Space, corpus: Corpus, numbers: range) -> list[int]:
+        """Returns the documents that only the embedder can give a vector."""
+        keys = {key: number for number in numbers if (key := space.index.keys[number])}
+        found, rows = [], {}
         with self._core.rows.read() as core:
-            for wanting in batch:
-                row = core.get(wanting.key)
-                if text := row and text_of(unpack_item(row).content).strip():
-                    texts[wanting] = text
-                else:
-                    space.matrix.put(wanting.slot, wanting.place, None)
-        return texts
+            for key, number in keys.items():
+                usable = space.model is None or corpus.written_by_the_embedder
+                own = corpus.own_vectors(core, key) if usable else []
+                if own and len(own[0]) == space.matrix.width:
+                    found.append((number, unit_vectors(own, "vector")))
+                elif space.model is not None and (row := core.get(key)):
+                    rows[key] = row
+                elif own:
+                    space.misfits[number] = len(own[0])
+        held = self._store.find(space.model, rows) if space.model and rows else {}
+        space.matrix.add(found + [(keys[key], vectors) for key, vectors in held.items()])
+        return [keys[key] for key in rows if key not in held]
 
-    def _keep(self, space: _Space, made: dict[_Wanting, Vectors | None], txn: Transaction) -> None:
+    async def _fill(self, cached: Cached, space: Space) -> None:
+        embedding, model = self._embedding, space.model
+        assert embedding is not None
+        assert model is not None
+        while space.waiting and cached.index is space.index:
+            async with embedding.turns:
+                count = min(len(space.waiting), embedding.batch_size)
+                first = [space.waiting[place] for place in range(count)]
+                prepare = partial(self._prepare, space, cached.corpus, first, embedding.batch_size)
+                taken, batch = await self._writer.run(prepare)
+                texts = [text for _, _, passages in batch.values() for text in passages]
+                vectors, made = iter(await embedding.passages(texts)), {}
+                for number, (key, digest, passages) in batch.items():
+                    rows = list(islice(vectors, len(passages)))
+                    if all(row is None for row in rows):
+                        logger.warning("the embedder refused a memory; keywords still find it")
+                        space.refused.append((time.monotonic() + _RETRY_REFUSED_AFTER, number))
+                    else:
+                        blank = np.zeros(model.width, np.float32)
+                        rows = [blank if row is None else row for row in rows]
+                        made[number] = Embedded(key, digest, np.array(rows))
+                if made:
+                    await self._writer.run(partial(self._store.keep, model, list(made.values())))
+            space.embedded.extend((number, each.vectors) for number, each in made.items())
+            for _ in range(taken):
+                space.waiting.popleft()
+
+    def _prepare(
+        self, space: Space, corpus: Corpus, numbers: list[int], room: int
+    ) -> tuple[int, dict[int, tuple[bytes, bytes, list[str]]]]:
+        """How many of `numbers` fill a batch, and each one's key, digest and passages."""
         assert space.model is not None
-        prefix = space.model.record(txn)
-        # Read under the write lock, so that nothing forgotten is written after a purge.
+        keys = [space.index.keys[number] for number in numbers]
         with self._core.rows.read() as core:
-            for (slot, place, key), vector in made.items():
-                if vector is None:
-                    logger.warning("the embedder refused a memory; keywords still find it")
-                    space.refused[place] = time.monotonic() + _RETRY_REFUSED_AFTER
-                    continue
-                space.matrix.put(slot, place, vector)
-                if core.get(key) is not None:
-                    txn.put(prefix + key, vector.tobytes())
-
-
-def _take_stored(
-    model: Model, matrix: Matrix, wanting: list[_Wanting], txn: Transaction
-) -> list[_Wanting]:
-    """Returns those that the store lacks."""
-    prefix = model.find(txn)
-    lacking = []
-    for memory in wanting:
-        if row := prefix and txn.get(prefix + memory.key):
-            matrix.put(memory.slot, memory.place, np.frombuffer(row, np.float32))
-        else:
-            lacking.append(memory)
-    return lacking
+            rows = {key: row for key in keys if key and (row := core.get(key))}
+        # Another scope or process may have embedded some while they waited.
+        held = self._store.find(space.model, rows)
+        batch: dict[int, tuple[bytes, bytes, list[str]]] = {}
+        for taken, (number, key) in enumerate(zip(numbers, keys, strict=True)):
+            if room <= 0:
+                return taken, batch
+            if key in held:
+                space.embedded.append((number, held[key]))
+            elif key in rows and (passages := corpus.passages(rows[key])):
+                batch[number] = key, content_digest(key, rows[key]), passages
+                room -= len(passages)
+        return len(numbers), batch

@@ -1,24 +1,66 @@
 """The rows of the vector store. Scopes share them, so a memory is embedded once for each model.
 
-    MODELS   model                -> its name, and its vector for a fixed text
-    VECTORS  model MEMORIES key   -> a unit vector, as 32-bit floats
+    MODELS   model              -> its name, and its vector for a fixed text
+    VECTORS  model a row's key  -> a digest of that row's content, then a vector for each passage
 
-This needs no numpy, so an install without it can still purge.
+A vector is a unit vector of 32-bit floats. The key is one of MEMORIES or NAMED. A row can change
+in place, so vectors count only while the digest matches. The release's store has the same keys,
+and one bare vector under each.
 """
 
 from collections.abc import Iterator
+from hashlib import blake2b
+from itertools import islice
 
 from logmem_projections.fold.projector import Projector
+from logmem_projections.rows import keys
+from logmem_projections.rows.types import pack, unpack_entry, unpack_item
+from logmem_projections.search.passages import passages_of
+from logmem_projections.search.text import searched_text, text_of
 from logmem_projections.storage.scans import Transaction, rows_under
 
 MODELS = b"m"
 VECTORS = b"v"
 MODEL_BYTES = 8
+DIGEST_BYTES = 12
+
+_CHECKED_AT_ONCE = 1024
+
+
+def content_digest(key: bytes, row: bytes) -> bytes:
+    """Feedback, and a store item's new ttl, change a row but not this."""
+    if key.startswith(keys.MEMORIES):
+        content = unpack_item(row).content
+    elif isinstance(content := unpack_entry(row).value, dict):
+        content = [content.get("value"), content.get("index")]
+    return blake2b(pack(content), digest_size=DIGEST_BYTES).digest()
+
+
+def fits_a_released_vector(key: bytes, row: bytes) -> bool:
+    """Whether the release embedded the very text that would be embedded now."""
+    if not key.startswith(keys.MEMORIES):
+        return False
+    item = unpack_item(row)
+    same = passages_of(searched_text(item.content)) == [text_of(item.content).strip()]
+    return same and not getattr(item, "revised", None)
+
+
+def with_core_rows(
+    core: Projector, txn: Transaction
+) -> Iterator[tuple[bytes, bytes, bytes, bytes]]:
+    """Each VECTORS key and row whose row the core still has, with the core's key and row."""
+    rows = rows_under(txn, VECTORS)
+    while batch := list(islice(rows, _CHECKED_AT_ONCE)):
+        core_keys = [key[len(VECTORS) + MODEL_BYTES :] for key, _ in batch]
+        with core.rows.read() as memories:
+            core_rows = list(map(memories.get, core_keys))
+        for (key, row), core_key, core_row in zip(batch, core_keys, core_rows, strict=True):
+            if core_row is not None:
+                yield key, row, core_key, core_row
 
 
 def live_rows(core: Projector, txn: Transaction) -> Iterator[tuple[bytes, bytes]]:
     yield from rows_under(txn, MODELS)
-    with core.rows.read() as memories:
-        for key, row in rows_under(txn, VECTORS):
-            if memories.get(key[len(VECTORS) + MODEL_BYTES :]) is not None:
-                yield key, row
+    for key, row, core_key, core_row in with_core_rows(core, txn):
+        if row.startswith(content_digest(core_key, core_row)):
+            yield key, row

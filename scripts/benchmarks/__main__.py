@@ -17,6 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--memories", type=int, default=1_000_000, help="the larger store's size")
+    parser.add_argument("--data", type=Path, help="a folder of messages and questions, for search")
     parser.add_argument("--chart", type=Path, help="draw the peers' results to this SVG file")
     asked = parser.parse_args()
     if set(asked.parts) - set(PARTS) or (asked.chart and "peers" not in (asked.parts or PARTS)):
@@ -29,6 +30,7 @@ def main() -> None:
     for part in asked.parts or PARTS:
         module = import_module(f"scripts.benchmarks.{part}")
         sizes = [asked.memories] if part in ("growth", "search") else []
+        sizes += [asked.data] if part == "search" else []
         if hasattr(module, "main"):
             print()
             module.main(*sizes)

@@ -1,27 +1,39 @@
-"""Keyword search in one tenant's scope, beside SQLite FTS5, before and after other tenants grow.
+"""Search beside tantivy and SQLite FTS5, and against itself as filters narrow and scopes grow.
 
-    python -m scripts.benchmarks.search --memories 1000000
-    python -m scripts.benchmarks.search --graph 120000
+With `--data`, the first part uses that folder's memories and questions, in the form that
+scripts/eval-recall reads, all in one scope. Otherwise its long messages are made up, as the other
+parts' short ones are: their words follow Zipf's law, as in prose.
 
-Words follow Zipf's law, as in prose. A query is three words of one memory, any of which may
-match. Both engines return the ten best with their text. FTS5 runs in two layouts: one table for
-everyone with the tenant as an indexed column, and its best case, a table of this tenant alone.
+logmem returns whole memories, each with its matching passage. tantivy stores no text and no
+positions, and returns only addresses, which is its best case.
 """
 
-import argparse
 import asyncio
+import json
 import random
+import re
 import sqlite3
-import tempfile
-import time
-from contextlib import closing
-from itertools import accumulate, product
+from contextlib import AsyncExitStack, closing
+from datetime import UTC, datetime, timedelta
+from itertools import accumulate, pairwise, product
 from pathlib import Path
-from statistics import median, quantiles
+from time import perf_counter
+from zlib import crc32
+
+import numpy as np
+import tantivy
 
 import logmem
+from logmem import admin
+from logmem.search import folders
+from logmem_projections.search.terms import analyzer_for
+from logmem_projections.search.text import text_of
+from scripts.benchmarks.measuring import Report, Result, latencies
 
 SCOPE = 10_000
+SIZES = (1_000, 10_000, 100_000)
+WIDTH = 384
+BUILDS = 3
 QUERIES = 200
 TURNS = 50
 # The commonest words of prose are stop words, which neither engine is asked for.
@@ -62,108 +74,215 @@ class Fts5:
         return self.db.execute(search, (match,)).fetchall()
 
 
-async def _add_tenant(mem, fts5: Fts5, number: int, size: int) -> list[str]:
+async def _add_tenant(mem, number: int, size: int) -> list[str]:
     rng, tenant = random.Random(number), f"t{number}"
-    texts = [
-        " ".join(rng.choices(_WORDS, cum_weights=_ODDS, k=rng.randint(6, 24))) for _ in range(size)
-    ]
+    texts = [_text(rng) for _ in range(size)]
     chats = {
         start: mem.scope(user=tenant, conversation=f"{tenant}-{start}")
         for start in range(0, size, TURNS)
     }
     await asyncio.gather(*(chat.remember_many(texts[n : n + TURNS]) for n, chat in chats.items()))
-    fts5.add(tenant, texts)
     return texts
 
 
-async def _compare(scope, fts5: Fts5, queries: list[str], stored: int) -> None:
-    fts5.optimise()
-    engines = {
-        "logmem": lambda query: scope.recall(query, limit=10),
-        "FTS5, one table": fts5.shared,
-        "FTS5, tenant's own table": fts5.alone,
+def _text(rng: random.Random, least: int = 6, most: int = 24) -> str:
+    return " ".join(rng.choices(_WORDS, cum_weights=_ODDS, k=rng.randint(least, most)))
+
+
+def _queries(texts: list[str], words: int = 3) -> list[str]:
+    rng = random.Random(0)
+    return [" ".join(rng.sample(rng.choice(texts).split(), words)) for _ in range(QUERIES)]
+
+
+def _asking(search, queries: list[str], **options):
+    return lambda turn: search(queries[turn % len(queries)], **options)
+
+
+def _long_messages(data: Path | None) -> tuple[list[dict], list[str]]:
+    if data is not None:
+        memories, questions = (
+            [json.loads(line) for line in (data / name).read_bytes().splitlines() if line]
+            for name in ("memories.jsonl", "questions.jsonl")
+        )
+        return memories, [question["question"] for question in questions]
+    rng = random.Random(0)
+    texts = [_text(rng, 12, 600) for _ in range(3000)]
+    rows = [{"content": text, "conversation": str(n // TURNS)} for n, text in enumerate(texts)]
+    return rows, _queries(texts, 12)
+
+
+def _tantivy_index(folder: Path, texts: list[str]) -> tantivy.Index:
+    schema = tantivy.SchemaBuilder()
+    schema.add_text_field("text", tokenizer_name="en_stem", index_option="freq")
+    folder.mkdir()
+    index = tantivy.Index(schema.build(), path=str(folder))
+    writer = index.writer(num_threads=1)
+    for text in texts:
+        writer.add_document(tantivy.Document(text=text))
+    writer.commit()
+    writer.wait_merging_threads()
+    index.reload()
+    return index
+
+
+def _kilobytes(folder: Path) -> Result:
+    return Result("kB", [sum(p.stat().st_size for p in folder.rglob("*") if p.is_file()) / 1000])
+
+
+async def _beside_tantivy(report: Report, folder: Path, data: Path | None) -> None:
+    memories, queries = _long_messages(data)
+    texts = [text_of(memory["content"]) for memory in memories]
+    what = f"{len(texts):,} messages, {sum(map(len, texts)) / 1e6:.1f} MB"
+    builds = {"logmem": Result("ms"), "tantivy": Result("ms")}
+    async with AsyncExitStack() as stack:
+        for attempt in range(BUILDS):
+            ours, theirs = folder / f"logmem-{attempt}", folder / f"tantivy-{attempt}"
+            mem = await stack.enter_async_context(logmem.open(ours, timeout=600))
+            await mem.recall("nothing yet")  # So that imports are not timed.
+            for memory in memories:
+                chat = (
+                    mem.scope(conversation=memory["conversation"])
+                    if "conversation" in memory
+                    else mem
+                )
+                await chat.remember(memory["content"])
+            await mem.count()  # So that folding is not timed.
+            analyzer_for.cache_clear()  # So that no stem is known from the last attempt.
+            fresh = await stack.enter_async_context(logmem.open(ours, timeout=600))
+            began = perf_counter()
+            await fresh.recall(queries[0])
+            built = perf_counter()
+            index = _tantivy_index(theirs, texts)
+            builds["logmem"].runs.append((built - began) * 1000)
+            builds["tantivy"].runs.append((perf_counter() - built) * 1000)
+        report.table(f"Building the index of {what}", builds)
+        report.within("building the index, against tantivy", _ratio(*builds.values()), 3)
+        sizes = {"logmem": _kilobytes(ours / "projection" / folders.KEYWORDS)}
+        sizes["tantivy"] = _kilobytes(theirs)
+        report.table("That index on disk", sizes)
+        report.within("the index on disk, against tantivy", _ratio(*sizes.values()), 4)
+        searcher = index.searcher()
+
+        async def by_tantivy(query: str) -> list:
+            words = " ".join(re.findall(r"\w+", query.lower()))
+            return searcher.search(index.parse_query(words, ["text"]), 10, count=False).hits
+
+        engines = {"logmem": fresh.recall, "tantivy": by_tantivy}
+        times = await latencies({name: _asking(f, queries) for name, f in engines.items()})
+        report.table("A whole question as the query", times)
+        report.within("a query, against tantivy", _ratio(*times.values()), 3)
+
+
+async def _filtered(report: Report, scope, queries: list[str]) -> None:
+    """Each of the few memories that pass is far from the best match of any query."""
+    rng, soon = random.Random(1), datetime.now(UTC) + timedelta(days=1)
+    for n in range(20):
+        text = f"{_text(rng)} {queries[n].split()[0]}"
+        await scope.remember(text, kind="fact", metadata={"tag": "rare"}, at=soon)
+    filters = {
+        "no filter": {},
+        "kind": {"kind": "fact"},
+        "since": {"since": soon},
+        "where": {"where": {"tag": "rare"}},
     }
-    print(f"\nIn a store of {stored:,}{'median':>{22 - len(f'{stored:,}')}}{'p99':>11}")
-    ours = None
-    for name, search in engines.items():
-        times = []
-        for query in queries:
-            start = time.perf_counter()
-            found = await search(query)
-            times.append((time.perf_counter() - start) * 1000)
-            assert found, f"{name} found nothing for {query!r}"
-        ours = ours or median(times)
-        slowest = quantiles(times, n=100)[-1]
-        print(f"  {name:<25}{median(times):6.2f} ms{slowest:8.2f} ms{median(times) / ours:7.1f}x")
+    for options in filters.values():
+        assert await scope.recall(queries[0], **options)
+    times = await latencies(
+        {n: _asking(scope.recall, queries[:20], **f) for n, f in filters.items()}
+    )
+    report.table(f"A filter that 20 of {SIZES[-1]:,} memories pass", times)
+    for name in list(filters)[1:]:
+        report.within(
+            f"a search by {name}, against none", _ratio(times[name], times["no filter"]), 2
+        )
 
 
-async def _keywords(memories: int, folder: Path) -> None:
-    size = min(SCOPE, memories)
+class _Embedder:
+    """Costs next to nothing, so that logmem's own work is what is timed."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self._words = np.random.default_rng(0).normal(size=(4096, WIDTH)).astype(np.float32)
+
+    def __call__(self, texts: list[str]) -> list:
+        self.texts += texts
+        return [self._words[[crc32(w.encode()) % 4096 for w in t.split()]].sum(0) for t in texts]
+
+
+async def _after_each_write(report: Report, folder: Path, embedder: _Embedder | None) -> None:
+    how, rng = "with vectors" if embedder else "by keywords", random.Random(2)
+    times = {size: Result("µs") for size in SIZES}
+    async with logmem.open(folder, embedder=embedder, timeout=600) as mem:
+        queries = {size: _queries(await _add_tenant(mem, size, size)) for size in SIZES}
+        scopes = {size: mem.scope(user=f"t{size}") for size in SIZES}
+        for size, scope in scopes.items():
+            await scope.recall(queries[size][0])
+        for start, size in product(range(0, QUERIES, QUERIES // 5), SIZES):
+            calls = []
+            for query in queries[size][start : start + QUERIES // 5]:
+                await scopes[size].scope(conversation="new").remember(_text(rng))
+                await mem.get("nothing")  # So that folding is not timed.
+                began = perf_counter()
+                assert await scopes[size].recall(query)
+                calls.append((perf_counter() - began) * 1e6)
+            times[size].runs.append(float(np.median(calls)))
+            times[size].calls += calls
+        report.table(f"A search after each write, {how}", {f"{s:,}": t for s, t in times.items()})
+        for small, large in pairwise(SIZES):
+            what = f"a search after a write, {how}, {large:,} against {small:,}"
+            report.within(what, _ratio(times[large], times[small]), 3)
+        if embedder is None:
+            await _filtered(report, scopes[SIZES[-1]], queries[SIZES[-1]])
+
+
+async def _embedded_again(report: Report, folder: Path) -> None:
+    embedder = _Embedder()
+    async with logmem.open(folder / "first", embedder=embedder) as mem:
+        texts = await _add_tenant(mem, 0, SIZES[0])
+        await mem.recall("anything")
+        await admin.snapshot(mem, folder / "snapshot")
+        await admin.replay(mem)
+    await admin.restore(folder / "snapshot", folder / "restored")
+    for name, path in (("a replay", "first"), ("a restore", "restored"), ("a reboot", "first")):
+        if name == "a reboot":
+            for state in (folder / path / "projection").glob("*/state"):
+                state.write_text("open during-another-boot")
+        embedder.texts.clear()
+        async with logmem.open(folder / path, embedder=embedder) as mem:
+            assert await mem.recall("anything")
+        report.within(f"texts embedded again after {name}", len({*embedder.texts} & {*texts}), 0)
+
+
+async def _among_tenants(report: Report, folder: Path, memories: int) -> None:
+    """FTS5 has one table for everyone, or at its best a table of this tenant alone."""
     fts5 = Fts5(folder / "fts5.db")
     with closing(fts5.db):
-        async with logmem.open(folder / "store") as mem:
-            texts, rng = await _add_tenant(mem, fts5, 0, size), random.Random(0)
-            queries = [" ".join(rng.sample(rng.choice(texts).split(), 3)) for _ in range(QUERIES)]
-            scope = mem.scope(user="t0")
-            await scope.count()  # So that folding is not timed as indexing.
-            start = time.perf_counter()
-            await scope.recall(queries[0])
-            print(f"Keyword search in a scope of {size:,} memories")
-            print(f"The first search builds its index: {time.perf_counter() - start:.2f} s")
-            await _compare(scope, fts5, queries, size)
-            for number, stored in enumerate(range(size, memories, SCOPE), 1):
-                await _add_tenant(mem, fts5, number, min(SCOPE, memories - stored))
-            if memories > size:
-                await scope.count()
-                await _compare(scope, fts5, queries, memories)
+        async with logmem.open(folder / "tenants") as mem:
+            for number in range(memories // SCOPE):
+                fts5.add(f"t{number}", texts := await _add_tenant(mem, number, SCOPE))
+                if number == 0:
+                    queries = _queries(texts)
+                if number in (0, memories // SCOPE - 1):
+                    fts5.optimise()
+                    engines = {
+                        "logmem": mem.scope(user="t0").recall,
+                        "FTS5, one table": fts5.shared,
+                        "FTS5, the tenant's own table": fts5.alone,
+                    }
+                    times = await latencies(
+                        {n: _asking(f, queries) for n, f in engines.items()}, 0.1
+                    )
+                    stored = (number + 1) * SCOPE
+                    report.table(f"Three words, in a scope of {SCOPE:,} among {stored:,}", times)
 
 
-def main(memories: int) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        asyncio.run(_keywords(memories, Path(folder)))
+def _ratio(ours: Result, theirs: Result) -> float:
+    return ours.figure / theirs.figure
 
 
-def graph(size: int, width: int = 384) -> None:
-    """How many of the ten nearest the graph finds, on vectors that cluster as topics do."""
-    import numpy as np
-
-    from logmem.search.matrix import Matrix, unit_vectors
-
-    rng = np.random.default_rng(0)
-    topics, basis = rng.normal(size=(1000, 64)), rng.normal(size=(64, width))
-    points = topics[rng.integers(len(topics), size=size + QUERIES)]
-    vectors = unit_vectors((points + rng.normal(size=points.shape)) @ basis, "vectors")
-    matrix = Matrix(width)
-    matrix.make_room(size)
-    for slot in range(size):
-        matrix.put(slot, slot + 1, vectors[slot])
-    start = time.perf_counter()
-    while matrix.wants_graph():
-        matrix.grow_graph()
-    built = time.perf_counter() - start
-    recalls, exact_times, graph_times = [], [], []
-    for query in vectors[size:]:
-        start = time.perf_counter()
-        nearest = np.argpartition(vectors[:size] @ query, -10)[-10:]
-        middle = time.perf_counter()
-        if (candidates := matrix.candidates(query, 10)) is None:
-            raise SystemExit(f"a scope of {size:,} is searched exactly; ask for a larger one")
-        graph_times.append((time.perf_counter() - middle) * 1000)
-        exact_times.append((middle - start) * 1000)
-        recalls.append(np.isin(nearest, candidates).mean())
-    print(f"{size:,} vectors of {width}: the graph took {built:.0f} s to build")
-    print(f"exact {median(exact_times):.1f} ms, graph {median(graph_times):.1f} ms")
-    print(f"recall@10 of the graph {np.mean(recalls):.3f}")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--memories", type=int, default=1_000_000, help="the store's size")
-    parser.add_argument("--graph", type=int, metavar="VECTORS", help="measure vector search")
-    options = parser.parse_args()
-    if options.graph:
-        graph(options.graph)
-    else:
-        main(options.memories)
+async def run(report: Report, folder: Path, memories: int, data: Path | None = None) -> None:
+    await _beside_tantivy(report, folder, data)
+    await _after_each_write(report, folder / "keywords", None)
+    await _after_each_write(report, folder / "vectors", _Embedder())
+    await _embedded_again(report, folder)
+    await _among_tenants(report, folder, memories)

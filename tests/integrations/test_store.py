@@ -1,14 +1,22 @@
 import asyncio
+import base64
 import random
+import struct
 import threading
+import uuid
 import zlib
+from datetime import UTC, datetime
 
 import pytest
+from langgraph.config import get_store
+from langgraph.graph import START, StateGraph
 from langgraph.store.base import GetOp, ListNamespacesOp, MatchCondition, PutOp, SearchOp
 from langgraph.store.memory import InMemoryStore
 
 import logmem
+from logmem import admin
 from logmem.integrations.langgraph import LogmemStore
+from tests.search.support import Synonyms
 
 LABELS = ["foo", "foobar", "foo/", "john_doe", "john-doe", "%", "-", "é" * 200, "x" * 1100]
 KEYS = ["", "a", "a.b", ".", "/", "\0", "\U0010ffff", "k" * 2000, "k" * 2000 + "2"]
@@ -252,3 +260,100 @@ async def test_a_foreign_value_under_the_stores_prefix_is_passed_over(embedded, 
     assert await store.aget(("docs",), "a") is None
     assert await store.alist_namespaces() == [("docs",)]
     assert not caplog.records
+
+
+async def test_a_query_follows_puts_and_reads_only_its_own_namespace(mem):
+    store = LogmemStore(mem)
+    await store.abatch([PutOp(("a",), str(n), {"text": "tea", "n": n}) for n in range(700)])
+    await store.aput(("a", "b"), "k", {"text": "green tea"})
+    [best] = await store.asearch(("a",), query="green tea", limit=1)
+    await store.aput(("ab",), "k", {"text": "green"})
+    [again] = await store.asearch(("a",), query="green tea", limit=1)
+    assert (best.key, best.score) == ("k", again.score)
+    for wanted in ({"n": 699}, {"n": {"$gt": 698}}):
+        assert keys(await store.asearch(("a",), query="tea", filter=wanted)) == ["699"]
+    await store.aput(("a", "b"), "k", {"text": "cello"})
+    assert (await store.asearch(("a",), query="green"))[0].score is None
+    await store.adelete(("a", "b"), "k")
+    assert "k" not in keys(await store.asearch(("a",), query="cello"))
+
+
+async def test_the_handles_embedder_is_called_as_recall_calls_it():
+    model, calls = Synonyms(), []
+
+    def watched(texts):
+        calls.append((threading.get_ident(), texts))
+        return model(texts)
+
+    async with logmem.open(embedder=watched) as mem:
+        store, model.down = LogmemStore(mem), True
+        values = [{"text": "dog"}, {}, {"text": "tea " * 5000}, *[{"n": n} for n in range(100)]]
+        await store.abatch([PutOp(("n",), str(n), value) for n, value in enumerate(values)])
+        assert keys(await store.asearch(("n",), query="dog", limit=1)) == ["0"]
+        model.down = False
+        assert keys(await store.asearch(("n",), query="puppy", limit=1)) == ["0"]
+    assert len({thread for thread, _ in calls}) == 1
+    assert all(len(texts) <= 32 and 0 < len(t) <= 4000 for _, texts in calls for t in texts)
+
+
+async def test_vectors_that_the_release_kept_in_an_item_are_not_made_again():
+    model = Synonyms()
+    vector = base64.b64encode(struct.pack("<256f", *model.vector("dog"))).decode()
+    item = {"namespace": ["n"], "key": "old", "value": {"text": "Rex"}, "vectors": [vector]}
+    async with logmem.open(embedder=model) as mem:
+        await mem.set_named("langgraph.store.n..old", item)
+        await LogmemStore(mem).aput(("n",), "new", {"text": "car"})
+        assert keys(await LogmemStore(mem).asearch(("n",), query="puppy")) == ["old", "new"]
+    assert "Rex" not in model.seen
+
+
+async def test_times_and_uuids_are_kept_as_text(embedded):
+    at = datetime(2024, 3, 5, 12, 30, tzinfo=UTC)
+    value = {"at": at, "in": [{"id": uuid.UUID(int=7), "day": at.date()}]}
+    ours = LogmemStore(embedded)
+    await ours.aput(("n",), "k", value)
+    assert (await ours.aget(("n",), "k")).value == {
+        "at": "2024-03-05T12:30:00+00:00",
+        "in": [{"id": "00000000-0000-0000-0000-000000000007", "day": "2024-03-05"}],
+    }
+    assert keys(await ours.asearch(("n",), filter={"at": at})) == ["k"]
+
+
+async def test_a_past_store_reads_an_item_that_has_a_ttl(embedded, tmp_path, clock):
+    await LogmemStore(embedded).aput(("n",), "k", {"v": 1}, ttl=10)
+    clock.advance(1)
+    await admin.replay_until(embedded, datetime.now(UTC), tmp_path / "past")
+    async with logmem.open(tmp_path / "past") as past:
+        assert (await LogmemStore(past).aget(("n",), "k")).value == {"v": 1}
+
+
+async def test_the_user_can_come_from_the_namespace(embedded):
+    store = LogmemStore(embedded, user_label=1)
+    await store.abatch([PutOp(("facts", user), "k", {"text": "tea"}) for user in ("ana", "bob")])
+    await embedded.scope(user="ana").forget_all()
+    assert await store.aget(("facts", "ana"), "k") is None
+    assert keys(await store.asearch(("facts", "bob"), query="tea")) == ["k"]
+    assert await store.alist_namespaces(prefix=("facts", "bob")) == [("facts", "bob")]
+    with pytest.raises(logmem.InvalidInput, match="label 1"):
+        await store.asearch(("facts",))
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+async def test_the_user_can_come_from_the_config(embedded, blocking):
+    def note(state):
+        get_store().put(("n",), "k", state)
+
+    async def note_later(state):
+        await get_store().aput(("n",), "k", state)
+
+    store, builder = LogmemStore(embedded, user_key="user_id"), StateGraph(dict)
+    builder.add_node("note", note if blocking else note_later).add_edge(START, "note")
+    graph = builder.compile(store=store)
+    for user in ("ana", "bob"):
+        await graph.ainvoke({"of": user}, {"configurable": {"user_id": user}})
+    for user in ("ana", "bob"):
+        assert (await LogmemStore(embedded.scope(user=user)).aget(("n",), "k")).value == {
+            "of": user
+        }
+    with pytest.raises(logmem.InvalidInput, match="user_id"):
+        await store.aget(("n",), "k")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from logmem_projections.search.dates import Period, periods_in
 from logmem_projections.search.query import parse
-from logmem_projections.search.terms import terms_of
+from logmem_projections.search.terms import ENGLISH, analyzer_for
 from tests.search.support import contents
 
 MARCH = datetime(2024, 3, 5, 12, tzinfo=UTC)
@@ -81,11 +81,16 @@ async def test_a_query_is_only_text(embedded, query):
     assert await contents(embedded, query) == ["Likes tea"]
 
 
-@given(st.text(st.characters()) | st.text("0123456789-年月日 ,may"))
-def test_any_text_gives_terms_that_fit_in_a_key(text):
-    terms = terms_of(text)
-    assert all(0 < len(term.encode()) < 480 and not {" ", "\0"} & set(term) for term in terms)
-    assert set(parse(text).weights) <= set(terms)
+@given(
+    st.text(st.characters()) | st.text("0123456789-年月日 ,may_aB.\\u"),
+    st.sampled_from([ENGLISH, ("de", "en", "tr"), ("ru",)]),
+)
+def test_a_text_has_every_term_that_it_asks_for_as_a_query(text, languages):
+    analyzer = analyzer_for(languages)
+    terms = analyzer.terms(text)
+    assert all([term] == term.split() for term in terms)
+    asked = {term for clause in parse(text, analyzer, MARCH).clauses for term in clause.terms}
+    assert asked <= set(terms)
 
 
 async def test_another_tenant_neither_shows_nor_changes_a_score(embedded):

@@ -1,8 +1,6 @@
 """Embedders and callers' own vectors."""
 
 import asyncio
-import subprocess
-import sys
 from datetime import UTC, datetime
 
 import numpy as np
@@ -90,7 +88,7 @@ async def test_a_text_that_the_embedder_refuses_does_not_hold_up_the_rest():
         assert not refusals
 
 
-@pytest.mark.parametrize("answer", [None, [], [[1.0], [2.0]], [["a"]], [[float("nan")]], [1.0]])
+@pytest.mark.parametrize("answer", [None, [[1.0], [2.0]], [["a"]], [[float("nan")]], [1.0]])
 async def test_an_embedder_with_unusable_vectors_is_an_error(answer):
     async with logmem.open(embedder=lambda texts: answer) as mem:
         await mem.remember("dog")
@@ -153,15 +151,7 @@ async def test_a_vector_meets_the_embedder_s_only_where_no_memory_has_its_own():
         assert await contents(mem, "sedan", min_score=0.3) == ["Drives a car"]
 
 
-async def test_a_large_scope_is_searched_through_a_graph(embedded, monkeypatch):
-    monkeypatch.setattr(matrix, "EXACT_UP_TO", 1300)
-    asked, candidates = [], matrix.Matrix.candidates
-
-    def watched(*arguments):
-        asked.append(candidates(*arguments))
-        return asked[-1]
-
-    monkeypatch.setattr(matrix.Matrix, "candidates", watched)
+async def test_a_large_scope_gives_the_same_results_from_rounded_vectors(embedded, monkeypatch):
     vectors = np.random.default_rng(0).normal(size=(1500, 16))
     ids = await embedded.remember_many(
         [
@@ -169,33 +159,30 @@ async def test_a_large_scope_is_searched_through_a_graph(embedded, monkeypatch):
             for n, vector in enumerate(vectors)
         ]
     )
-    exact = await contents(embedded, vector=vectors[7])
-    for _ in range(50):  # The graph grows between searches.
-        assert await contents(embedded, vector=vectors[7]) == exact
-    assert asked[0] is None
-    assert len(asked[-1]) < 700
+    exact = await embedded.recall(vector=vectors[7])
+    compared, dot = [], matrix._dot
+    monkeypatch.setattr(matrix, "EXACT_UP_TO", 1000)
+    monkeypatch.setattr(matrix, "_dot", lambda *pair: compared.append(len(pair[0])) or dot(*pair))
+    rounded = await embedded.recall(vector=vectors[7])
+    assert [item.id for item in rounded] == [item.id for item in exact]
+    assert [i.score for i in rounded] == pytest.approx([i.score for i in exact], abs=1e-3)
+    assert 0 < max(compared) < 700
     assert len(await embedded.recall(vector=vectors[7], kind="rare")) == 5
     await embedded.forget(ids[7])
     await embedded.remember("newest", vector=-vectors[7])
-    assert await contents(embedded, vector=vectors[7], limit=9) == exact[1:]
+    assert await contents(embedded, vector=vectors[7], limit=9) == [i.content for i in exact[1:]]
     assert await contents(embedded, vector=-vectors[7], limit=1) == ["newest"]
 
 
-def test_keywords_need_no_numpy_and_vectors_say_how_to_get_it():
-    program = """if True:
-        import asyncio, sys
-        sys.modules["numpy"] = None
-        import logmem
-        async def main():
-            async with logmem.open() as mem:
-                await mem.remember("dog")
-                print(len(await mem.recall("dog")))
-                await mem.recall(vector=[1.0])
-        asyncio.run(main())
-    """
-    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert run.stdout == "1\n"
-    assert "pip install 'logmem[vectors]'" in run.stderr
+async def test_vectors_of_two_lengths_in_one_scope_draw_a_warning(embedded, caplog):
+    await embedded.remember("three", vector=[1, 0, 0])
+    five = await embedded.remember("five", vector=[1, 0, 0, 0, 0])
+    assert await contents(embedded, vector=[1, 0, 0]) == ["three"]
+    assert "vectors of 3 numbers and of 5" in caplog.text
+    caplog.clear()
+    await embedded.forget(five)
+    assert await contents(embedded, vector=[1, 0, 0]) == ["three"]
+    assert not caplog.records
 
 
 async def test_feedback_and_recency_lift_a_memory_that_is_not_among_the_nearest(embedded):

@@ -1,11 +1,16 @@
 """Scores, filters, feedback and the reranker."""
 
 import asyncio
+import random
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from msgspec.structs import replace
 
 import logmem
+from logmem_projections.query.recall import Filter
+from logmem_projections.query.search import Search
+from logmem_projections.search.selection import MemorySelection
 from tests.search.support import Synonyms, contents
 
 NOW = datetime.now(UTC)
@@ -133,3 +138,61 @@ async def test_a_reranker_that_hangs_is_passed_over_for_a_while(caplog):
         assert await contents(mem, "dog") == await contents(mem, "dogs") == ["dog"]
     assert calls == ["dog"]
     assert "not reranked" in caplog.text
+
+
+async def test_a_rare_filter_reads_few_rows(embedded, monkeypatch):
+    await embedded.remember_many([logmem.NewMemory("dog", metadata={"a": {"n": 1}})] * 3000)
+    later = NOW + timedelta(1)
+    await embedded.remember("a dog, once", kind="fact", metadata={"a": {"n": 2.0}}, at=later)
+    reads, result = [], MemorySelection.result
+    monkeypatch.setattr(MemorySelection, "result", lambda *a: reads.append(a) or result(*a))
+    for wanted in ({"kind": "fact"}, {"since": later}, {"where": {"a": {"n": 2}}}):
+        assert await contents(embedded, "dog", **wanted) == ["a dog, once"]
+    assert len(reads) == 3
+
+
+async def test_a_rare_filter_that_has_no_terms_is_worked_out_once(embedded, monkeypatch):
+    await embedded.remember("a dog, once", metadata={"tags": ["rare"]})
+    await embedded.remember_many([logmem.NewMemory("dog", metadata={"tags": ["usual"]})] * 3000)
+    assert await contents(embedded, "dog", where={"tags": ["rare"]}) == ["a dog, once"]
+    await embedded.remember("a dog, twice over", metadata={"tags": ["rare"]})
+    reads, admits = [], Filter.admits
+    monkeypatch.setattr(Filter, "admits", lambda *a: reads.append(a) or admits(*a))
+    assert len(await embedded.recall("dog", where={"tags": ["rare"]})) == 2
+    assert len(reads) == 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_filter_changes_no_score(either, seed):
+    rng, words = random.Random(seed), ["dog", "car", "tea", "red", "old", "why?"]
+    for _ in range(12):
+        texts = [" ".join(rng.choices(words, k=3)) for _ in range(50)]
+        kind = rng.choice(["a", "a", "b"])
+        await either.scope(conversation=rng.choice("xyz")).remember_many(texts, kind=kind)
+    everything = await either.recall("red dog", limit=None)
+    for kind in "ab":
+        expected = [item for item in everything if item.kind == kind]
+        assert await either.recall("red dog", kind=kind, limit=None) == expected
+
+
+async def test_one_ranking_covers_a_scope_and_exactly_the_shared_ones(either):
+    repo = either.scope(user="repo")
+    first, second = repo.scope(agent="w1"), repo.scope(agent="w2")
+    search = Search(first._scope, "deploy friday", Filter(), 10, shared=(repo._scope,))
+    await first.remember("deploy script")
+    assert len(await either._backend.search(search, None)) == 1
+    await repo.remember("never deploy on friday")
+    for private in (second, repo.scope(conversation="c"), either.scope(user="other")):
+        await private.remember("deploy friday")
+    for _ in ("followed", "built anew"):
+        found = await either._backend.search(search, None)
+        assert [item.content for item in found] == ["never deploy on friday", "deploy script"]
+        search = replace(search, shared=search.shared * 2)
+
+
+async def test_a_distinct_search_gives_the_newest_of_each_content(either):
+    await either.remember("likes jasmine tea")
+    ids = await either.remember_many(["likes coffee"] * 300)
+    search = Search(either._scope, "likes", Filter(), 5, distinct=True)
+    coffee, tea = await either._backend.search(search, None)
+    assert (coffee.id, tea.content) == (ids[-1], "likes jasmine tea")

@@ -4,18 +4,18 @@ The core's query/store_items.py gives their shape. A label is never empty and ha
 prefix matches whole labels only.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from langgraph.store.base import ListNamespacesOp, MatchCondition
+from langgraph.store.base import ListNamespacesOp, MatchCondition, get_text_at_path
 
 from logmem import Conflict, Entry, InvalidInput, Memory
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.integrations.names import fitted, head
 from logmem_projections.format.values import check_json
-from logmem_projections.query.store_items import FindItems, is_item
+from logmem_projections.query.store_items import FindItems, SearchItems, is_item
 
 Namespace = tuple[str, ...]
 
@@ -37,12 +37,33 @@ async def fetch(mem: Memory, namespace: Namespace, key: str) -> Entry | None:
 
 
 async def find(
-    mem: Memory, namespace: Namespace, wanted: Mapping[str, Any] | None, most: int
+    mem: Memory, namespace: Namespace, wanted: dict[str, Any] | None, most: int
 ) -> list[Entry]:
     """The first `most` items that pass the filter, in the order of their stored keys."""
     check_json(list(namespace), "namespace")
     read = FindItems(scope_of_handle(mem), _prefix(namespace), namespace, wanted, most)
     return await backend_of(mem).read(read, None)
+
+
+async def search(
+    mem: Memory,
+    namespace: Namespace,
+    wanted: dict[str, Any] | None,
+    most: int,
+    query: str,
+    vector: Sequence[float] | None,
+) -> list[tuple[Entry, float | None]]:
+    """The best `most` items. Those that do not match follow with no score, as LangGraph's do."""
+    check_json(list(namespace), "namespace")
+    scope, prefix = scope_of_handle(mem), _prefix(namespace)
+    asked = SearchItems(scope, prefix, namespace, wanted, most, query, vector, get_text_at_path)
+    found: list[tuple[Entry, float | None]] = []
+    found += await backend_of(mem).search_items(asked) if most else []
+    if len(found) < most:
+        ranked = {entry.key for entry, _ in found}
+        others = await find(mem, namespace, wanted, most)
+        found += [(entry, None) for entry in others if entry.key not in ranked]
+    return found[:most]
 
 
 async def namespaces(mem: Memory, op: ListNamespacesOp) -> list[Namespace]:
@@ -70,6 +91,8 @@ async def namespaces(mem: Memory, op: ListNamespacesOp) -> list[Namespace]:
 
 async def refresh(mem: Memory, entry: Entry) -> None:
     """Restart an item's ttl, unless someone has written or deleted it since it was read."""
+    if backend_of(mem).local.log.header.frozen_at:
+        return  # In a past store, time stands still.
     patch = {"at": written_at(entry).isoformat()}
     with suppress(Conflict):
         await mem.update_named(

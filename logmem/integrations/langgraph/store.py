@@ -1,11 +1,10 @@
-"""LangGraph's long-term store. Embedding is done by the caller, and the rest by the handle."""
+"""LangGraph's long-term store. An `index`'s embedder runs here, and the rest on the handle."""
 
-import asyncio
-import sys
+from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime
-from functools import partial
+from datetime import UTC, date, datetime, time
 from typing import Any
+from uuid import UUID
 
 from langgraph.store.base import (
     BaseStore,
@@ -21,6 +20,7 @@ from langgraph.store.base import (
     SearchOp,
     TTLConfig,
     ensure_embeddings,
+    get_text_at_path,
     validate_op_namespace,
 )
 
@@ -28,8 +28,12 @@ from logmem import Entry, InvalidInput, Memory
 from logmem.api.arguments import checked_size, expiry
 from logmem.api.calls import for_each
 from logmem.integrations.bridge import Bridge, Handle
-from logmem.integrations.langgraph import items, ranking
+from logmem.integrations.langgraph import items
+from logmem.integrations.langgraph.store_users import Users
+from logmem.search.matrix import unit_vectors
 from logmem_projections.format.values import MAX_DEPTH, check_json, is_number
+from logmem_projections.query.store_filters import compiled
+from logmem_projections.search.store_corpus import FLOAT
 
 _Vector = Sequence[float]
 
@@ -37,23 +41,33 @@ _Vector = Sequence[float]
 class LogmemStore(BaseStore):
     """`index` and `ttl` are as for LangGraph's own stores.
 
-    Without `index`, a query goes by the handle's embedder, or by keywords if it has none.
+    Without an `embed` in `index`, a query is ranked as `recall` ranks: by keywords, and by the
+    handle's embedder if it has one. One store can serve all users, each in their own scope:
+    `user_key` names the user's entry in the run's config, or `user_label` says which label of a
+    namespace is the user.
     """
 
     supports_ttl = True
 
     def __init__(
-        self, memory: Handle, *, index: IndexConfig | None = None, ttl: TTLConfig | None = None
+        self,
+        memory: Handle,
+        *,
+        index: IndexConfig | None = None,
+        ttl: TTLConfig | None = None,
+        user_key: str | None = None,
+        user_label: int | None = None,
     ) -> None:
         self._bridge = Bridge(memory)
+        self._users = Users(user_key, user_label)
         self.ttl_config = ttl
         self.index_config = index
-        embed = (index or {}).get("embed") or self._bridge.embedder
+        embed = (index or {}).get("embed")
         self.embeddings: Embeddings | None = ensure_embeddings(embed) if embed else None
         self._fields = (index or {}).get("fields") or ["$"]
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
-        batch = _Batch(ops, self._fields, embeds=self.embeddings is not None)
+        batch = _Batch(ops, self._fields, self._users, embeds=self.embeddings is not None)
         if (model := self.embeddings) is not None:
             if hasattr(model, "afunc"):  # It has no blocking form.
                 self._bridge.block(lambda _: batch.embed(model))
@@ -64,7 +78,7 @@ class LogmemStore(BaseStore):
         return self._bridge.block(batch.run)
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
-        batch = _Batch(ops, self._fields, embeds=self.embeddings is not None)
+        batch = _Batch(ops, self._fields, self._users, embeds=self.embeddings is not None)
         if self.embeddings is not None:
             await batch.embed(self.embeddings)
         return await self._bridge.run(batch.run)
@@ -73,25 +87,27 @@ class LogmemStore(BaseStore):
 class _Batch:
     """Checked before anything is written. Reads see the store as it was, and the last put wins."""
 
-    def __init__(self, ops: Iterable[Op], fields: list[str], *, embeds: bool) -> None:
+    def __init__(self, ops: Iterable[Op], fields: list[str], users: Users, *, embeds: bool) -> None:
         self._ops = list(ops)
-        self._rows: dict[str, dict[str, Any] | None] = {}
+        self._users: list[str | None] = []
+        self._rows: dict[tuple[str | None, str], dict[str, Any] | None] = {}
         self._embedded: list[tuple[dict[str, Any], str]] = []
         self.queries: dict[str, _Vector] = {}
         for op in self._ops:
             validate_op_namespace(op)
+            if not isinstance(op, GetOp | PutOp | SearchOp | ListNamespacesOp):
+                raise InvalidInput(f"a batch holds store operations, not {type(op).__name__}")
+            self._users.append(user := users.of(op))
             if isinstance(op, PutOp):
-                self._rows[items.address(op.namespace, op.key)] = _row(op, fields)
+                self._rows[user, items.address(op.namespace, op.key)] = _row(op, fields)
             elif isinstance(op, SearchOp | ListNamespacesOp):
                 checked_size(op.limit, "limit")
                 checked_size(op.offset, "offset")
                 if embeds and isinstance(op, SearchOp) and op.query:
                     self.queries[op.query] = ()
-            elif not isinstance(op, GetOp):
-                raise InvalidInput(f"a batch holds store operations, not {type(op).__name__}")
         for row in filter(None, self._rows.values()) if embeds else ():
-            found = ranking.texts_at(row["value"], row.get("index", ["$"]))
-            self._embedded += [(row, text) for text in found]
+            for path in row.get("index", ["$"]):
+                self._embedded += [(row, text) for text in get_text_at_path(row["value"], path)]
 
     def texts(self) -> list[str]:
         return [text for _, text in self._embedded]
@@ -103,7 +119,7 @@ class _Batch:
                 "it must return one for each"
             )
         for (row, _), vector in zip(self._embedded, vectors, strict=True):
-            row.setdefault("vectors", []).append(ranking.packed(vector))
+            row.setdefault("vectors", []).append(_packed(vector))
 
     async def embed(self, model: Embeddings) -> None:
         if self._embedded:
@@ -111,10 +127,11 @@ class _Batch:
         for query in self.queries:
             self.queries[query] = await model.aembed_query(query)
 
-    async def run(self, mem: Memory) -> list[Result]:
+    async def run(self, whole: Memory) -> list[Result]:
+        scopes = {u: whole if u is None else whole.scope(user=u) for u in set(self._users)}
         results: list[Result] = []
-        expiring: dict[str, Entry] = {}
-        for op in self._ops:
+        expiring: dict[tuple[Memory, str], Entry] = {}
+        for op, mem in zip(self._ops, map(scopes.__getitem__, self._users), strict=True):
             if isinstance(op, PutOp):
                 results.append(None)
                 continue
@@ -131,27 +148,42 @@ class _Batch:
                 read = [entry for entry, _ in scored]
             for entry in read if op.refresh_ttl else ():
                 if "ttl" in entry.value:
-                    expiring[entry.key] = entry
+                    expiring[mem, entry.key] = entry
         if expiring:
-            await for_each(partial(items.refresh, mem), list(expiring.values()))
-        if len(self._rows) == 1:
-            await items.write(mem, *self._rows.popitem())
-        elif self._rows:
-            await for_each(lambda put: items.write(mem, *put), list(self._rows.items()))
+            await for_each(lambda at: items.refresh(at[0], expiring[at]), list(expiring))
+        puts = [(scopes[user], name, row) for (user, name), row in self._rows.items()]
+        if len(puts) == 1:
+            await items.write(*puts[0])
+        elif puts:
+            await for_each(lambda put: items.write(*put), puts)
         return results
 
     async def _search(self, mem: Memory, op: SearchOp) -> list[tuple[Entry, float | None]]:
         namespace, end = tuple(op.namespace_prefix), op.offset + op.limit
-        found = await items.find(mem, namespace, op.filter, sys.maxsize if op.query else end)
-        if not op.query:
-            return [(entry, None) for entry in found[op.offset :]]
-        rows = [entry.value for entry in found]
-        if op.query in self.queries:
-            scores = await asyncio.to_thread(ranking.by_meaning, self.queries[op.query], rows)
-        else:
-            scores = await asyncio.to_thread(ranking.by_keywords, op.query, rows)
-        scored = zip(found, scores, strict=True)
-        return sorted(scored, key=lambda pair: (pair[1] is None, -(pair[1] or 0)))[op.offset : end]
+        wanted = _plain(op.filter or None)
+        compiled(wanted or {})  # A bad filter is refused even where there is nothing to test.
+        if op.query:
+            vector = self.queries.get(op.query)
+            return (await items.search(mem, namespace, wanted, end, op.query, vector))[op.offset :]
+        return [(e, None) for e in (await items.find(mem, namespace, wanted, end))[op.offset :]]
+
+
+def _plain(value: Any, outer: tuple[int, ...] = ()) -> Any:
+    """With times and UUIDs as text, which is how LangGraph's SQLite store keeps them."""
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if id(value) in outer or len(outer) > MAX_DEPTH:
+        return value  # It will be refused as nested too deeply.
+    if isinstance(value, Mapping):
+        return {name: _plain(member, (*outer, id(value))) for name, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(member, (*outer, id(value))) for member in value]
+    return str(value) if isinstance(value, UUID) else value
+
+
+def _packed(vector: _Vector) -> str:
+    [unit] = unit_vectors([vector], "what the embedder returned")
+    return b64encode(unit.astype(FLOAT).tobytes()).decode()
 
 
 def _row(op: PutOp, fields: list[str]) -> dict[str, Any] | None:
@@ -162,7 +194,11 @@ def _row(op: PutOp, fields: list[str]) -> dict[str, Any] | None:
     if not isinstance(op.value, Mapping):
         raise InvalidInput(f"value must be a dict, not {type(op.value).__name__}")
     row: dict[str, Any] = {**place, "value": dict(op.value)}
-    check_json(row["value"], "value", MAX_DEPTH - 1)
+    try:
+        check_json(row["value"], "value", MAX_DEPTH - 1)
+    except InvalidInput:
+        row["value"] = _plain(row["value"])
+        check_json(row["value"], "value", MAX_DEPTH - 1)
     if (paths := fields if op.index is None else list(op.index or ())) != ["$"]:
         row["index"] = paths
     if op.ttl is not None:

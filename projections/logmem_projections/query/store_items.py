@@ -5,11 +5,11 @@
 Anyone may set a key under that prefix, so a value of another shape is passed over.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypedDict
 
-from msgspec import DecodeError, Raw, defstruct
+from msgspec import DecodeError, Raw, Struct, defstruct
 
 from logmem_projections.format.events import Scope
 from logmem_projections.query.base import Now, Read
@@ -17,6 +17,22 @@ from logmem_projections.query.store_filters import compiled
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import Entry, raw_unpacker, unpack_entry
 from logmem_projections.storage.scans import Budget, Transaction, rows_under
+
+# The texts that a path names in a value.
+TextsAt = Callable[[Any, str], list[str]]
+
+
+class SearchItems(Struct):
+    """A ranked search, which search/ answers. With a `vector`, it goes by the items' own."""
+
+    scope: Scope
+    prefix: str
+    namespace: tuple[str, ...]
+    filter: dict[str, Any] | None
+    limit: int
+    query: str
+    vector: Sequence[float] | None
+    texts_at: TextsAt
 
 
 def is_item(entry: Entry, namespace: tuple[str, ...] = ()) -> bool:
@@ -45,7 +61,7 @@ class FindItems(Read[list[Entry]]):
 
     prefix: str
     namespace: tuple[str, ...]
-    filter: Mapping[str, Any] | None
+    filter: dict[str, Any] | None
     limit: int
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> list[Entry]:

@@ -1,16 +1,14 @@
-"""Dates that a query names, and how near a memory's day is to them."""
+"""Calendar dates that a query names, such as "5 March" and "in 2023"."""
 
 import re
-from datetime import date
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime, tzinfo
 from typing import NamedTuple
 
-from logmem_projections.search.english import MONTHS
+from dateutil.relativedelta import relativedelta
 
-# People tell of a thing soon after it happens, and their day may not be the day in UTC.
-_DAYS_AFTER = 7
-_DAYS_BEFORE = 1
-_NEARBY = 0.6
-_LAST_DAY = date.max.toordinal()
+from logmem_projections.search.english import MONTHS
 
 _MONTH = "|".join([*MONTHS, "sept", *(name[:3] for name in MONTHS)])
 _NUMBERS = {name[:3]: number for number, name in enumerate(MONTHS, 1)}
@@ -28,6 +26,13 @@ _FORMS = [
 _MAY_HOLD_A_DATE = re.compile(rf"\d{{4}}|\b(?:{_MONTH})\b", re.ASCII).search
 
 
+class Span(NamedTuple):
+    """From `start`, up to but not including `end`."""
+
+    start: datetime
+    end: datetime
+
+
 class Period(NamedTuple):
     """A day, a month or a year. Zero stands for any."""
 
@@ -35,21 +40,14 @@ class Period(NamedTuple):
     month: int
     day: int
 
-    def holds(self, ordinal: int) -> bool:
-        day = date.fromordinal(min(max(ordinal, 1), _LAST_DAY))
-        return (
-            self.month in (0, day.month) and self.year in (0, day.year) and self.day in (0, day.day)
-        )
-
-    def nearness(self, ordinal: int) -> float:
-        if self.holds(ordinal):
-            return 1.0
-        first, last = ordinal - _DAYS_AFTER, ordinal + _DAYS_BEFORE
-        if self.holds(first) or self.holds(last):
-            return _NEARBY
-        # Only a single day is short enough to lie between the two ends.
-        between = self.day and self._replace(day=0).nearness(ordinal)
-        return _NEARBY if between and any(map(self.holds, range(first, last))) else 0.0
+    def spans(self, years: range, zone: tzinfo | None) -> Iterator[Span]:
+        """One with no year of its own comes round in each of `years`."""
+        days, months = bool(self.day), bool(self.month and not self.day)
+        length = relativedelta(days=days, months=months, years=not self.month)
+        for year in [self.year] if self.year else years:
+            with suppress(ValueError, OverflowError):  # There is no such day.
+                start = datetime(year, self.month or 1, self.day or 1, tzinfo=zone)
+                yield Span(start, start + length)
 
 
 def periods_in(text: str) -> tuple[list[Period], str]:

@@ -29,6 +29,12 @@ understand:understood wake:woke,woken wear:wore,worn wife:wives win:won woman:wo
 write:wrote,written
 """
 
+# A question about a conversation uses these to point at it, and seldom as its subject.
+_SPEECH_WORDS = """
+ask chat conversation discuss discussion mention recall remember remind say summarize summarise
+summary talk
+"""
+
 _MONTHS = "january february march april may june july august september october november december"
 
 _TIME_WORDS = """
@@ -37,6 +43,7 @@ monday tuesday wednesday thursday friday saturday sunday
 """
 
 STOP_WORDS = frozenset(_STOP_WORDS.split())
+SPEECH_WORDS = frozenset(_SPEECH_WORDS.split())
 BASE_FORMS = {
     form: base
     for base, forms in (entry.split(":") for entry in _IRREGULAR.split())

@@ -1,108 +1,192 @@
-"""Looking a query's terms and dates up in an index: BM25, as shares of the whole query."""
+"""Looking a query's words and dates up in an index: BM25, as shares of the whole query."""
 
-from collections import defaultdict
-from functools import lru_cache
+import re
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from itertools import accumulate
 from math import log
 from typing import NamedTuple
 
-from logmem_projections.search import layout
-from logmem_projections.search.layout import NUMBER, POSTING_BYTES, POSTING_SLOTS, Head, Snapshot
-from logmem_projections.search.query import Query
-from logmem_projections.storage.scans import Budget, Transaction, rows_under
+import numpy as np
+from rapidfuzz import process
+from rapidfuzz.distance import OSA
+
+from logmem_projections.rows.keys import micros
+from logmem_projections.search.index import LENGTH, TIME, Index
+from logmem_projections.search.query import Clause, Query
+from logmem_projections.search.segment import COUNT_BITS, MAX_COUNT, Floats, Numbers
 
 # Memories are short, so a repeated word and a longer text both say little.
-_K1 = 0.6
-_B = 0.3
-_DATE_WEIGHT = 1.5
+K1 = 0.7
+B = 0.5
+# A word that recurs where it occurs is a subject, and one that is sprinkled about is not.
+BURSTINESS = 0.5
+
+_VARIANT = 0.6
+_TYPO = 0.45
+_TYPO_LETTERS, _SURE_TYPO_LETTERS, _TWO_TYPOS_LETTERS = 6, 8, 9
+_SHORTEST_STEM = 5
+_TYPOS_PER_QUERY = 16
+_SHORT_HASH = range(7, 13)
+_is_hash = re.compile(r"[0-9a-f]{7,}").fullmatch
 _RARE_MEMORIES = 3
-_COMMON_SHARE = 0.25
-_COMMON_MEMORIES = 20
-_POSTINGS_PER_ROW = 16
+_POSTING_BYTES = 4
+# A term, how much a match by it is worth, and its postings.
+_Found = tuple[str, float, bytes]
 
-
-class Match(NamedTuple):
-    """One term's share of the query, and its strength in each slot: about 1, and at most 1.6."""
-
-    share: float
-    strengths: dict[int, float]
+DATE = 2.5
+# "Today" and "this week" are as often the setting of a question as what it asks about.
+_PRESENT = 0.5
+# People tell of a thing soon after it happens, and their day may not be the asker's.
+_DAY = 86_400_000_000
+_DAYS_AFTER, _DAYS_BEFORE = 7, 1
+_NEAR_A_DATE, _NEAR_A_SPAN = 0.6, 0.25
+_MOST_YEARS = 30
 
 
 class Matches(NamedTuple):
-    """`exact` holds the slots with a rare identifier, or rare words that are most of the query."""
+    """One entry of `rows`, `numbers` and `strengths` for each clause and document that match.
 
-    terms: list[Match]
-    date: Match
-    exact: set[int]
-    speakers: set[int]
+    A row is a clause's place in `shares` and `words`. A strength is about 1, and at most 1.7.
+    `date` and `exact` are by document number. `exact` marks those with a rare identifier, or with
+    rare words that are most of the query.
+    """
 
-
-def match(txn: Transaction, index: bytes, head: Head, query: Query, budget: Budget) -> Matches:
-    strength_of = _strengths(round(max(head.total_length / head.live, 1), 1))
-    found: dict[str, dict[int, float]] = {}
-    for term in query.weights:
-        strengths: dict[int, float] = {}
-        for _, row in rows_under(txn, layout.term_prefix(index, term)):
-            budget.spend(1 + len(row) // POSTING_BYTES // _POSTINGS_PER_ROW)
-            slots, codes = layout.split_postings(row)
-            strengths.update(zip(slots, layout.pick(strength_of, codes), strict=True))
-        budget.spend(1)
-        if strengths or term not in query.date_terms:
-            found[term] = strengths
-    weights = {term: query.weights[term] * _rarity(head, len(found[term])) for term in found}
-    dated = _dated(txn, index, query, budget) if query.periods else {}
-    date_weight = _DATE_WEIGHT * _rarity(head, len(dated)) if dated else 0.0
-    total = sum(weights.values()) + date_weight or 1.0
-
-    rare: defaultdict[int, float] = defaultdict(float)
-    for term, strengths in found.items():
-        if len(strengths) <= _RARE_MEMORIES:
-            for slot in strengths:
-                rare[slot] += 1.0 if term in query.identifiers else weights[term] / total
-    return Matches(
-        [Match(weights[term] / total, strengths) for term, strengths in found.items() if strengths],
-        Match(date_weight / total, dated),
-        {slot for slot, share in rare.items() if share > 0.501},
-        {layout.speaker_hash(term) for term in found if _is_speaker(txn, index, term)},
-    )
+    shares: Floats
+    words: list[list[str]]
+    rows: Numbers
+    numbers: Numbers
+    strengths: Floats
+    date: Floats | None
+    exact: dict[int, float]
 
 
-def common_terms(snapshot: Snapshot, query: Query, budget: Budget) -> set[str]:
-    """Terms that much of the scope holds, such as its speakers' names."""
-    _, txn, index, head, _ = snapshot
-    budget.spend(len(query.weights) * (1 + head.slots // POSTING_SLOTS))
-    least = max(_COMMON_MEMORIES, _COMMON_SHARE * head.live) * POSTING_BYTES
-    return {
-        term
-        for term in query.weights
-        if sum(len(row) for _, row in rows_under(txn, layout.term_prefix(index, term))) > least
-    }
+def match(index: Index, query: Query) -> Matches:
+    live, dated = len(index.numbers), _dated(index, query)
+    clauses: list[Clause] = []
+    parts, words = [], []
+    discounts: dict[int, Floats] = {}
+    typos_left, postings_of = _TYPOS_PER_QUERY, index.postings_of
+    for clause in query.clauses:
+        found = [(term, 1.0, held) for term in clause.terms if (held := postings_of(term))]
+        others = [*clause.variants, *_hashes(index, clause.word)]
+        found += [(term, _VARIANT, held) for term in others if (held := postings_of(term))]
+        if typos_left and _may_be_a_typo(clause, found):
+            typos_left -= 1
+            others = sorted(set(_near_spellings(index, clause)))
+            found += [(term, _TYPO, held) for term in others if (held := postings_of(term))]
+        # The words of a date stand for the date. Only a memory that has them too gains by them.
+        if clause.terms[0] in query.date_terms and (not found or (query.spans and dated)):
+            continue
+        if len(found) == 1 and found[0][1] == 1:
+            parts.append(found[0][2])
+            words.append([clause.word, found[0][0]])
+        else:
+            held, discounts[len(clauses)] = _best_of_each(found)
+            parts.append(held)
+            words.append([clause.word, *[term for term, _, _ in found]])
+        clauses.append(clause)
 
+    sizes = [len(part) // _POSTING_BYTES for part in parts]
+    postings = np.frombuffer(b"".join(parts), np.uint32).astype(np.int64)
+    numbers, counts = postings >> COUNT_BITS, (postings & MAX_COUNT).astype(np.float64)
+    rows, starts = np.arange(len(sizes)).repeat(sizes), [0, *accumulate(sizes)]
+    mean_length = max(index.total_length / live, 1)
+    damping = index.table[LENGTH].take(numbers) * (K1 * B / mean_length) + K1 * (1 - B)
+    strengths = counts * (1 + K1) / (counts + damping)
+    for row, discount in discounts.items():
+        strengths[starts[row] : starts[row + 1]] *= discount
 
-def _is_speaker(txn: Transaction, index: bytes, term: str) -> bool:
-    prefix, cursor = layout.term_prefix(index, layout.SPEAKER + term), txn.cursor()
-    return cursor.set_range(prefix) and cursor.key().startswith(prefix)
-
-
-def _rarity(head: Head, holders: int) -> float:
     # A word that nobody used counts as the rarest, not as more: small scopes lack most words.
-    holders = max(holders, 1)
-    return log(1 + (head.live - holders + 0.5) / (holders + 0.5))
-
-
-@lru_cache(maxsize=256)
-def _strengths(mean_length: float) -> list[float]:
-    return [
-        count * (1 + _K1) / (count + _K1 * (1 - _B + _B * length / mean_length))
-        for count, length in map(layout.count_and_length, range(256))
+    repeats = np.add.reduceat(np.append(counts, 0), starts).tolist()
+    weights = [
+        clause.weight * _rarity(live, size or 1) * (total / size if size else 1) ** BURSTINESS
+        for clause, size, total in zip(clauses, sizes, repeats, strict=False)
     ]
+    total = sum(weights) + (dated[0] if dated else 0.0) or 1.0
+    shares = np.array(weights) / total
+
+    rare: dict[int, tuple[float, float]] = {}
+    for row, size in enumerate(sizes):
+        for place in range(size) if size <= _RARE_MEMORIES else ():
+            number = int(numbers[starts[row] + place])
+            worth = float(discounts[row][place]) if row in discounts else 1.0
+            share, least = rare.get(number, (0.0, 1.0))
+            more = 1.0 if clauses[row].identifier else shares[row]
+            rare[number] = share + more, min(least, worth)
+    exact = {number: worth for number, (share, worth) in rare.items() if share > 0.501}
+    date = dated[1] * (dated[0] / total) if dated else None
+    return Matches(shares, words, rows, numbers, strengths, date, exact)
 
 
-def _dated(txn: Transaction, index: bytes, query: Query, budget: Budget) -> dict[int, float]:
-    dated: dict[int, float] = {}
-    days = layout.POSTINGS + index + layout.DAY.encode()
-    for key, row in rows_under(txn, days):
-        budget.spend(1 + len(row) // POSTING_BYTES // _POSTINGS_PER_ROW)
-        day = int(key[len(days) : -1 - NUMBER.size])
-        if nearness := max([period.nearness(day) for period in query.periods]):
-            dated.update(dict.fromkeys(layout.split_postings(row)[0], nearness))
-    return dated
+def _best_of_each(found: list[_Found]) -> tuple[bytes, Floats]:
+    """For each document, its posting of the first term that it has, and that term's worth."""
+    if not found:
+        return b"", np.zeros(0)
+    postings = np.frombuffer(b"".join([held for _, _, held in found]), np.uint32)
+    sizes = [len(held) // _POSTING_BYTES for _, _, held in found]
+    firsts = np.unique(postings >> COUNT_BITS, return_index=True)[1]
+    return postings[firsts].tobytes(), np.repeat([worth for _, worth, _ in found], sizes)[firsts]
+
+
+def _may_be_a_typo(clause: Clause, found: list[_Found]) -> bool:
+    """A long word that only one memory has may be misspelt there too."""
+    if found and max([len(held) for _, _, held in found]) > _POSTING_BYTES:
+        return False
+    is_long = len(clause.word) >= (_SURE_TYPO_LETTERS if found else _TYPO_LETTERS)
+    return is_long and clause.word.isalpha() and clause.weight == 1
+
+
+def _near_spellings(index: Index, clause: Clause) -> Iterator[str]:
+    """Terms an edit or two away. They share its first letter, which people seldom get wrong."""
+    for form in {clause.word, *clause.terms}:
+        if len(form) >= _SHORTEST_STEM and form.isalpha():
+            edits = 2 if len(form) >= _TWO_TYPOS_LETTERS else 1
+            for segment in index.segments:
+                terms = segment.terms_from(form[0])
+                near = process.extract(
+                    form, terms, scorer=OSA.distance, score_cutoff=edits, limit=None
+                )
+                yield from (term for term, _, _ in near if term not in clause.terms)
+
+
+def _hashes(index: Index, word: str) -> list[str]:
+    """Hashes that begin with this word, or that it begins with. A number is no hash."""
+    if not _is_hash(word):
+        return []
+    longer = [term for segment in index.segments for term in segment.terms_from(word)]
+    shorter = [word[:length] for length in _SHORT_HASH]
+    return [t for t in longer + shorter if t != word and _is_hash(t) and not (t + word).isdigit()]
+
+
+def _rarity(live: int, holders: int) -> float:
+    return log(1 + (live - holders + 0.5) / (holders + 0.5))
+
+
+def _dated(index: Index, query: Query) -> tuple[float, Floats] | None:
+    """The weight of the query's dates, and how near each document lies to one of them."""
+    if not (query.periods or query.spans):
+        return None
+    times, live = index.column(TIME), index.live[: index.size]
+    spans, weight, nearby = query.spans, DATE, _NEAR_A_SPAN
+    if query.periods:
+        first, last = _year(times[live].min()), _year(times[live].max())
+        years, nearby = range(max(first - 1, last - _MOST_YEARS), last + 2), _NEAR_A_DATE
+        zone = query.now.tzinfo
+        spans = [span for period in query.periods for span in period.spans(years, zone)]
+    elif all(span.start <= query.now < span.end for span in spans):
+        weight = _PRESENT
+    within, near = np.zeros(index.size, np.bool_), np.zeros(index.size, np.bool_)
+    for span in spans:
+        start, end = micros(span.start), micros(span.end)
+        within |= (times >= start) & (times < end)
+        near |= (times >= start - _DAYS_BEFORE * _DAY) & (times < end + _DAYS_AFTER * _DAY)
+    holders = int(np.count_nonzero((near if query.periods else within) & live))
+    if not holders:
+        return None
+    nearness = np.maximum(within, nearby * near) * live
+    return weight * _rarity(len(index.numbers), holders), nearness
+
+
+def _year(moment: int) -> int:
+    return (datetime.min + timedelta(microseconds=int(moment))).year

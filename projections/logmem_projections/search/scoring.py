@@ -1,241 +1,297 @@
 """From matches to a score between 0 and 1.
 
-A memory's evidence is a sum. Each query term adds its share of the query, times its strength in
-the memory or, if that is more, a part of its strength in a turn nearby; and a little more if the
-conversation has it anywhere. Meaning counts in the same way. Factors then scale the sum, and the
-score is 1 - exp(-evidence), stretched. Nothing is relative to the best result, so a score means
-the same from query to query.
+A memory's evidence is a sum. Each word of the query adds its share, times its strength in the
+memory or, if that is more, a part of its strength in a turn nearby. Meaning counts as one more
+word, and the best match in the memory's conversation adds a little. Factors then scale the sum,
+and the score is 1 - exp(-evidence), stretched. Nothing is relative to the best result, so a score
+means the same from query to query.
+
+Length decides how far context counts. A short turn cannot be understood alone, so it borrows. A
+long one touches on many things, so its matches say less, about itself and about its neighbours.
 """
 
-from collections.abc import Callable, Collection, Iterable
-from math import exp, tanh
-from typing import NamedTuple, Protocol
+from functools import lru_cache, reduce
+from math import expm1
+from operator import or_
+from typing import NamedTuple
 
-from logmem_projections.search.layout import (
+import numpy as np
+
+from logmem_projections.rows.keys import micros
+from logmem_projections.search import matching
+from logmem_projections.search.corpus import FEEDBACK_UNIT
+from logmem_projections.search.index import (
+    AFTER,
     ASKS,
-    FEEDBACK_UNIT,
-    NOWHERE,
-    SPEAKER_SHIFT,
+    BEFORE,
+    FEEDBACK,
+    LENGTH,
+    PLACE,
+    SPEAKER,
     TELLS_TIME,
-    Table,
-    pick,
+    THREAD,
+    TIME,
+    TRAITS,
+    Index,
+    name_code,
 )
-from logmem_projections.search.matching import Match, Matches
+from logmem_projections.search.query import Query
+from logmem_projections.search.segment import Floats, Mask, Numbers
+from logmem_projections.search.terms import Analyzer
 
-# What a turn takes from those around it. A question lends more to its answer and keeps less,
-# but no turn lends as much as it keeps.
-_FROM_PREVIOUS, _FROM_QUESTION, _FROM_SECOND_PREVIOUS = 0.5, 0.8, 0.5
-_FROM_NEXT, _FROM_SECOND_NEXT = 0.35, 0.25
-_KEPT_BY_QUESTION = 0.85
-_CONVERSATION = 0.3
+# What a turn keeps, and takes from the turns one and two before it and one and two after it.
+NEIGHBOURS = np.array([1.0, 0.5, 0.55, 0.4, 0.3])
+# A question lends more to its answer and keeps less, but no turn lends as much as it keeps.
+_FROM_QUESTION, _KEPT_BY_QUESTION = 1.6, 0.85
+CONVERSATION = 0.3
+# In words that are not stop words: up to here a turn borrows in full, and lends in full.
+SHORT, LONG = 15, 40
+_LEAST_FOCUS = 0.4
 
-_MEANING = 1.3
+MEANING = 1.3
+_MEANING_IN_CONVERSATION = 0.35
 _EXACT = 1.0
-_SPEAKER = 1.4
-_TELLS_TIME = 1.4
+NAMED_SPEAKER = 1.6
+OTHER_ROLE = 0.6
+TELLS_WHEN = 1.4
 _FEEDBACK_RANGE = 0.5
-_NEAREST_FOR_CONVERSATIONS = 128
 # A memory with every word of the query scores about 0.8, and one with a third of them 0.4.
 _STRETCH = 1.3
-_STRETCH_WITH_MEANING = 0.9
+_STRETCH_WITH_MEANING = 0.95
+
+_OTHER_ROLES = {"user": "assistant ai tool", "assistant": "user human"}
+_FEW_ALLOWED = 256
+_CELLS_AT_ONCE = 2**20
 
 
-class Meaning(Protocol):
-    """How like the query each slot is, from 0 to 1. Slots without a vector are left out.
+class Scored(NamedTuple):
+    """Best first. Unless it is `complete`, more may follow, none much better than the last."""
 
-    `nearest` gives more than `count` if others tie with the last.
-    """
-
-    def nearest(self, count: int) -> dict[int, float]: ...
-
-    def of(self, slots: Collection[int]) -> dict[int, float]: ...
-
-
-class Decay(NamedTuple):
-    """In microseconds."""
-
-    now: int
-    half_life: float
+    numbers: list[int]
+    scores: list[float]
+    complete: bool
 
 
 class Scorer:
+    """`likeness` is each document's to the query in meaning, from 0 to 1.
+
+    `half_life` is in seconds. A query with no words has no use for context, and gets none.
+    """
+
     def __init__(
         self,
-        table: Table,
-        matches: Matches,
-        meaning: Meaning | None,
-        *,
-        asks_when: bool,
-        context: bool,
-        rated: bool,
-        decay: Decay | None,
+        index: Index,
+        query: Query,
+        likeness: Floats | None,
+        half_life: float | None,
+        min_score: float,
     ) -> None:
-        self._table = table
-        self._matches = matches
-        self._meaning = meaning
-        self._asks_when = asks_when
-        self._context = context
-        self._rated = rated
-        self._decay = decay
-        self._stretch = _STRETCH if meaning is None else _STRETCH_WITH_MEANING
-        # Enough to outweigh whatever meaning can give another memory.
-        exact = _EXACT + (0 if meaning is None else _MEANING * (1 + _CONVERSATION))
-        self._exact = Match(exact, dict.fromkeys(matches.exact, 1.0))
-        self._similar = Match(_MEANING, {})
-        self._threads = [(share, set(pick(table.thread, held))) for share, held in matches.terms]
-        self._most_similar: dict[int, float] = {}
-        if meaning is not None and context:
-            nearest = meaning.nearest(_NEAREST_FOR_CONVERSATIONS)
-            for slot in sorted(nearest, key=nearest.__getitem__):
-                self._most_similar[table.thread[slot]] = nearest[slot]
-
-    def direct(self, count: int) -> dict[int, float]:
-        """A quick estimate for the `count` best matches at least, or for all if there are fewer."""
-        matches = [*self._matches.terms, self._matches.date, self._exact]
-        if self._meaning is not None:
-            matches.append(Match(_MEANING, self._promising(self._meaning, count)))
-        matches = sorted([m for m in matches if m.strengths], key=lambda m: len(m.strengths))
-        scaled = self._rated or self._decay
-        sums: dict[int, float] = {}
-        bounds = [share * max(strengths.values()) for share, strengths in matches]
-        for done, (share, strengths) in enumerate(matches):
-            slots: Iterable[int] = strengths
-            # A common word often cannot lift a memory that lacks the rarer ones far enough.
-            common = not scaled and len(strengths) > len(sums) >= count
-            if common and sum(bounds[done:]) < sorted(sums.values())[-count]:
-                slots = sums.keys() & strengths.keys()
-            get = sums.get
-            sums |= {slot: get(slot, 0.0) + share * strengths[slot] for slot in slots}
-        if scaled:
-            return {s: total * self._feedback(s) * self._recency(s) for s, total in sums.items()}
-        return sums
-
-    def evidence(self, seeds: Collection[int]) -> dict[int, float]:
-        """For these slots, and for the turns that take from them."""
-        slots, near = self._around(seeds)
-        if self._meaning is not None:
-            self._similar.strengths.update(self._meaning.of(near))
-        sums = self._from_conversation(slots)
-        for share, strengths in (*self._matches.terms, self._similar):
-            for slot, strength in self._spread(strengths, near).items():
-                if slot in sums:
-                    sums[slot] += share * strength
-        for share, strengths in (self._matches.date, self._exact):
-            for slot in strengths.keys() & slots:
-                sums[slot] += share * strengths[slot]
-        for factor in self._factors().values():
-            sums = {slot: total * factor(slot) for slot, total in sums.items()}
-        return sums
-
-    def score(self, evidence: float) -> float:
-        return 1 - exp(-self._stretch * evidence)
-
-    def explain(self, slot: int) -> dict[str, float]:
-        """The parts of a slot's score, which add up to it."""
-
-        def own(*matches: Match) -> float:
-            return sum([share * strengths.get(slot, 0.0) for share, strengths in matches])
-
-        near, kept = self._around([slot])[0], self._kept(slot)
-        parts = {
-            "keywords": kept * own(*self._matches.terms),
-            "meaning": kept * own(self._similar),
-            "neighbours": sum(
-                share * (self._spread(held, near).get(slot, 0.0) - kept * held.get(slot, 0.0))
-                for share, held in (*self._matches.terms, self._similar)
-            ),
-            "conversation": self._from_conversation({slot})[slot],
-            "date": own(self._matches.date),
-            "exact": own(self._exact),
-        }
-        evidence = sum(parts.values())
-        scale = self.score(evidence) / evidence if evidence else 0.0
-        parts = {name: part * scale for name, part in parts.items()}
-        for name, factor in self._factors().items():
-            parts[name] = self.score(evidence * factor(slot)) - self.score(evidence)
-            evidence *= factor(slot)
-        return {name: part for name, part in parts.items() if part}
-
-    def _around(self, seeds: Collection[int]) -> tuple[set[int], set[int]]:
-        """The slots within two turns of the seeds, and those within four."""
-        inner, outer = set(seeds), set[int]()
-        if self._context:
-            for column in (self._table.before, self._table.after):
-                first = pick(column, seeds)
-                second = pick(column, first)
-                third = pick(column, second)
-                inner.update(first, second)
-                outer.update(third, pick(column, third))
-        inner.discard(NOWHERE)
-        outer.discard(NOWHERE)
-        return inner, inner | outer
-
-    def _promising(self, meaning: Meaning, count: int) -> dict[int, float]:
-        """The nearest in meaning, and those that feedback or recency may lift past them."""
-        nearest = meaning.nearest(len(self._table.place) if self._decay else count)
-        return nearest | meaning.of(self._table.rated) if self._rated else nearest
-
-    def _spread(self, strengths: dict[int, float], slots: set[int]) -> dict[int, float]:
-        """The most that each turn keeps or takes of what these slots hold."""
-        before, after, traits = self._table.before, self._table.after, self._table.traits
-        spread: dict[int, float] = {}
-        get = spread.get
-        for slot in strengths.keys() & slots:
-            strength = strengths[slot]
-            previous, following = before[slot], after[slot]
-            shares: tuple[tuple[int, float], ...] = ((slot, self._kept(slot)),)
-            if self._context and (previous or following):
-                shares += (
-                    (following, _FROM_QUESTION if traits[slot] & ASKS else _FROM_PREVIOUS),
-                    (after[following], _FROM_SECOND_PREVIOUS),
-                    (previous, _FROM_NEXT),
-                    (before[previous], _FROM_SECOND_NEXT),
-                )
-            for taker, share in shares:
-                if (taken := share * strength) > get(taker, 0.0):
-                    spread[taker] = taken
-        return spread
-
-    def _kept(self, slot: int) -> float:
-        answered = self._table.traits[slot] & ASKS and self._context and self._table.after[slot]
-        return _KEPT_BY_QUESTION if answered else 1.0
-
-    def _from_conversation(self, slots: set[int]) -> dict[int, float]:
-        """Standing alone must cost a memory nothing, so such a one is its own conversation."""
-        threads = pick(self._table.thread, slots)
-        shares = dict.fromkeys(threads, 0.0)
-        for share, holders in self._threads:
-            for thread in holders & shares.keys():
-                shares[thread] += _CONVERSATION * share
-        sums = dict(zip(slots, map(shares.__getitem__, threads), strict=True))
-        if self._meaning is not None:
-            for slot, thread in zip(slots, threads, strict=True):
-                best = self._most_similar.get(thread) or self._similar.strengths.get(slot, 0.0)
-                sums[slot] += _CONVERSATION * _MEANING * best
-        return sums
-
-    def _factors(self) -> dict[str, Callable[[int], float]]:
-        """Only those that can matter to this query."""
-        factors = (
-            ("speaker", self._speaker, self._matches.speakers),
-            ("time", self._tells_time, self._asks_when),
-            ("feedback", self._feedback, self._rated),
-            ("recency", self._recency, self._decay),
+        self._index, self._query, self._likeness = index, query, likeness
+        self._half_life, self._min_score = half_life, min_score
+        self._context = bool(query.clauses)
+        self._stretch = _STRETCH if likeness is None else _STRETCH_WITH_MEANING
+        self.matches = found = matching.match(index, query)
+        self._speakers, self._if_speaker = (
+            list(named_speakers(index, query).values()),
+            NAMED_SPEAKER,
         )
-        return {name: factor for name, factor, applies in factors if applies}
+        if query.role and not self._speakers:
+            self._speakers = [
+                c for c in _other_roles(query.role, index.analyzer) if c in index.speakers
+            ]
+            self._if_speaker = OTHER_ROLE
 
-    def _speaker(self, slot: int) -> float:
-        named = self._table.traits[slot] >> SPEAKER_SHIFT in self._matches.speakers
-        return _SPEAKER if named else 1.0
+        weighted = found.strengths * found.shares.take(found.rows)
+        self._keywords = np.asarray(np.bincount(found.numbers, weighted, index.size), np.float64)
+        own = shared = self._keywords
+        if likeness is not None:
+            own = own + MEANING * likeness
+            shared = shared + MEANING * _MEANING_IN_CONVERSATION * likeness
+        if found.date is not None:
+            own = own + found.date
+        self._hits = hits = (own > 0).nonzero()[0]
+        self._best_in_thread = np.zeros(index.size)
+        np.maximum.at(self._best_in_thread, index.table[THREAD].take(hits), shared.take(hits))
+        self._exact: Floats | None = None
+        if found.exact:
+            # Enough to outweigh whatever meaning can give another memory.
+            worth = _EXACT if likeness is None else _EXACT + MEANING * (1 + CONVERSATION)
+            self._exact = np.zeros(index.size)
+            self._exact[list(found.exact)] = worth * np.array(list(found.exact.values()))
+        self._own = own
 
-    def _tells_time(self, slot: int) -> float:
-        return _TELLS_TIME if self._table.traits[slot] & TELLS_TIME else 1.0
+    def best(self, count: int, allowed: Mask | None) -> Scored:
+        """Scores the `count` best direct matches, and the turns around them, in full."""
+        hits, lowest = self._hits, 0.0
+        if allowed is not None and np.count_nonzero(allowed) <= _FEW_ALLOWED:
+            candidates, complete = allowed.nonzero()[0], True
+        else:
+            seeds = hits
+            if not (complete := len(hits) <= count):
+                seeds, lowest = self._seeds(hits, count)
+                if allowed is not None:
+                    # What is not allowed still lends to its neighbours, so its seeds stay.
+                    others, lowest = self._seeds(hits[allowed.take(hits)], count)
+                    seeds = np.append(seeds, others)
+            near = np.zeros(self._index.size, np.bool_)
+            near[self._around(seeds)] = True
+            near[0] = False
+            candidates = (near if allowed is None else near & allowed).nonzero()[0]
+        evidence = self._evidence(candidates)
+        kept = evidence > lowest * _KEPT_BY_QUESTION
+        candidates, evidence = candidates[kept], evidence[kept]
+        order = best_first(self._index, candidates, evidence)
+        scores = self._score(evidence[order])
+        enough = int(np.count_nonzero(scores >= self._min_score))
+        complete = complete or -expm1(-self._stretch * 4 * lowest) < self._min_score
+        return Scored(candidates[order[:enough]].tolist(), scores[:enough].tolist(), complete)
 
-    def _feedback(self, slot: int) -> float:
-        return 1 + _FEEDBACK_RANGE * tanh(self._table.feedback[slot] / FEEDBACK_UNIT / 2)
+    def matched_rows(self, numbers: list[int]) -> list[list[int]]:
+        """For each document, the clauses that it matches itself, the weightiest first."""
+        weightiest = np.argsort(-self.matches.shares, kind="stable").tolist()
+        held = self._strengths(np.array(numbers, np.int64)).T.tolist()
+        return [[row for row in weightiest if strengths[row]] for strengths in held]
 
-    def _recency(self, slot: int) -> float:
-        if self._decay is None:
-            return 1.0
-        age = max(self._decay.now - self._table.time[slot], 0)
-        return float(0.5 ** (age / self._decay.half_life))
+    def leans_on_meaning(self, number: int) -> bool:
+        return bool(self._own[number] > 2 * self._keywords[number])
+
+    def explain(self, number: int) -> dict[str, float]:
+        """The parts of a document's score, which add up to it."""
+        numbers = np.array([number])
+        parts = {name: float(part[0]) for name, part in self._parts(numbers).items()}
+        kept = float(self._weights(self._around(numbers))[0, 0] * self._focus(numbers)[0])
+        parts["keywords"] = kept * self._keywords[number]
+        if self._likeness is not None:
+            parts["meaning"] = kept * MEANING * self._likeness[number]
+        evidence = np.array(sum(self._parts(numbers).values()))
+        parts["neighbours"] -= parts["keywords"] + parts.get("meaning", 0.0)
+        scale = float(self._score(evidence)[0] / evidence[0])
+        parts = {name: float(part * scale) for name, part in parts.items()}
+        for name, factor in self._factors(numbers).items():
+            parts[name] = float((self._score(evidence * factor) - self._score(evidence))[0])
+            evidence = evidence * factor
+        return {name: part for name, part in parts.items() if abs(part) > 1e-12}
+
+    def _score(self, evidence: Floats) -> Floats:
+        return -np.expm1(-self._stretch * evidence)
+
+    def _seeds(self, hits: Numbers, count: int) -> tuple[Numbers, float]:
+        """The best by a quick estimate, and the estimate that none of the rest is above."""
+        if len(hits) <= count:
+            return hits, 0.0
+        estimates = self._own.take(hits) * self._focus(hits)
+        if self._exact is not None:
+            estimates += self._exact.take(hits)
+        for factor in self._factors(hits).values():
+            estimates *= factor
+        lowest = float(np.partition(estimates, -count)[-count])
+        best = (estimates >= lowest).nonzero()[0]
+        if len(best) > count:
+            best = best[best_first(self._index, hits[best], estimates[best])[:count]]
+        return hits[best], lowest
+
+    def _evidence(self, numbers: Numbers) -> Floats:
+        step = max(_CELLS_AT_ONCE // (len(NEIGHBOURS) * (len(self.matches.shares) + 1)), 1)
+        if len(numbers) > step:
+            pieces = np.array_split(numbers, len(numbers) // step + 1)
+            return np.concatenate([self._evidence(piece) for piece in pieces])
+        parts = self._parts(numbers)
+        # Sharing a conversation with a match is not enough to be found.
+        evidence = sum(parts.values(), np.zeros(len(numbers)))
+        evidence *= parts["neighbours"] + self._own.take(numbers) > 0
+        for factor in self._factors(numbers).values():
+            evidence *= factor
+        return evidence
+
+    def _parts(self, numbers: Numbers) -> dict[str, Floats]:
+        """Here "neighbours" includes what each document holds itself."""
+        around, focus, found = self._around(numbers), self._focus(numbers), self.matches
+        weights = self._weights(around)
+        strengths = self._strengths(around.ravel()).reshape(len(found.shares), *around.shape)
+        spread = ((strengths * weights).max(axis=1) * found.shares[:, None]).sum(axis=0)
+        if self._likeness is not None:
+            spread += MEANING * (self._likeness.take(around) * weights).max(axis=0)
+        parts = {"neighbours": spread * focus}
+        # Standing alone must cost a memory nothing, so such a one is its own conversation.
+        threads = self._index.table[THREAD].take(numbers)
+        if self._context:
+            parts["conversation"] = CONVERSATION * focus * self._best_in_thread.take(threads)
+        if found.date is not None:
+            parts["date"] = found.date.take(numbers) * focus
+        if self._exact is not None:
+            parts["exact"] = self._exact.take(numbers)
+        return parts
+
+    def _strengths(self, numbers: Numbers) -> Floats:
+        """By clause, and then by place in `numbers`."""
+        found, columns = self.matches, np.zeros(self._index.size, np.int32)
+        columns[numbers] = np.arange(1, len(numbers) + 1)
+        wanted = columns.take(found.numbers)
+        held = wanted.nonzero()[0]
+        table = np.zeros((len(found.shares), len(numbers) + 1))
+        table[found.rows.take(held), wanted.take(held)] = found.strengths.take(held)
+        return table.take(columns.take(numbers), axis=1)
+
+    def _around(self, numbers: Numbers) -> Numbers:
+        """The documents and their neighbours, in the order of NEIGHBOURS."""
+        if not self._context:
+            return numbers[None]
+        before, after = self._index.table[BEFORE], self._index.table[AFTER]
+        previous, following = before.take(numbers), after.take(numbers)
+        return np.array(
+            [numbers, previous, before.take(previous), following, after.take(following)]
+        )
+
+    def _weights(self, around: Numbers) -> Floats:
+        if not self._context:
+            return np.ones(around.shape)
+        lengths = self._index.table[LENGTH].take(around)
+        lent = LONG / np.maximum(lengths, LONG) * (SHORT / np.maximum(lengths[0], SHORT))
+        weights: Floats = lent * NEIGHBOURS[:, None]
+        asks = self._index.table[TRAITS].take(around[:2]) & ASKS
+        weights[0] = np.where(asks[0] * around[3], _KEPT_BY_QUESTION, 1.0)
+        weights[1] *= np.where(asks[1], _FROM_QUESTION, 1.0)
+        return weights
+
+    def _focus(self, numbers: Numbers) -> Floats:
+        if not self._context:
+            return np.ones(len(numbers))
+        brevity = LONG / np.maximum(self._index.table[LENGTH].take(numbers), LONG)
+        focus: Floats = np.maximum(np.sqrt(np.sqrt(brevity)), _LEAST_FOCUS)
+        return focus
+
+    def _factors(self, numbers: Numbers) -> dict[str, Floats]:
+        """Only those that can matter to this query."""
+        index, query, factors = self._index, self._query, {}
+        if self._speakers:
+            speakers = index.table[SPEAKER].take(numbers)
+            said = reduce(or_, [speakers == code for code in self._speakers])
+            factors["speaker"] = said * (self._if_speaker - 1.0) + 1.0
+        if query.asks_when:
+            tells = index.table[TRAITS].take(numbers) & TELLS_TIME
+            factors["time"] = np.where(tells, TELLS_WHEN, 1.0)
+        if index.rated:
+            feedback = index.table[FEEDBACK].take(numbers) / FEEDBACK_UNIT
+            factors["feedback"] = 1 + _FEEDBACK_RANGE * np.tanh(feedback / 2)
+        if self._half_life:
+            ages = np.maximum(micros(query.now) - index.table[TIME].take(numbers), 0) / 1e6
+            # However old, a match still counts for more than none.
+            factors["recency"] = np.exp2(-np.minimum(ages / self._half_life, 900))
+        return factors
+
+
+@lru_cache(maxsize=16)
+def _other_roles(role: str, analyzer: Analyzer) -> list[int]:
+    return [name_code(term) for term in analyzer.terms(_OTHER_ROLES[role])]
+
+
+def named_speakers(index: Index, query: Query) -> dict[str, int]:
+    """The query's terms that are a speaker's name, with their codes."""
+    codes = {clause.terms[0]: name_code(clause.terms[0]) for clause in query.clauses}
+    return {term: code for term, code in codes.items() if index.speakers.get(code)}
+
+
+def best_first(index: Index, numbers: Numbers, values: Floats) -> Numbers:
+    """Equals go newest first, whichever numbers this process happened to give them."""
+    table = index.table
+    return np.lexsort((table[PLACE].take(numbers), table[TIME].take(numbers), values))[::-1]

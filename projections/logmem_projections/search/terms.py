@@ -1,6 +1,6 @@
 """Text to terms. Memories and queries pass through the same steps, so they always agree.
 
-Any change to what a text yields needs a new `layout.VERSION`, which rebuilds stored indexes.
+Any change to what a text yields needs a new `stored.VERSION`, which rebuilds stored indexes.
 """
 
 import re
@@ -8,16 +8,22 @@ import threading
 import unicodedata
 from functools import lru_cache
 from hashlib import blake2b
+from itertools import pairwise
 
 import Stemmer
 
+from logmem_projections.errors import InvalidInput
 from logmem_projections.search.english import BASE_FORMS, STOP_WORDS
 
 # A term's first character can say what kind it is. No word begins with one of these.
 STOP = "~"
 WHOLE = "="
+VARIANT = "+"
+FIELD = "#"
 
+ENGLISH = ("en",)
 _MAX_TERM_CHARS = 48
+_CACHED_CHUNKS = 1 << 16
 
 _HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 # Thai, Lao, Myanmar, Khmer and kana. Korean has spaces, but joins particles to its words.
@@ -29,14 +35,22 @@ _UNSPACED = (
 _MARKS = "\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f\u0670\u0900-\u0963\u0966-\u0df3"
 _WORD = rf"(?:[^\W_{_UNSPACED}]|[{_MARKS}])+"
 _EMOJI = "\u2600-\u27bf\U0001f300-\U0001f3fa\U0001f400-\U0001faff"
-_TOKEN = re.compile(rf"{_WORD}(?:[-_./:@]+{_WORD})*(?:\+\+|#(?!\w))?|[{_UNSPACED}]+|[{_EMOJI}]")
-_JOINERS = re.compile(r"[-_./:@+#]+")
+_JOINER = r"(?:[-_./:@]+|(?<=\d),(?=\d{3}(?!\d)))"
+_TOKEN = re.compile(rf"{_WORD}(?:{_JOINER}{_WORD})*(?:\+\+|#(?!\w))?|[{_UNSPACED}]+|[{_EMOJI}]")
+# The same for ASCII text, and several times as fast.
+_ASCII_TOKEN = re.compile(rf"[A-Za-z0-9]+(?:{_JOINER}[A-Za-z0-9]+)*(?:\+\+|#(?!\w))?")
+_JOINERS = re.compile(r"[-_./:@+#,]+")
+_COMPOUNDS = re.compile(r"[^./:@+#,]+")
+# No token holds one of these, so a text can be split at them before any pattern sees it.
+_SEPARATORS = bytes(c for c in range(128) if not chr(c).isalnum() and chr(c) not in "-_./:@+#,")
+_TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0670]")
 _INVISIBLE = re.compile("[\u00ad\u200c\u200d\u2060\ufeff]")
 # Letters that Unicode does not take apart into a base and an accent.
 _PLAIN = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ð": "d", "ı": "i", "æ": "ae", "œ": "oe"})
-_LANGUAGES = {"CYRILLIC": "russian", "GREEK": "greek", "ARABIC": "arabic", "DEVANAGARI": "hindi"}
+_SPELLED_OUT = str.maketrans({"ä": "ae", "ö": "oe", "ü": "ue", "å": "aa", "ø": "oe"})
+_SCRIPTS = {"CYRILLIC": "ru", "GREEK": "el", "ARABIC": "ar", "DEVANAGARI": "hi"}
 
 is_unspaced = re.compile(f"[{_UNSPACED}]").match
 is_han = re.compile(f"[{_HAN}]").match
@@ -49,57 +63,137 @@ def tokens_of(text: str) -> list[str]:
     """Words, identifiers and runs of unspaced script, in their own case."""
     if not text.isascii():
         text = _INVISIBLE.sub("", unicodedata.normalize("NFKC", text))
-    return _TOKEN.findall(text)
+        return _TOKEN.findall(text)
+    return _ASCII_TOKEN.findall(text)
 
 
-def terms_of(text: str) -> list[str]:
-    return [term for token in tokens_of(text) for term in token_terms(token)]
+def chunks_of(text: str) -> list[bytes]:
+    """Pieces that no token spans. Most recur, so a text is analysed by looking its pieces up."""
+    return text.encode(errors="replace").translate(_TO_SPACES).split()
 
 
-def token_terms(token: str) -> tuple[str, ...]:
-    return _cached(token) if len(token) <= _MAX_TERM_CHARS else _analysed(token)
-
-
-def _analysed(token: str) -> tuple[str, ...]:
-    if is_unspaced(token):
-        # Without a dictionary, any character or pair of characters may be a word.
-        return (*token, *map(str.__add__, token, token[1:]))
+def words_of(token: str) -> list[str]:
+    """A token's parts between punctuation, and then the humps of those in camel case."""
     words = [word for word in _JOINERS.split(token) if word]
-    terms = [_word_term(word) for word in words]
-    for word in words:
-        if len(humps := _HUMP.split(word)) > 1:
-            terms += map(_word_term, humps)
-    if not token.replace("-", "").isalpha() and words != [token]:
-        terms.append(WHOLE + _bounded(_folded(token)))
-    return tuple(terms)
+    humps = [_HUMP.split(word) for word in words if not word.islower()]
+    return words + [hump for parts in humps if len(parts) > 1 for hump in parts]
 
 
-_cached = lru_cache(maxsize=1 << 15)(_analysed)
+def whole_term(token: str) -> str | None:
+    """An identifier as one term. Its parts are terms too, so a short digest is enough."""
+    if token.replace("-", "").isalpha() or not _JOINERS.search(token):
+        return None
+    return WHOLE + blake2b(folded(token).encode(), digest_size=6).hexdigest()
 
 
-def _word_term(word: str) -> str:
-    if len(word) > _MAX_TERM_CHARS or any(map(str.isdigit, word)):
-        return _bounded(_folded(word) or word)
-    language = _LANGUAGES.get(unicodedata.name(word[0], "").partition(" ")[0])
-    if language:
-        return _folded(_stem(language, word.casefold())) or word
-    folded = _folded(word) or word
-    if folded in STOP_WORDS:
-        return STOP + folded
-    return _stem("english", BASE_FORMS.get(folded, folded))
+def respellings(token: str) -> list[str]:
+    """Other ways to write a token or a part of it: e-mail as email, and 1,000 as 1000."""
+    found = [token.replace(",", "")] if "," in token else []
+    for compound in _COMPOUNDS.findall(token):
+        parts = [hump for word in _JOINERS.split(compound) for hump in _HUMP.split(word) if hump]
+        if len(parts) > 2:
+            found += [a + b for a, b in pairwise(parts) if (a + b).isalpha()]
+        joined = "".join(parts)
+        if joined != compound and (joined.isalpha() or (len(parts) == 2 and parts[0].isalpha())):
+            found.append(joined)
+    if not token.isascii():
+        words = [word.casefold() for word in words_of(token)]
+        found += [plain for word in words if (plain := word.translate(_SPELLED_OUT)) != word]
+    return found
 
 
-def _folded(word: str) -> str:
+def folded(word: str) -> str:
     word = word.casefold()
     if word.isascii():
         return word
     return _ACCENTS.sub("", unicodedata.normalize("NFD", word)).translate(_PLAIN)
 
 
-def _bounded(term: str) -> str:
-    if len(term) <= _MAX_TERM_CHARS:
-        return term
-    return blake2b(term.encode(), digest_size=16).hexdigest()
+class Analyzer:
+    """Nothing says which language a word is in, so it gets a stem for each of them."""
+
+    def __init__(self, languages: tuple[str, ...]) -> None:
+        self.languages = languages
+        self._english = "en" in languages
+        self._others = [language for language in languages if language != "en"]
+        self._cached = lru_cache(_CACHED_CHUNKS)(self._analysed)
+        self._stems = lru_cache(_CACHED_CHUNKS)(self._stemmed)
+
+    def terms(self, text: str) -> list[str]:
+        return [term for chunk in chunks_of(text) for term in self.chunk_terms(chunk)]
+
+    def chunk_terms(self, chunk: bytes) -> tuple[str, ...]:
+        return self._cached(chunk) if len(chunk) <= _MAX_TERM_CHARS else self._analysed(chunk)
+
+    def stems(self, word: str) -> tuple[str, ...]:
+        if len(word) <= _MAX_TERM_CHARS:
+            return self._stems(word)
+        # The head stays, so that a long hash is still found by its first characters.
+        word = folded(word) or word
+        return (word[: _MAX_TERM_CHARS // 2] + blake2b(word.encode(), digest_size=8).hexdigest(),)
+
+    def respelled(self, token: str) -> list[str]:
+        """The terms of the token's other spellings."""
+        terms: list[str] = []
+        for spelling in respellings(token):
+            terms += [whole] if (whole := whole_term(spelling)) else self.stems(spelling)
+        return terms
+
+    def _analysed(self, chunk: bytes) -> tuple[str, ...]:
+        bare = chunk.strip(b".,:-")
+        if bare.isalpha() and (bare.islower() or bare.istitle()):
+            return self.stems(bare.decode().lower())
+        terms: list[str] = []
+        for token in tokens_of(chunk.decode()):
+            if is_unspaced(token):
+                # Without a dictionary, any character or pair of characters may be a word.
+                terms += [*token, *map(str.__add__, token, token[1:])]
+                continue
+            for word in words_of(token):
+                terms += self.stems(word)
+            if whole := whole_term(token):
+                terms.append(whole)
+            terms += [VARIANT + term for term in self.respelled(token)]
+        return tuple(terms)
+
+    def _stemmed(self, word: str) -> tuple[str, ...]:
+        plain = folded(word) or word
+        if not word.isalpha() and any(map(str.isdigit, word)):
+            return (plain,)
+        languages, stems = self._others, []
+        if script := _SCRIPTS.get(unicodedata.name(word[0], "").partition(" ")[0]):
+            languages = [script, *languages]
+        elif self._english:
+            if plain in STOP_WORDS:
+                return (STOP + plain,)
+            stems.append(_stem("en", BASE_FORMS.get(plain, plain)))
+        # A stemmer reads accents, which people often leave out.
+        for language in languages:
+            stems += [folded(_stem(language, form)) or plain for form in (word.casefold(), plain)]
+        return tuple(dict.fromkeys(stems))
+
+
+analyzer_for = lru_cache(maxsize=8)(Analyzer)
+
+
+def checked_languages(languages: object) -> tuple[str, ...]:
+    """Two-letter codes, in one order, since they are part of an index's identity."""
+    if isinstance(languages, list | tuple) and languages and all(map(_has_stemmer, languages)):
+        return tuple(sorted(set(languages)))
+    raise InvalidInput(
+        'languages must be a list of two-letter codes, such as ["de", "en"], of languages that '
+        f"Snowball stems, not {languages!r:.60}. Chinese, Japanese, Korean and Thai need no entry"
+    )
+
+
+def _has_stemmer(code: object) -> bool:
+    if not (isinstance(code, str) and re.fullmatch("[a-z]{2}", code)):
+        return False
+    try:
+        _stem(code, "")
+    except KeyError:
+        return False
+    return True
 
 
 def _stem(language: str, word: str) -> str:

@@ -1,0 +1,93 @@
+"""Which matches a search may return, and what it returns for them."""
+
+from collections.abc import Hashable
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from logmem_projections.fold.memories import is_alive
+from logmem_projections.query.recall import Filter
+from logmem_projections.query.search import Search
+from logmem_projections.rows.keys import micros
+from logmem_projections.rows.types import Item, pack, scope_of, unpack_item
+from logmem_projections.search import fields
+from logmem_projections.search.index import KIND, REDIRECTS, TIME, TRAITS, Index, name_code
+from logmem_projections.search.segment import COUNT_BITS, Mask
+from logmem_projections.storage.scans import Transaction
+
+_T = TypeVar("_T")
+
+
+class Selection(Generic[_T]):
+    """`result` decides. The rest only spares it from reading rows that cannot pass."""
+
+    # A condition on fields, of which `passes` is the test.
+    where: dict[str, Any] | None = None
+
+    def result(self, core: Transaction, key: bytes) -> _T | None:
+        raise NotImplementedError
+
+    def identity(self, result: _T) -> Hashable:
+        """Results with one identity count as one."""
+        raise NotImplementedError
+
+    def prefers(self, result: _T, other: _T) -> bool:
+        """Whether `result` should stand for both, though `other` matched better."""
+        return False
+
+    def passes(self, row: bytes) -> bool:
+        raise NotImplementedError
+
+    def masks(self, index: Index) -> list[Mask]:
+        masks = []
+        for term in fields.needed_terms(self.where or {}):
+            masks.append(np.zeros(index.size, np.bool_))
+            masks[-1][np.frombuffer(index.postings_of(term), np.uint32) >> COUNT_BITS] = True
+        return masks
+
+    def allowed(self, index: Index, verdicts: Mask | None) -> Mask | None:
+        """None if every document is."""
+        masks = self.masks(index) + ([] if verdicts is None else [verdicts])
+        if not masks:
+            return None
+        allowed: Mask = np.logical_and.reduce(masks)
+        if index.redirects:
+            allowed |= index.column(TRAITS) & REDIRECTS > 0
+        return allowed & index.live[: index.size]
+
+
+class MemorySelection(Selection[Item]):
+    def __init__(self, search: Search, now: datetime) -> None:
+        self._search, self._now = search, now
+        self.where = search.filter.where
+
+    def result(self, core: Transaction, key: bytes) -> Item | None:
+        """Every match of a memory passes through here, and nowhere else."""
+        search, row = self._search, core.get(key)
+        item = None if row is None else unpack_item(row)
+        if item is None or not is_alive(item, self._now) or not search.filter.admits(item):
+            return None
+        scope = scope_of(item)
+        return item if search.scope.covers(scope) or scope in search.shared else None
+
+    def identity(self, result: Item) -> Hashable:
+        return pack(result.content) if self._search.distinct else (result.partition, result.offset)
+
+    def prefers(self, result: Item, other: Item) -> bool:
+        return (result.at, result.offset) > (other.at, other.offset)
+
+    def passes(self, row: bytes) -> bool:
+        return Filter(where=self.where).admits(unpack_item(row))
+
+    def masks(self, index: Index) -> list[Mask]:
+        wanted, masks = self._search.filter, super().masks(index)
+        if wanted.kind is not None:
+            kinds = [wanted.kind] if isinstance(wanted.kind, str) else wanted.kind
+            codes = np.array([name_code(kind) for kind in kinds], np.int64)
+            masks.append((index.column(KIND) == codes[:, None]).any(axis=0))
+        if wanted.since is not None:
+            masks.append(index.column(TIME) >= micros(wanted.since))
+        if wanted.until is not None:
+            masks.append(index.column(TIME) < micros(wanted.until))
+        return masks
