@@ -16,6 +16,7 @@ import click
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
 from logmem.cli.target import CONSISTENCY, SCOPE, Target
+from logmem.transfer.column_types import ColumnType
 from logmem.transfer.exporting import ExportFormat, export_to, row_of
 from logmem.transfer.importing import write_checked
 from logmem.transfer.reading import CheckedFile, Format, Reading, ReadOptions, check_file
@@ -36,6 +37,14 @@ _PREVIEWED = 5
     metavar="FIELD=COLUMN",
     help="Take a field from a column; FIELD= takes it from none. May be repeated.",
 )
+@click.option(
+    "--type",
+    "types",
+    type=arguments.pair,
+    multiple=True,
+    metavar="COLUMN=TYPE",
+    help="A metadata column holds a number, a date or json. May be repeated.",
+)
 @click.option("--format", type=click.Choice(get_args(Format)), help="If the file does not show it.")
 @click.option("--encoding", metavar="NAME", help="If it is not UTF-8 or UTF-16, such as cp1252.")
 @click.option("--separator", metavar="CHAR", help="Of CSV, if it is none of , ; | and tab.")
@@ -47,20 +56,24 @@ def import_(
     file: str,
     dry_run: bool,
     columns: tuple[tuple[str, str], ...],
+    types: tuple[tuple[str, ColumnType], ...],
     as_json: bool,
     **how: Any,
 ) -> None:
-    """Store the rows of a JSON Lines, JSON or CSV file.
+    """Store a file's rows, a chat history, or a folder of notes.
 
-    FILE may be gzipped, or - for standard input. Every row is checked before any is written,
-    and importing a file again stores nothing twice.
+    FILE is JSON Lines, JSON or CSV, gzipped or not; ChatGPT's or Claude's export, zipped or not;
+    a folder of Markdown or text; or - for standard input. Every row is checked before any is
+    written, and importing again adds only what changed.
 
     Examples:
       logmem import memories.jsonl
+      logmem import chatgpt-export.zip --user ana
+      logmem import ~/notes --user ana
       logmem import notes.csv --map content=Body --map user=Customer --dry-run
       logmem export --path old | logmem import - --path new --log kafka://kafka:9092/memory
     """
-    options = ReadOptions(columns=dict(columns), **how)
+    options = ReadOptions(columns=dict(columns), types=dict(types), **how)
     source = sys.stdin.buffer if file == "-" else file
     with (
         output.progress("Checking", "bytes") as bar,
@@ -81,9 +94,12 @@ async def _write(target: Target, checked: CheckedFile, as_json: bool) -> None:
     if as_json:
         output.say_json(asdict(reading))
         return
-    for note in reading.notes:
-        output.remark(f"Note: {note}.")
-    if reading.added == reading.memories:
+    for remark in _remarks(reading):
+        output.remark(remark)
+    if checked.folder:
+        sections = output.counted(reading.memories, "section")
+        output.say(f"Read {sections}. New: {reading.added:,}; removed: {reading.removed:,}.")
+    elif reading.added == reading.memories:
         output.say(f"Imported {_contents(reading)}.")
     else:
         output.say(
@@ -106,9 +122,14 @@ def _preview(checked: CheckedFile, as_json: bool) -> None:
         output.say("")
         output.fields(row)
     output.say("")
-    for note in reading.notes:
-        output.say(f"Note: {note}.")
+    for remark in _remarks(reading):
+        output.say(remark)
     output.say(f"Would import {_contents(reading)}. Nothing was written.")
+
+
+def _remarks(reading: Reading) -> list[str]:
+    skipped = [f"Skipped {why}: {count:,}." for why, count in reading.skipped.items()]
+    return [*(f"Note: {note}." for note in reading.notes), *skipped]
 
 
 def _contents(reading: Reading) -> str:

@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 from logmem.transfer.columns import MARKER, Columns, plain
 from logmem.transfer.escapes import unguard_cell
-from logmem.transfer.source import MAX_ROW_CHARACTERS, Row, Source, lines_of
+from logmem.transfer.source import MAX_ROW_CHARACTERS, MOST_BLANK_LINES, ROW_TOO_LONG, Row, Source, lines_of, too_many_blanks
+from logmem_projections.format.values import MAX_EVENT_BYTES
+from collections import Counter
 from logmem_projections.errors import InvalidInput
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 30
 _LONGEST_NAME = 200
+_LONGEST_HEADER = 1 << 20
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _RULE = re.compile(r"\s*(:?-{3,}:?)?\s*")
 
@@ -47,7 +50,7 @@ class CsvRows:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         self._source = source
         with source.text() as text:
-            top = list(islice(lines_of(text), _HEADER_WITHIN))
+            top = [line[:_LONGEST_HEADER] for line in islice(lines_of(text, _SEPARATORS), _HEADER_WITHIN)]
         if separator is None and top and (hint := _EXCEL_HINT.fullmatch(top[0])):
             separator = hint[1] if hint[1] not in '"\r\n' else None
         header = self._header = _find_header(top, separator or _SEPARATORS, columns)
@@ -56,21 +59,23 @@ class CsvRows:
         self._padded = f"{header.separator} " in top[header.line - 1]
         self.description = f"CSV separated by {header.separator!r}, header on line {header.line}"
         self.notes: set[str] = set()
+        self.skipped: Counter[str] = Counter()
+        self._row_began = 0
         if any(line.strip(_SEPARATORS + ' "\r\n') for line in top[: header.line - 1]):
             self.notes.add(f"the text above the header on line {header.line} is left out")
 
     def __iter__(self) -> Iterator[Row]:
-        above = self._header.last_line
+        above = filled = self._header.last_line
         exported = MARKER in self._names
         with self._source.text() as text:
             reader = csv.reader(
-                islice(lines_of(text), above, None),
+                self._bounded(islice(lines_of(text, self._header.separator), above, None)),
                 delimiter=self._header.separator,
                 skipinitialspace=self._padded,
                 strict=True,
             )
             while True:
-                line = above + reader.line_num + 1
+                line = self._row_began = above + reader.line_num + 1
                 try:
                     cells = next(reader)
                 except StopIteration:
@@ -79,11 +84,28 @@ class CsvRows:
                     advice = "put the cell in quotes, and double each quote inside it"
                     yield Row(line, InvalidInput(f"bad quoting ({error}); {advice}"))
                     continue
+                if not any(map(str.strip, cells)):
+                    if line - filled > MOST_BLANK_LINES:
+                        raise too_many_blanks(line)
+                    continue
+                filled = above + reader.line_num
                 try:
-                    if any(map(str.strip, cells)) and not self._repeats_header(cells):
+                    if not self._repeats_header(cells):
                         yield Row(line, self._by_name(cells, exported))
                 except InvalidInput as error:
                     yield Row(line, error)
+
+    def _bounded(self, lines: Iterator[str]) -> Iterator[str]:
+        """Quotes let a row run over any number of lines, all of which the reader would hold."""
+        began = count = size = cells = 0
+        for line in lines:
+            if began != self._row_began:
+                began, count, size, cells = self._row_began, 0, 0, 0
+            count, size = count + 1, size + len(line)
+            cells += line.count(self._header.separator)
+            if size >= MAX_ROW_CHARACTERS or count + cells > MAX_EVENT_BYTES:
+                raise InvalidInput(f"line {began}: {ROW_TOO_LONG}, or close its quote")
+            yield line
 
     def _repeats_header(self, cells: list[str]) -> bool:
         """Files that were joined with `cat` keep their headers."""

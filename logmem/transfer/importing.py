@@ -1,28 +1,34 @@
 """A checked file into a store."""
 
-import asyncio
 import threading
+from logmem.runtime.tasks import on_own_thread
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from itertools import count, islice
+from typing import Any, cast
 
-from logmem import Memory
+from msgspec.structs import replace
+
+from logmem import Item, Memory
 from logmem.admin.dump import load
+from logmem.api import calls
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.engine.options import Progress
-from logmem.runtime.tasks import on_own_thread
+from logmem.transfer.notes import NOTE_KIND, Folder
 from logmem.transfer.reading import CheckedFile, File, Reading, ReadOptions, check_file
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.codec import MAX_RECORD_BYTES
+from logmem_projections.format.events import Remembered, Scope
 from logmem_projections.query.export import Content
-
-_EVENTS_BETWEEN_REPORTS = 1000
+from logmem_projections.query.recall import GetExact
+from logmem_projections.rows.types import scope_of
 
 
 async def import_file(
     memory: Memory, file: File, *, progress: Progress | None = None, **options: Any
 ) -> Reading:
-    """Store a file's rows in a scope, or none if any is bad. Safe to run again.
+    """Store the rows of a file or a folder of notes, or none if any is bad. Safe to run again.
 
     `options` are the fields of `ReadOptions`.
     """
@@ -43,15 +49,56 @@ async def import_file(
 
 async def write_checked(memory: Memory, checked: CheckedFile, progress: Progress | None) -> None:
     checked.check_fits(backend_of(memory).event_limit(MAX_RECORD_BYTES))
-    loop = asyncio.get_running_loop()
-
-    def events() -> Iterator[Content]:
-        for done, event in enumerate(checked):
-            if progress and done % _EVENTS_BETWEEN_REPORTS == 0:
-                loop.call_soon_threadsafe(progress, done, checked.reading.events)
-            yield event
-
-    before = await memory.count()
-    await load(memory, events())
+    reading, done = checked.reading, 0
+    stale = await _stored_notes(memory, checked.folder) if checked.folder else {}
+    before, batches = await memory.count(), checked.batches()
+    while batch := await on_own_thread(lambda: next(batches, None)):
+        if progress:
+            progress(done, reading.events)
+        done += len(batch)
+        if checked.folder:
+            new = [each for each in cast(list[Remembered], batch) if not stale.pop(each.id, None)]
+            batch = [await _under_unused_id(memory, each) for each in new]
+        elif checked.is_chat_export:
+            batch = await _unseen(memory, batch)
+        await load(memory, batch)
     # Other writers move the count too, so it is kept within what the file can account for.
-    checked.reading.added = min(max(await memory.count() - before, 0), checked.reading.memories)
+    reading.added = min(max(await memory.count() - before, 0), reading.memories)
+    # Last, so that an interruption leaves both texts and never neither.
+    reading.removed = await calls.for_each(memory.forget, [*stale.values()])
+
+
+async def _unseen(memory: Memory, batch: list[Content]) -> list[Content]:
+    """Each export holds the whole history again, which would otherwise fill the log."""
+    ids: dict[Scope, list[str]] = defaultdict(list)
+    for event in batch:
+        if isinstance(event, Remembered):
+            ids[event.scope].append(event.id)
+    read = backend_of(memory).read
+    # The count before the first batch was a fresh read, and a repeat that is missed does no harm.
+    seen = {scope: set(await read(GetExact(scope, names), "local")) for scope, names in ids.items()}
+    return [e for e in batch if not (isinstance(e, Remembered) and e.id in seen[e.scope])]
+
+
+async def _stored_notes(memory: Memory, folder: Folder) -> dict[str, Item]:
+    """This exact scope's notes from the folder, by the id that their section gives."""
+    found: dict[str, Item] = {}
+    how: dict[str, Any] = {"kind": NOTE_KIND, "where": {"folder": folder.path}, "limit": calls.PAGE}
+    last = None
+    while page := await memory.recall(**how, before=last, consistency="fresh"):
+        last = page[-1]
+        for item in page:
+            is_ours = item.id.startswith("note-") and scope_of(item) == scope_of_handle(memory)
+            if is_ours and folder.governs(item.metadata.get("path")):
+                found[item.id.partition(".")[0]] = replace(item, content=None)
+    return found
+
+
+async def _under_unused_id(memory: Memory, note: Remembered) -> Remembered:
+    """An edit that is undone brings back a section whose id was forgotten, and so is barred."""
+    names = (f"{note.id}.{number}" if number else note.id for number in count())
+    while True:
+        name = next(names)
+        held = await backend_of(memory).read(GetExact(note.scope, [name]), "local")
+        if held.get(name, True) is not None:
+            return replace(note, id=name)

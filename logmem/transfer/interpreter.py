@@ -7,6 +7,7 @@ from uuid import uuid4
 
 from logmem.api.sessions.messages import MESSAGE_KIND
 from logmem.transfer import cells
+from logmem.transfer.column_types import ColumnTypes
 from logmem.transfer.columns import COLUMNS_OF, CONTENT_FIELDS, MARKER, SCOPE_FIELDS, Columns, plain
 from logmem.transfer.identities import Identities, fingerprint
 from logmem.transfer.times import Times
@@ -85,9 +86,10 @@ def _not_rounded(name: str) -> None:
 class Interpreter:
     """Reads the rows of one file, in order. `typed` is false where every cell is text."""
 
-    def __init__(self, scope: Scope, columns: Columns, times: Times, *, typed: bool) -> None:
+    def __init__(self, scope: Scope, columns: Columns, types: ColumnTypes, times: Times, *, typed: bool) -> None:
         self._scope = scope
         self._columns = columns
+        self._types = types
         self._times = times
         self._now = datetime.now(UTC)
         self._typed = typed
@@ -129,6 +131,8 @@ class Interpreter:
         if "feedback" in layout.fields and "id" in layout.fields:
             others.pop("score", None)  # an Item's score belongs to the query that found it
         is_message = self._gather_message(fields.values, others, layout.fields)
+        self._types.see(layout.others)
+        others = {n: self._types.read(n, cell, typed=self._typed) for n, cell in others.items()}
         return self._memory(line, fields, others, in_turn=is_message)
 
     def _trim_names(self, values: dict[str, Any]) -> None:

@@ -5,11 +5,15 @@ from typing import Any, TextIO
 
 from logmem.transfer.columns import MARKER, SCOPE_FIELDS, Columns, plain
 from logmem.transfer.json_stream import JsonStream, parse_json
-from logmem.transfer.source import Row, Source, lines_of
+from logmem.transfer.source import MOST_BLANK_LINES, Row, Source, lines_of, too_many_blanks
+from logmem.transfer import chat_exports
+from collections import Counter
 from logmem_projections.errors import InvalidInput
 
 # mem0 wraps its rows in "results", and chat APIs in "messages".
 _WRAPPERS = ("results", "memories", "messages", "items", "data")
+# A list with this many things that can be no rows is not read to its end twice.
+_MOST_NON_ROWS = 10_000
 
 
 class JsonRows:
@@ -22,6 +26,8 @@ class JsonRows:
         self._shared: dict[str, Any] = {}
         self._unnamed_transcripts = 0
         self.notes: set[str] = set()
+        self.skipped: Counter[str] = Counter()
+        self.is_chat_export = False
         self._by_line = self._survey()
         self.description = "JSON Lines" if self._by_line else "JSON"
         if self._wrapper:
@@ -30,7 +36,11 @@ class JsonRows:
     def __iter__(self) -> Iterator[Row]:
         with self._source.text() as text:
             for line, value in self._lines(text) if self._by_line else self._values(text):
-                if isinstance(value, dict) and (wrapper := self._wrapper_of(value)):
+                product = chat_exports.product_of(value)
+                if product and MARKER not in value and not self._columns.has_content(value):
+                    self.description, self.is_chat_export = f"An export from {product}", True
+                    yield from (Row(line, row) for row in chat_exports.rows_of(value, self.skipped))
+                elif isinstance(value, dict) and (wrapper := self._wrapper_of(value)):
                     shared = self._over(self._shared, self._shared_cells(value, wrapper))
                     self._count_transcript(value[wrapper], shared)
                     yield from (self._row(line, element, shared) for element in value[wrapper])
@@ -85,9 +95,12 @@ class JsonRows:
                     if key in members:
                         return key_line == first_line
                     if plain(key) in _WRAPPERS and stream.peek() == "[":
-                        members[key] = []
+                        members[key], non_rows = [], 0
                         for _, element in stream.elements():
                             members[key] = members[key] or [element]
+                            non_rows += not (element and isinstance(element, dict | str | list))
+                            if non_rows > _MOST_NON_ROWS:
+                                return key_line == first_line == stream.line
                     else:
                         members[key] = stream.value()
             except InvalidInput:
@@ -149,8 +162,12 @@ class JsonRows:
         return shared
 
     def _lines(self, text: TextIO) -> Iterator[tuple[int, Any]]:
+        filled = 0
         for number, line in enumerate(lines_of(text), 1):
+            if number - filled > MOST_BLANK_LINES:
+                raise too_many_blanks(number)
             if not line.isspace():
+                filled = number
                 try:
                     yield number, parse_json(line)
                 except InvalidInput as error:

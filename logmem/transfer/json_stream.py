@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from logmem.transfer.source import MAX_ROW_CHARACTERS, ROW_TOO_LONG
+from logmem.transfer.source import MAX_ROW_CHARACTERS, ROW_TOO_LONG, marks_in
 from logmem_projections.errors import InvalidInput
+from logmem_projections.format.values import MAX_EVENT_BYTES
 
 _CHUNK = 1 << 16
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -134,8 +135,11 @@ class JsonStream:
 
     def _fill(self) -> bool:
         held = len(self._buffer) - self._at
-        if held > MAX_ROW_CHARACTERS:
+        if held > MAX_ROW_CHARACTERS or (
+            held > MAX_EVENT_BYTES and marks_in(self._buffer[self._at :]) > MAX_EVENT_BYTES
+        ):
             raise InvalidInput(f"line {self.line}: {ROW_TOO_LONG}")
-        if more := self._text.read(max(_CHUNK, held)):
+        # Past the size of an event it grows slowly, so that a dense row is caught while it is small.
+        if more := self._text.read(min(max(_CHUNK, held), MAX_EVENT_BYTES // 2)):
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)

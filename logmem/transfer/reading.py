@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Literal, NamedTuple, TypeAlias, cast, get_args
@@ -15,7 +15,12 @@ from logmem.transfer.columns import Columns
 from logmem.transfer.csv_rows import CsvRows
 from logmem.transfer.interpreter import Interpreter
 from logmem.transfer.json_rows import JsonRows
-from logmem.transfer.source import Source, open_source
+from logmem.transfer.source import Source, open_sources
+from logmem.transfer.column_types import ColumnType, ColumnTypes
+from logmem.transfer.notes import MARKDOWN, Folder, NoteRows
+from collections import Counter
+from pathlib import Path
+from contextlib import ExitStack
 from logmem.transfer.times import AmbiguousDate, Dates, Times
 from logmem_projections.errors import InvalidInput, Unavailable
 from logmem_projections.format import codec
@@ -24,9 +29,11 @@ from logmem_projections.format.values import MAX_EVENT_BYTES
 from logmem_projections.query.export import Content
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
-Format = Literal["json", "jsonl", "csv"]
+Format = Literal["json", "jsonl", "csv", "notes"]
 
 MOST_PROBLEMS_LISTED = 20
+_MOST_PROBLEMS_COUNTED = 10_000
+_BYTES_IN_A_BATCH = 1 << 19
 # The most that `_size_as_written` can add.
 _MOST_ADDED = 64
 _DATA_FIELDS = ("content", "value", "binary", "metadata", "vector", "note")
@@ -43,11 +50,16 @@ class ReadOptions:
     separator: str | None = None
     dates: Dates | None = None
     timezone: str | None = None
+    types: Mapping[str, ColumnType] = field(default_factory=dict)
 
 
 @dataclass
 class Reading:
-    """How a file was read, and what it holds. `added` is how many memories the scope gained."""
+    """How a file was read, and what it holds.
+
+    The scope gained `added` memories, and lost `removed` notes that their folder no longer has.
+    `skipped` counts what was left out, by the reason.
+    """
 
     format: str
     encoding: str
@@ -57,6 +69,8 @@ class Reading:
     keys: int = 0
     added: int = 0
     notes: list[str] = field(default_factory=list)
+    removed: int = 0
+    skipped: dict[str, int] = field(default_factory=dict)
 
     @property
     def events(self) -> int:
@@ -88,10 +102,28 @@ def _check_size(event: Content) -> None:
 class CheckedFile:
     """A file that has no bad row. Its events are spooled, so later edits to it change nothing."""
 
-    def __init__(self, reading: Reading, spool: IO[bytes], largest: _Largest) -> None:
-        self.reading = reading
+    def __init__(self, spool: IO[bytes]) -> None:
+        self.reading = Reading("", "")
+        self.folder: Folder | None = None
+        self.is_chat_export = False
         self._spool = spool
-        self._largest = largest
+        self._largest = _Largest()
+        spool.seek(0)
+        spool.truncate()
+
+    def add(self, line: int, event: Content) -> None:
+        raw = codec.encode_json(event)
+        if len(raw) > MAX_EVENT_BYTES:
+            _check_size(event)
+        self._spool.write(raw + b"\n")
+        if len(raw) + _MOST_ADDED > self._largest.size:
+            self._largest = max(self._largest, _Largest(_size_as_written(event), line))
+        if isinstance(event, Remembered):
+            self.reading.memories += 1
+        elif isinstance(event, Improved):
+            self.reading.feedback += 1
+        else:
+            self.reading.keys += 1
 
     def check_fits(self, limit: int) -> None:
         """A topic's own limit is known only once the store is open."""
@@ -102,22 +134,29 @@ class CheckedFile:
                 f"about {limit:,}; split the row, or raise the topic's max.message.bytes"
             )
 
-    def __iter__(self) -> Iterator[Content]:
+    def batches(self) -> Iterator[list[Content]]:
         self._spool.seek(0)
-        return (cast(Content, codec.decode(line[:-1])) for line in self._spool)
+        while lines := self._spool.readlines(_BYTES_IN_A_BATCH):
+            yield [cast(Content, codec.decode(line[:-1])) for line in lines]
+
+    def __iter__(self) -> Iterator[Content]:
+        return (event for batch in self.batches() for event in batch)
 
 
 class _Problems:
     def __init__(self) -> None:
         self.listed: list[str] = []
         self.count = 0
-        self.has_ambiguous_date = False
+        self.ambiguous_dates = 0
 
-    def add(self, line: int, error: InvalidInput) -> None:
+    def add(self, place: str, error: InvalidInput) -> None:
         self.count += 1
-        self.has_ambiguous_date |= isinstance(error, AmbiguousDate)
+        self.ambiguous_dates += isinstance(error, AmbiguousDate)
         if self.count <= MOST_PROBLEMS_LISTED:
-            self.listed.append(f"line {line}: {error}")
+            self.listed.append(f"{place}: {error}")
+        # A later row may yet settle every ambiguous date.
+        if self.count - self.ambiguous_dates >= _MOST_PROBLEMS_COUNTED:
+            raise InvalidInput(f"the rows after {place} were not checked")
 
     def refusal(self, name: str, *last: str) -> InvalidInput:
         unlisted = self.count - len(self.listed)
@@ -132,92 +171,102 @@ def check_file(
     """Raise `InvalidInput`, listing bad rows by line, unless every row is good."""
     with tempfile.TemporaryFile() as spool:
         try:
-            with open_source(file, options.encoding) as source:
-                checker = _Checker(source, scope, options, spool, progress)
-                reading = checker.check(options.dates)
+            with ExitStack() as stack:
+                sources: Sequence[Source | Path]
+                if notes := _notes_at(file, options.format):
+                    sources = [notes]
+                else:
+                    sources = stack.enter_context(open_sources(file, options.encoding))
+                checked = _Checker(sources, scope, options, spool, progress).check(options.dates)
+                spool.flush()
         except (OSError, sqlite3.Error) as error:
             raise Unavailable(
                 f"nothing was imported: {error}; check the file, and that TMPDIR has room for it"
             ) from None
-        yield CheckedFile(reading, spool, checker.largest)
+        yield checked
+
+
+def _notes_at(file: File, format: Format | None) -> Path | None:
+    if not isinstance(file, str | os.PathLike) or not os.path.exists(file):
+        return None
+    path = Path(file)
+    by_itself = format is None and (path.is_dir() or path.suffix.lower() in MARKDOWN)
+    return path if by_itself or format == "notes" else None
 
 
 @dataclass
 class _Checker:
-    source: Source
+    sources: Sequence[Source | Path]
     scope: Scope
     options: ReadOptions
     spool: IO[bytes]
     progress: Progress | None
-    largest: _Largest = field(default_factory=_Largest)
 
-    def check(self, dates: Dates | None) -> Reading:
+    def check(self, dates: Dates | None) -> CheckedFile:
         times, problems = Times(dates, self.options.timezone), _Problems()
-        columns = Columns(self.options.columns)
+        columns, types = Columns(self.options.columns), ColumnTypes(self.options.types, times)
+        checked, name = CheckedFile(self.spool), self.sources[0].name
         try:
-            reading = self._spool_rows(columns, times, problems)
-            if reading.events and not problems.count:
+            self._spool_rows(checked, columns, types, times, problems)
+            if checked.reading.events and not problems.count:
                 columns.check_all_seen()
+                types.check_all_seen()
         except InvalidInput as error:
-            raise problems.refusal(self.source.name, str(error)) from None
-        if problems.has_ambiguous_date and len(times.orders_seen) == 1:
+            raise problems.refusal(name, str(error)) from None
+        if problems.ambiguous_dates and len(times.orders_seen) == 1:
             (order,) = times.orders_seen
-            reading = self.check(order)
-            reading.notes.append(f"dates are read {order}, as those past the 12th show")
+            checked = self.check(order)
+            checked.reading.notes.append(f"dates are read {order}, as those past the 12th show")
         elif problems.count:
-            raise problems.refusal(self.source.name)
+            raise problems.refusal(name)
         if times.assumed_utc and not problems.count:
-            reading.notes.append("times without a zone are read as UTC; --timezone names another")
-        return reading
+            note = "times without a zone are read as UTC; --timezone names another"
+            checked.reading.notes.append(note)
+        return checked
 
-    def _spool_rows(self, columns: Columns, times: Times, problems: _Problems) -> Reading:
-        self.spool.seek(0)
-        self.spool.truncate()
-        rows = self._rows(columns)
-        reading = Reading(rows.description, self.source.encoding.removesuffix("-sig"))
-        with closing(Interpreter(self.scope, columns, times, typed=rows.typed)) as interpreter:
-            for count, (line, cells) in enumerate(rows):
-                if self.progress and count % 1000 == 0:
-                    self.progress(self.source.bytes_read, self.source.size)
-                try:
-                    if isinstance(cells, InvalidInput):
-                        raise cells
-                    self._spool_events(line, interpreter.events(line, cells), reading)
-                except InvalidInput as error:
-                    problems.add(line, error)
-        self.spool.flush()
-        reading.columns = interpreter.columns_read
-        reading.notes = sorted(rows.notes | interpreter.notes)
+    def _spool_rows(
+        self, checked: CheckedFile, columns: Columns, types: ColumnTypes, times: Times, problems: _Problems
+    ) -> None:
+        reading, notes, skipped = checked.reading, set[str](), Counter[str]()
+        for source in self.sources:
+            rows = self._rows(source, columns)
+            read = source if isinstance(source, Source) else cast(NoteRows, rows)
+            within = f"{source.name}, " * (len(self.sources) > 1)
+            interpreter = Interpreter(self.scope, columns, types, times, typed=rows.typed)
+            with closing(interpreter):
+                for count, (line, cells) in enumerate(rows):
+                    if self.progress and count % 1000 == 0:
+                        self.progress(read.bytes_read, read.size)
+                    try:
+                        if isinstance(cells, InvalidInput):
+                            raise cells
+                        for event in interpreter.events(line, cells):
+                            checked.add(line, event)
+                    except InvalidInput as error:
+                        problems.add(f"{within}line {line}", error)
+            reading.format, reading.encoding = rows.description, read.encoding.removesuffix("-sig")
+            reading.columns |= interpreter.columns_read
+            notes |= rows.notes | interpreter.notes
+            skipped += rows.skipped
+            checked.folder = rows.folder if isinstance(rows, NoteRows) else None
+            checked.is_chat_export |= isinstance(rows, JsonRows) and rows.is_chat_export
+        reading.notes, reading.skipped = sorted(notes | types.suggestions()), dict(skipped)
         if not reading.events:
             reading.notes.append("the file has no rows")
-        return reading
 
-    def _spool_events(self, line: int, events: list[Content], reading: Reading) -> None:
-        for event in events:
-            raw = codec.encode_json(event)
-            if len(raw) > MAX_EVENT_BYTES:
-                _check_size(event)
-            self.spool.write(raw + b"\n")
-            if len(raw) + _MOST_ADDED > self.largest.size:
-                self.largest = max(self.largest, _Largest(_size_as_written(event), line))
-            if isinstance(event, Remembered):
-                reading.memories += 1
-            elif isinstance(event, Improved):
-                reading.feedback += 1
-            else:
-                reading.keys += 1
-
-    def _rows(self, columns: Columns) -> JsonRows | CsvRows:
+    def _rows(self, source: Source | Path, columns: Columns) -> JsonRows | CsvRows | NoteRows:
+        if isinstance(source, Path):
+            return NoteRows(source, self.options.encoding)
         chosen = self.options.format
-        if chosen not in (None, *get_args(Format)):
-            raise InvalidInput("the format must be json, jsonl or csv")
-        with self.source.text() as text:
+        if chosen not in (None, "json", "jsonl", "csv"):
+            raise InvalidInput("the format must be json, jsonl or csv, or notes for a path")
+        with source.text() as text:
             start = text.read(4096).lstrip(" \t\r\n\ufeff")[:2]
         if chosen is None:
             # A table's title may open with a bracket, but hardly with a brace and a quote.
-            bracketed = start[:1] in ("{", "[") and self.source.suffix not in (".csv", ".tsv")
-            is_json = bracketed or start in ("", '{"') or self.source.suffix in _JSON_SUFFIXES
+            bracketed = start[:1] in ("{", "[") and source.suffix not in (".csv", ".tsv")
+            is_json = bracketed or start in ("", '{"') or source.suffix in _JSON_SUFFIXES
             chosen = "json" if is_json else "csv"
         if chosen == "csv" and start:
-            return CsvRows(self.source, columns, self.options.separator)
-        return JsonRows(self.source, columns)
+            return CsvRows(source, columns, self.options.separator)
+        return JsonRows(source, columns)

@@ -1,4 +1,4 @@
-"""A file's bytes as text that can be read more than once, whatever its compression or encoding."""
+"""A file's bytes as text that can be read more than once, whatever its compression."""
 
 import codecs
 import gzip
@@ -7,11 +7,13 @@ import json
 import os
 import shutil
 import tempfile
+import re
+import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import PurePath
-from typing import IO, Any, NamedTuple, TextIO
+from typing import IO, Any, NamedTuple, TextIO, cast
 
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.values import MAX_EVENT_BYTES
@@ -19,9 +21,17 @@ from logmem_projections.format.values import MAX_EVENT_BYTES
 # Escapes and indentation make a row longer than the event it becomes.
 MAX_ROW_CHARACTERS = 8 * MAX_EVENT_BYTES
 ROW_TOO_LONG = "the row is far past the limit of 8 MiB; split it"
+# A spreadsheet can save all of its 1,048,576 rows, with nothing in them.
+MOST_BLANK_LINES = 1_100_000
 
+_ZIP = b"PK\x03\x04"
+# A long history comes as conversations-000.json and so on.
+_CONVERSATIONS = re.compile(r"([^/]+/)?conversations(-\d+)?\.json")
 _NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
+    _ZIP: (
+        "an Excel workbook, or a zip archive that is damaged or has no conversations.json; "
+        "unpack it, or save the sheet as CSV"
+    ),
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
     b"PAR1": "Parquet; convert it to JSON Lines or CSV",
     b"SQLite format": "a SQLite database; export its table as JSON Lines or CSV",
@@ -41,26 +51,24 @@ class Row(NamedTuple):
 
 
 class Source:
-    def __init__(self, raw: IO[bytes], name: str, encoding: str | None) -> None:
-        self.name = name
+    def __init__(self, raw: IO[bytes], name: str, encoding: str | None, member: str | None = None) -> None:
+        self.name = name if member is None else f"{member} in {name}"
+        self._member = member
         self._raw = raw
         self._start = raw.tell()
         self.size = raw.seek(0, os.SEEK_END) - self._start
         raw.seek(self._start)
-        self.compressed = raw.read(2) == b"\x1f\x8b"
+        self.compressed = member is not None or raw.read(2) == b"\x1f\x8b"
         with self._bytes() as stream:
             head = stream.read(256)
         for magic, what in _NOT_TEXT.items():
             if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(magic):
                 raise InvalidInput(f"{name} is {what}")
-        self.encoding: str = json.detect_encoding(head)
-        # These three come from a byte-order mark, which says more than an option does.
-        if encoding is not None and self.encoding not in ("utf-8-sig", "utf-16", "utf-32"):
-            self.encoding = encoding
+        self.encoding = encoding_of(head, encoding)
 
     @property
     def suffix(self) -> str:
-        return PurePath(self.name.lower().removesuffix(".gz")).suffix
+        return PurePath((self._member or self.name).lower().removesuffix(".gz")).suffix
 
     @property
     def bytes_read(self) -> int:
@@ -70,12 +78,7 @@ class Source:
     def text(self) -> Iterator[TextIO]:
         """Read from the start."""
         with self._bytes() as stream:
-            try:
-                text = io.TextIOWrapper(stream, self.encoding, newline="")
-            except LookupError:
-                raise InvalidInput(
-                    f"{self.encoding!r} is no text encoding; try utf-8 or cp1252"
-                ) from None
+            text = io.TextIOWrapper(stream, self.encoding, newline="")
             try:
                 yield text
             except UnicodeDecodeError as error:
@@ -100,13 +103,19 @@ class Source:
     def _bytes(self) -> Iterator[Any]:
         self._raw.seek(self._start)
         try:
-            yield gzip.GzipFile(fileobj=self._raw, mode="rb") if self.compressed else self._raw
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise InvalidInput(f"{self.name} is damaged gzip ({error}); copy it again") from None
+            if self._member is not None:
+                with zipfile.ZipFile(self._raw) as archive, _opened(archive, self._member) as file:
+                    yield file
+            else:
+                yield gzip.GzipFile(fileobj=self._raw, mode="rb") if self.compressed else self._raw
+        except (gzip.BadGzipFile, zipfile.BadZipFile, EOFError, zlib.error) as error:
+            packing = "zip" if self._member else "gzip"
+            raise InvalidInput(f"{self.name} is damaged {packing} ({error}); copy it again") from None
 
 
 @contextmanager
-def open_source(file: str | os.PathLike[str] | IO[bytes], encoding: str | None) -> Iterator[Source]:
+def open_sources(file: str | os.PathLike[str] | IO[bytes], encoding: str | None) -> Iterator[list[Source]]:
+    """The file itself, or the conversations in it if it is a chat export's zip."""
     with ExitStack() as stack:
         if isinstance(file, str | os.PathLike):
             name = os.fspath(file)
@@ -127,11 +136,55 @@ def open_source(file: str | os.PathLike[str] | IO[bytes], encoding: str | None) 
             shutil.copyfileobj(raw, spool)
             spool.seek(0)
             raw = spool
-        yield Source(raw, name, encoding)
+        start, sources = raw.tell(), []
+        for member in cast(list[str | None], _conversations_in(raw) or [None]):
+            raw.seek(start)
+            sources.append(Source(raw, name, encoding, member))
+        yield sources
 
 
-def lines_of(text: TextIO) -> Iterator[str]:
+def encoding_of(head: bytes, asked: str | None) -> str:
+    marked = json.detect_encoding(head)
+    # These three come from a byte-order mark, which says more than an option does.
+    if asked is None or marked in ("utf-8-sig", "utf-16", "utf-32"):
+        return marked
+    try:
+        "".encode(asked)
+    except LookupError:
+        raise InvalidInput(f"{asked!r} is no text encoding; try utf-8 or cp1252") from None
+    return asked
+
+
+def marks_in(text: str, marks: str = ",:[{") -> int:
+    """Each takes a byte of the event or more, and each may cost a parser a hundred."""
+    return sum(map(text.count, marks))
+
+
+def lines_of(text: TextIO, marks: str = ",:[{") -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS), ""), 1):
-        if len(line) == MAX_ROW_CHARACTERS:
+        if len(line) > MAX_EVENT_BYTES and (
+            len(line) == MAX_ROW_CHARACTERS or marks_in(line, marks) > MAX_EVENT_BYTES
+        ):
             raise InvalidInput(f"line {number}: {ROW_TOO_LONG}")
         yield line
+
+
+def too_many_blanks(line: int) -> InvalidInput:
+    return InvalidInput(f"line {line}: over {MOST_BLANK_LINES:,} blank lines in a row; remove them")
+
+
+def _conversations_in(raw: IO[bytes]) -> list[str]:
+    if raw.read(len(_ZIP)) != _ZIP:
+        return []
+    try:
+        with zipfile.ZipFile(raw) as archive:
+            return sorted(filter(_CONVERSATIONS.fullmatch, archive.namelist()))
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return []
+
+
+def _opened(archive: zipfile.ZipFile, member: str) -> IO[bytes]:
+    try:
+        return archive.open(member)
+    except RuntimeError as error:  # It is encrypted, or packed in a way that Python lacks.
+        raise InvalidInput(f"cannot unpack {member} ({error}); unpack it yourself") from None

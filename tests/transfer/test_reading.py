@@ -428,3 +428,17 @@ FIELDS += "role messages logmem_row key value feedback_id weight note other"
 )
 def test_any_value_in_any_field_is_read_or_refused(good, changes):
     assert_read_or_refused(lines(good | changes))
+
+
+def test_a_column_is_text_until_it_is_given_a_type_and_one_is_suggested():
+    data = 'content;Priority;due;tags;zip\na;2;14.03.2025;"[""x""]";01000\nb;1,5;;[];2000\n'
+    assert read(data)[0].metadata["Priority"] == "2"
+    assert [note.split()[-1] for note in notes_on(data).splitlines()] == [
+        *("Priority=number", "due=date")
+    ]
+    first, second = read(data, types={"priority": "number", "due": "date", "tags": "json"})
+    typed = {"Priority": 2, "due": "2025-03-14T00:00:00Z", "tags": ["x"], "zip": "01000"}
+    assert (first.metadata, second.metadata["Priority"]) == (typed, 1.5)
+    assert "line 2: column 'due'" in refusal(data, types={"due": "number"})
+    assert "no row has the metadata column 'size'" in refusal(data, types={"size": "number"})
+    assert "must be one of" in refusal(data, types={"due": "time"})
