@@ -1,4 +1,4 @@
-"""Reading chat messages in three shapes: OpenAI chat, OpenAI Responses and Anthropic.
+"""Reading chat messages: OpenAI chat, OpenAI Responses, Anthropic, and those of shapes.py.
 
 Stored messages are any JSON objects, so nothing here may trust a field's type.
 """
@@ -6,16 +6,17 @@ Stored messages are any JSON objects, so nothing here may trust a field's type.
 import json
 from typing import Any, TypeAlias
 
+from logmem.api.sessions.shapes import Message as Message
+from logmem.api.sessions.shapes import common_form, is_pydantic_ai, langchain_body, objects_in
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.values import check_json
 
-Message: TypeAlias = dict[str, Any]
-
 MESSAGE_KIND = "message"
 
-_TOOL_FIELDS = ("tool_calls", "function_call")
+_TOOL_FIELDS = ("tool_calls", "function_call", "invalid_tool_calls", "tool_call_chunks")
 # Endings, since Anthropic's own tools have parts such as `web_search_tool_result`.
-_NOISY_PARTS = ("tool_use", "tool_result", "thinking")
+_NOISY_PARTS = ("tool_use", "tool_result", "thinking", "tool_call", "function_call", "reasoning")
+_SPOKEN_PARTS = ("user-prompt", "system-prompt", "text", "file")
 
 
 def checked_message(message: Message | str, role: str = "user") -> Message:
@@ -24,10 +25,10 @@ def checked_message(message: Message | str, role: str = "user") -> Message:
     if not isinstance(message, dict):
         raise InvalidInput(f"a message must be a dict or a string, not {type(message).__name__}")
     label = message.get("role", message.get("type"))
-    if not label or not isinstance(label, str):
+    if not (label and isinstance(label, str)) and not is_pydantic_ai(message):
         raise InvalidInput(
             'a message needs a "role", as in {"role": "user", "content": "hi"}, '
-            'or a "type" if it is an OpenAI Responses item'
+            'or a "type" if it is LangChain\'s or an OpenAI Responses item'
         )
     check_json(message, "message")
     return message
@@ -39,15 +40,17 @@ def as_text(value: Any) -> str:
 
 def calls_in(message: Message) -> list[str]:
     """The ids of the tool calls that it makes."""
+    message = common_form(message)
     if is_call_item(message):
         return [str(message["call_id"])]
-    calls = _objects(message.get("tool_calls")) or _parts(message, "tool_use")
+    calls = objects_in(message.get("tool_calls")) or _parts(message, "tool_use")
     ids = [str(call.get("id")) for call in calls]
-    return ids or [str(call.get("name")) for call in _objects([message.get("function_call")])]
+    return ids or [str(call.get("name")) for call in objects_in([message.get("function_call")])]
 
 
 def results_in(message: Message) -> list[str]:
     """The ids of the tool calls that it answers."""
+    message = common_form(message)
     if _type(message).endswith("_call_output"):
         return [str(message.get("call_id", message.get("id")))]
     if message.get("role") == "tool":
@@ -66,23 +69,29 @@ def is_reasoning(message: Message) -> bool:
     return _type(message) == "reasoning"
 
 
+def role_of(message: Message) -> Any:
+    return common_form(message).get("role")
+
+
 def is_from_user(message: Message) -> bool:
     """Anthropic sends tool results as the user, and those do not count."""
-    return message.get("role") in ("user", "human") and not results_in(message)
+    return role_of(message) in ("user", "human") and not results_in(message)
 
 
 def said_in(message: Message) -> str:
     """Its text, without tool traffic or media."""
+    message = common_form(message)
     return "" if message.get("role") in ("tool", "function") else _text(message.get("content"))
 
 
 def transcript_line(message: Message) -> str:
     """Later lines are indented, so that no text can pass for another speaker's."""
+    message = common_form(message)
     texts = [_text(message.get("content")), _text(message.get("output"))]
     texts += [_text(part.get("content")) for part in _parts(message, "tool_result")]
-    calls = [call.get("function", call) for call in _objects(message.get("tool_calls"))]
+    calls = [call.get("function", call) for call in objects_in(message.get("tool_calls"))]
     calls += [message] if is_call_item(message) else [message.get("function_call")]
-    for call in _objects(calls) or _parts(message, "tool_use"):
+    for call in objects_in(calls) or _parts(message, "tool_use"):
         given = call.get("arguments", call.get("input", call.get("args", "")))
         texts.append(f"[calls {call.get('name', 'a tool')} {as_text(given)}]")
     speaker = "tool" if results_in(message) else message.get("role", "assistant")
@@ -107,19 +116,26 @@ def turns_of(messages: list[Message]) -> list[list[Message]]:
 
 def without_tool_noise(turn: list[Message]) -> list[Message]:
     """What people and the model said, without calls, results or reasoning."""
-    kept = []
-    for message in turn:
-        if message.get("role") in ("tool", "function") or is_reasoning(message):
-            continue
-        clean = {name: value for name, value in message.items() if name not in _TOOL_FIELDS}
-        if _type(message) == "message":
-            # Responses refuses an item's id without the reasoning that led to it.
-            clean.pop("id", None)
-        if isinstance(content := clean.get("content"), list):
-            clean["content"] = [part for part in content if not _is_noise(part)]
-        if clean.get("content"):
-            kept.append(clean)
-    return kept
+    spoken = (m for m in turn if role_of(m) not in ("tool", "function") and not is_reasoning(m))
+    return [clean for message in spoken if (clean := _cleaned(message))]
+
+
+def _cleaned(message: Message) -> Message | None:
+    if "role" not in message and is_pydantic_ai(message):
+        parts = [p for p in objects_in(message["parts"]) if p.get("part_kind") in _SPOKEN_PARTS]
+        return message | {"parts": parts} if parts else None
+    if "role" not in message and (body := langchain_body(message)) is not message:
+        inner = _cleaned(body)
+        return inner and message | {"data": inner}
+    clean = {name: value for name, value in message.items() if name not in _TOOL_FIELDS}
+    if _type(message) == "message":
+        # Responses refuses an item's id without the reasoning that led to it.
+        clean.pop("id", None)
+    if isinstance(extra := clean.get("additional_kwargs"), dict):  # LangChain's copy of the calls.
+        clean["additional_kwargs"] = {n: v for n, v in extra.items() if n not in _TOOL_FIELDS}
+    if isinstance(content := clean.get("content"), list):
+        clean["content"] = [part for part in content if not _is_noise(part)]
+    return clean if clean.get("content") else None
 
 
 def _is_noise(part: Any) -> bool:
@@ -130,12 +146,8 @@ def _type(part: Message) -> str:
     return str(part.get("type", ""))
 
 
-def _objects(value: Any) -> list[Message]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
-
-
 def _parts(message: Message, wanted: str) -> list[Message]:
-    return [part for part in _objects(message.get("content")) if _type(part) == wanted]
+    return [part for part in objects_in(message.get("content")) if _type(part) == wanted]
 
 
 def _text(content: Any) -> str:

@@ -16,7 +16,9 @@ from logmem.api.memory_writes import NewMemory
 from logmem.api.sessions import message_ids, windows
 from logmem.api.sessions.limits import Limits
 from logmem.api.sessions.listing import KINDS, PLACEHOLDER_KIND, newest_of_each
-from logmem.api.sessions.messages import MESSAGE_KIND, Message, checked_message
+from logmem.api.sessions.messages import MESSAGE_KIND
+from logmem.api.sessions.messages import MESSAGE_KIND, Message, checked_message, is_from_user
+from logmem.api.sessions.clipping import clipped
 from logmem.api.sessions.tokens import counting_with, tokens_in
 from logmem_projections.errors import (
     NotFound,
@@ -24,6 +26,9 @@ from logmem_projections.errors import (
 )
 from logmem_projections.rows.types import Item
 from logmem_projections.search.text import text_of
+
+# How many messages back a window looks for the question.
+_LONGEST_TURN = 4096
 
 
 class Sessions:
@@ -170,23 +175,27 @@ class Session:
         items = await self.memory.recall(kind=MESSAGE_KIND, limit=limit)
         return [_message_of(item) for item in reversed(items)]
 
-    async def window(self, max_tokens: int = 2048, *, counter: Any = None) -> list[Message]:
+    async def window(
+        self, max_tokens: int = 2048, *, counter: Any = None, clip: bool = False
+    ) -> list[Message]:
         """The newest messages that fit, oldest first. A tool call and its results go together.
 
-        Unless the budget is 0, the newest stays even if it is too large.
+        Unless the budget is 0, the newest stays even if it is too large, with the question that it
+        works on. `clip` cuts their longest texts to fit.
         """
-        count = counting_with(counter)
+        size = partial(tokens_in, count=counting_with(counter))
         if arguments.checked_size(max_tokens, "max_tokens") == 0:
             return []
         for limit in windows.growing_reads():
             recent = await self.messages(limit)
             blocks = windows.blocks_of(recent)
-            kept = windows.newest_within(blocks, max_tokens, lambda each: tokens_in(each, count))
-            kept = kept or blocks[-1:]
+            fitting = windows.newest_within(blocks, max_tokens, size) or blocks[-1:]
+            has_question = limit >= _LONGEST_TURN or any(map(is_from_user, recent))
             # The oldest block read may lack its beginning, so it must not be one of those kept.
-            if len(kept) < len(blocks) or len(recent) < limit:
+            if (len(fitting) < len(blocks) and has_question) or len(recent) < limit:
                 break
-        return windows.joined(kept)
+        kept = windows.joined(windows.window_of(blocks, max_tokens, size))
+        return clipped(kept, lambda cut: sum(map(size, cut)) <= max_tokens) if clip else kept
 
     async def _add(self, batch: list[NewMemory]) -> list[str]:
         starts = await self._limits.before_write(self.memory)

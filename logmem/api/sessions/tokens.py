@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, TypeAlias
 
 from logmem.api.sessions.messages import Message, as_text, checked_message
+from logmem.api.sessions.shapes import common_form
 from logmem_projections.errors import InvalidInput
 
 Count: TypeAlias = Callable[[str], int]
@@ -90,7 +91,7 @@ def counting_with(counter: Any) -> Count:
 
 
 def tokens_in(message: Message, count: Count) -> int:
-    return _PER_MESSAGE + _tokens(message, count)
+    return _PER_MESSAGE + _tokens(common_form(message), count)
 
 
 def _tokens(value: Any, count: Count) -> int:

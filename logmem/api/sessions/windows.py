@@ -7,6 +7,7 @@ The rules:
 - A call that lacks a result is left out, with its other results, once the conversation has moved
   on. Until then it stays, because its tool may be running.
 - A Responses reasoning item stays or goes with what it led to.
+- A history that was cut begins with the user, as some providers require.
 """
 
 from collections import defaultdict
@@ -20,6 +21,7 @@ from logmem.api.sessions.messages import (
     is_from_user,
     is_reasoning,
     results_in,
+    role_of,
 )
 
 Block: TypeAlias = list[Message]
@@ -54,6 +56,27 @@ def newest_within(blocks: list[Block], budget: int, size: Callable[[Message], in
         if budget < 0:
             return blocks[len(blocks) - taken :]
     return blocks
+
+
+def window_of(blocks: list[Block], budget: int, size: Callable[[Message], int]) -> list[Block]:
+    """The newest block always stays, and so does the question that it is a step towards."""
+    kept = newest_within(blocks, budget, size) or blocks[-1:]
+    if len(kept) == len(blocks):
+        return kept
+    if any(is_from_user(block[0]) for block in kept):
+        return from_first_user(kept)
+    question = next((block for block in reversed(blocks) if is_from_user(block[0])), None)
+    if question is None:
+        return kept
+    steps = newest_within(kept, budget - sum(map(size, question)), size)
+    is_answered = not any(calls_in(message) for message in kept[-1])
+    return kept if is_answered and not steps else [question, *(steps or kept[-1:])]
+
+
+def from_first_user(blocks: list[Block]) -> list[Block]:
+    """Without the replies whose question was cut off. Instructions and summaries stay."""
+    first = next((n for n, block in enumerate(blocks) if is_from_user(block[0])), len(blocks))
+    return [b for b in blocks[:first] if role_of(b[0]) in ("system", "developer")] + blocks[first:]
 
 
 def joined(blocks: Iterable[Block]) -> list[Message]:
