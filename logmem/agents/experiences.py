@@ -36,8 +36,8 @@ async def summarise(task: Task) -> str:
 
 
 def memory_id(task: Task) -> str:
-    """The same for every worker, and new for a later task that takes the same id."""
-    name = f"{task.created_at.isoformat()} {task.id}"
+    """The same for every worker, and new for a reopened task or a later one of the same id."""
+    name = f"{task.reopened or ''}{task.created_at.isoformat()} {task.id}"
     return "experience-" + blake2b(name.encode(), digest_size=8).hexdigest()
 
 

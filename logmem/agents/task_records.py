@@ -1,7 +1,7 @@
 """How a task is stored, and how its changes read as events.
 
 A task is one named key, so each step of its life is one compare-and-set. Its creation and its end
-set the whole value, and the steps of a lease patch it.
+set the whole value, and the steps of a lease, and reopening, patch it.
 """
 
 from datetime import datetime
@@ -34,10 +34,13 @@ class Task(Struct, kw_only=True):
     lease_ends: datetime | None = None
     created_at: datetime
     finished_at: datetime | None = None
+    priority: int = 0
+    not_before: datetime | None = None
+    reopened: int = 0
 
 
 class TaskEvent(Struct):
-    """`type` is "task_created", "task_completed", "task_failed" or "memory_distilled"."""
+    """A step in a task's life. docs/tasks.md lists the types. Only a claim names its `worker`."""
 
     type: str
     task_id: str
@@ -46,6 +49,7 @@ class TaskEvent(Struct):
     agent: str | None
     conversation: str | None
     position: str | None
+    worker: str | None = None
 
 
 _EVENT_OF = {"open": "task_created", "completed": "task_completed", "failed": "task_failed"}
@@ -54,7 +58,7 @@ _EVENT_OF = {"open": "task_created", "completed": "task_completed", "failed": "t
 def stored_form(task: Task) -> dict[str, Any]:
     """`finished` is there for `find_named`, which matches by equality alone."""
     value: dict[str, Any] = msgspec.structs.asdict(task)
-    for field in ("lease_ends", "created_at", "finished_at"):
+    for field in ("lease_ends", "created_at", "finished_at", "not_before"):
         value[field] = value[field] and value[field].isoformat()
     return value | {"finished": task.finished_at is not None}
 
@@ -73,10 +77,14 @@ def task_of(entry: Entry, now: datetime) -> Task:
     return task
 
 
-def event_of(change: Change) -> TaskEvent | None:
-    value = change.data.get("value")
-    if change.key and change.key.startswith(TASK_PREFIX) and isinstance(value, dict):
+def event_of(change: Change, *, claims: bool) -> TaskEvent | None:
+    value, patch, worker = change.data.get("value"), change.data.get("patch"), None
+    is_task = change.key is not None and change.key.startswith(TASK_PREFIX)
+    if is_task and isinstance(value, dict):
         name, task_id = _EVENT_OF.get(str(value.get("status"))), value.get("id")
+    elif is_task and isinstance(patch, dict):
+        name, task_id = _step_of(patch, claims), str(change.key).removeprefix(TASK_PREFIX)
+        worker = patch.get("worker")
     elif change.kind == EXPERIENCE_KIND:
         name, task_id = "memory_distilled", change.data.get("metadata", {}).get("task_id")
     else:
@@ -84,4 +92,14 @@ def event_of(change: Change) -> TaskEvent | None:
     if name is None or not isinstance(task_id, str):
         return None
     scope = change.user, change.agent, change.conversation
-    return TaskEvent(name, task_id, change.time, *scope, change.position)
+    return TaskEvent(name, task_id, change.time, *scope, change.position, worker)
+
+
+def _step_of(patch: dict[str, Any], claims: bool) -> str | None:
+    if "reopened" in patch:
+        return "task_reopened"
+    if not claims or "lease_ends" not in patch:
+        return None
+    if patch.get("status") == "open":
+        return "task_released"
+    return "task_claimed" if "attempts" in patch else "task_renewed"

@@ -1,6 +1,12 @@
 """Tasks: a record of work, a queue for workers, and the experiences that they leave."""
 
+import asyncio
 import random
+from datetime import datetime, timedelta
+from logmem.agents.task_queue import queue_of
+from logmem.runtime.timing import deadline_in, seconds_until
+from logmem_projections.format.codec import encode_json
+from logmem_projections.format.values import MAX_EVENT_BYTES
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any, get_args
@@ -31,7 +37,10 @@ from logmem_projections.rows.types import Entry
 from logmem_projections.search.text import EXPERIENCE_KIND, text_of
 
 _CANDIDATES = 32
-_CLAIMS_PER_FULL_SCAN = 100
+# A worker's name may take 6 KiB as JSON, and the times and the event's own fields the rest.
+_ROOM_FOR_A_LEASE = 8192
+# A waiting claim looks at the clock at least this often, in case it was set.
+_LONGEST_SLEEP = 1.0
 
 
 class Tasks:
@@ -50,19 +59,26 @@ class Tasks:
         self._distiller = calls.checked_function(distiller, "distiller")
         self._max_tasks = calls.checked_cap(max_tasks, "max_tasks")
         self._max_experiences = calls.checked_cap(max_experiences, "max_experiences")
-        # Where the unfinished tasks began when last seen, so that claims skip the rest.
-        self._frontier: str | None = None
-        self._claims = 0
 
     async def create(
-        self, input: Any, *, id: str | None = None, metadata: dict[str, Any] | None = None
+        self,
+        input: Any,
+        *,
+        id: str | None = None,
+        metadata: dict[str, Any] | None = None,
+        priority: int = 0,
+        delay: Duration | None = None,
     ) -> Task:
         """Repeating an `id` with the same input returns that task, so a retry never duplicates."""
+        if type(priority) is not int or abs(priority) >= 2**63:
+            raise InvalidInput(f"priority must be a whole number, not {priority!r:.60}")
         check_json(input, "input")
         check_metadata(metadata := {} if metadata is None else metadata)
         name = calls.new_id(self._mem) if id is None else id
         key = self._keys.key(name, "id")
         task = Task(id=name, input=input, metadata=metadata, created_at=calls.now(self._mem))
+        task.priority, task.not_before = priority, self._after(delay) if delay else None
+        self._check_room_for_lease(key, task)
         surplus = await self._to_make_room(key)
 
         async def created(_: Entry) -> Task:
@@ -99,17 +115,27 @@ class Tasks:
         """Return whether it was there. Its experience stays."""
         return await self._mem.forget_named(self._key(task))
 
-    async def claim(self, worker: str | None = None, *, lease: Duration = 60) -> Task | None:
-        """Take an open task for `lease` seconds, or return None if there is none."""
+    async def claim(
+        self, worker: str | None = None, *, lease: Duration = 60, wait: Duration | None = None
+    ) -> Task | None:
+        """Take an open task for `lease` seconds. None if there is none within `wait` seconds."""
         worker = None if worker is None else check_name(worker, "worker")
         span = arguments.duration(lease, "lease")
-        self._claims += 1
-        # A task can arrive behind the frontier: its id may be the caller's, or from a slow clock.
-        if self._frontier is not None and self._claims % _CLAIMS_PER_FULL_SCAN:
-            task = await self._claim_after(self._frontier, worker, span)
-            if task is not None:
+        deadline = deadline_in(_pause(wait, "wait").total_seconds())
+        while True:
+            # Begun before the look, so that a task made just after it is not slept through.
+            changes = self._mem.watch() if wait else None
+            task = await self._claim_first(worker, span)
+            if task or changes is None or seconds_until(deadline) <= 0:
                 return task
-        return await self._claim_after(None, worker, span)
+            sleep = min(seconds_until(deadline), _LONGEST_SLEEP)
+            if opening := queue_of(self._mem).next_opening():
+                sleep = min(sleep, (opening - calls.now(self._mem)).total_seconds())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(sleep):
+                    async for change in changes:
+                        if (change.key or "").startswith(TASK_PREFIX):
+                            break
 
     async def renew(self, task: Task, *, lease: Duration = 60) -> Task:
         """Keep a claim for `lease` seconds from now."""
@@ -122,10 +148,18 @@ class Tasks:
 
         return await self._as_holder(task, extend)
 
-    async def release(self, task: Task) -> Task:
-        """Give a claim up, so that another worker need not wait for the lease."""
-        patch = {"status": "open", "worker": None, "lease_ends": None}
+    async def release(self, task: Task, *, delay: Duration | None = None) -> Task:
+        """Give a claim up. The task goes behind those that wait, and stays shut for `delay`."""
+        patch = self._opening(delay)
         return await self._as_holder(task, lambda entry: self._patch(entry, patch))
+
+    async def reopen(self, task: Task | str, *, delay: Duration | None = None) -> Task:
+        """Open a finished task again without its result, or a claimed one whose worker died."""
+        patch = self._opening(delay) | dict.fromkeys(("output", "error", "finished_at"))
+        entry = await self._entry(task)
+        if (current := self._task(entry)).status == "open":
+            return current
+        return await self._patch(entry, patch | {"finished": False, "reopened": current.reopened + 1})
 
     async def complete(self, task: Task | str, output: Any = None) -> Task:
         """Record the output. Raises `Conflict` if it has finished, or was claimed since."""
@@ -200,10 +234,12 @@ class Tasks:
         )
         return [experience_of(item) for item in items]
 
-    def watch(self, after: str | None = None, *, follow: bool = True) -> AsyncIterator[TaskEvent]:
+    def watch(
+        self, after: str | None = None, *, follow: bool = True, claims: bool = False
+    ) -> AsyncIterator[TaskEvent]:
         """Lifecycle events in this scope and below, with the options of `Memory.watch`."""
         changes = self._mem.watch(after, follow=follow)
-        return (event async for change in changes if (event := event_of(change)))
+        return (event async for change in changes if (event := event_of(change, claims=claims)))
 
     def _key(self, task: Task | str) -> str:
         return self._keys.key(task.id if isinstance(task, Task) else task, "the task's id")
@@ -215,6 +251,23 @@ class Tasks:
         ends = arguments.expiry(calls.now(self._mem), span)
         return {"status": "claimed", "lease_ends": ends and ends.isoformat()}
 
+    def _after(self, delay: Duration | None) -> datetime:
+        now = calls.now(self._mem)
+        return arguments.expiry(now, _pause(delay, "delay") or None) or now
+
+    def _opening(self, delay: Duration | None) -> dict[str, Any]:
+        not_before = self._after(delay).isoformat()
+        return {"status": "open", "worker": None, "lease_ends": None, "not_before": not_before}
+
+    def _check_room_for_lease(self, key: str, task: Task) -> None:
+        size = len(encode_json([scope_of_handle(self._mem), key, stored_form(task)]))
+        limit = backend_of(self._mem).event_limit(MAX_EVENT_BYTES)
+        if (excess := size + min(_ROOM_FOR_A_LEASE, limit // 8) - limit) > 0:
+            raise InvalidInput(
+                f"the task is {excess:,} bytes too large to leave room for its lease under the "
+                f"limit of {limit:,}; store the input elsewhere, and pass a reference to it"
+            )
+
     async def _entry(self, task: Task | str) -> Entry:
         entry = await self._mem.fetch_entry(self._key(task), consistency="fresh")
         if entry is None:
@@ -222,31 +275,27 @@ class Tasks:
             raise NotFound(f"this scope has no task {name!r:.80}; check the id and the scope")
         return entry
 
-    async def _claim_after(
-        self, start: str | None, worker: str | None, span: Duration
-    ) -> Task | None:
-        after = start
-        while page := await self._mem.find_named(
-            {"finished": False},
-            prefix=TASK_PREFIX,
-            after=after,
-            limit=_CANDIDATES,
-            consistency="fresh",
-        ):
-            if after == start:
-                self._frontier = page[0].key[:-1]  # Just before it.
-            candidates = [entry for entry in page if self._task(entry).status == "open"]
-            if not candidates:
-                after = page[-1].key
-                continue
-            # The oldest first. After a lost race any other, or the losers would all meet again.
-            for entry in (candidates[0], *random.sample(candidates[1:], len(candidates) // 2)):
-                claim = {"worker": worker, "attempts": entry.value["attempts"] + 1}
-                try:
-                    return await self._patch(entry, claim | self._lease(span))
-                except Conflict:
-                    continue
-        return None
+    async def _claim_first(self, worker: str | None, span: Duration) -> Task | None:
+        queue = queue_of(self._mem)
+        while True:
+            await queue.refresh(self._mem)
+            if not (candidates := queue.first(_CANDIDATES, calls.now(self._mem))):
+                return None
+            # The first in line. After a lost race any other, or the losers would all meet again.
+            others = random.sample(candidates[1:], len(candidates) // 2)
+            for key, version in (candidates[0], *others):
+                entry = await self._mem.fetch_entry(key, consistency="local")
+                if entry is not None and entry.version == version:
+                    claim = {"worker": worker, "attempts": entry.value["attempts"] + 1}
+                    try:
+                        return await self._patch(entry, claim | self._lease(span))
+                    except Conflict:
+                        pass
+                    except InvalidInput as error:
+                        if "8 MiB" not in str(error):
+                            raise
+                        calls.logger.warning("a task has no room for a lease, and is passed over")
+                queue.drop(key, version)
 
     async def _patch(self, entry: Entry, patch: dict[str, Any]) -> Task:
         write = self._mem.update_named(entry.key, patch, if_version=entry.version)
@@ -304,6 +353,10 @@ class Tasks:
             if (item.user, item.agent, item.conversation) == (mem.user, mem.agent, mem.conversation)
         ]
         await calls.for_each(mem.forget, own[self._max_experiences :])
+
+
+def _pause(value: Duration | None, what: str) -> timedelta:
+    return timedelta(0) if value in (None, 0, timedelta(0)) else arguments.duration(value, what)
 
 
 def _check_holder(given: Task | str, current: Task) -> None:

@@ -3,7 +3,9 @@ import asyncio
 import pytest
 
 import logmem
+from logmem import admin
 from logmem.agents import Tasks
+from logmem_projections.query import entries
 from tests.support.processes import begin, race, result_of, started
 from tests.support.raw import doubtful_appends
 
@@ -255,3 +257,92 @@ async def test_a_retry_gives_the_calls_own_result_and_acts_once(mem, land):
     done = await retried(tasks.complete(await retried(tasks.claim()), "ok"))
     assert await tasks.find() == [done] and done.attempts == 1
     assert (await retried(tasks.distil(done))).lesson == "Succeeded: ok"
+
+
+async def claimed_inputs(tasks):
+    return [task.input for _ in range(20) if (task := await tasks.claim())]
+
+
+async def test_higher_priorities_go_first_and_a_retry_waits_its_turn(mem, clock):
+    tasks = Tasks(mem)
+    for name in "abc":
+        await tasks.create(name, id=name)
+    await tasks.release(await tasks.claim())
+    await tasks.release(await tasks.claim(), delay=30)
+    await tasks.create("later")
+    await tasks.create("urgent", priority=5)
+    await tasks.create("whenever", priority=-1)
+    await tasks.create("tomorrow", priority=9, delay=40)
+    order = await claimed_inputs(tasks)
+    assert (order[0], order[-1], len(order)) == ("urgent", "whenever", 5)
+    assert order.index("c") < order.index("a")
+    clock.advance(31)
+    assert await claimed_inputs(tasks) == ["b"]
+    clock.advance(10)
+    assert await claimed_inputs(tasks) == ["tomorrow"]
+
+
+async def test_a_claim_waits_for_a_task_from_elsewhere_or_for_a_lease_to_end(site, mem):
+    tasks = Tasks(mem)
+    assert await tasks.claim(wait=0.05) is None
+    waiting = asyncio.create_task(tasks.claim(lease=0.2, wait=60))
+    async with site.elsewhere().open() as other:
+        assert not waiting.done()
+        await Tasks(other).create("job")
+    assert (await waiting).input == "job"
+    assert (await tasks.claim(wait=60)).attempts == 2
+
+
+async def test_a_failed_task_and_a_dead_workers_can_be_reopened_and_watched(mem):
+    tasks = Tasks(mem)
+    await tasks.create("job", id="t")
+    await tasks.distil(await tasks.fail(await tasks.claim("w1"), "no"))
+    again = await tasks.reopen("t")
+    assert (again.status, again.error, again.finished_at) == ("open", None, None)
+    dead = await tasks.renew(await tasks.claim("w2"))
+    assert await tasks.reopen("t") == await tasks.reopen("t")
+    await tasks.release(await tasks.claim("w3"))
+    with pytest.raises(logmem.Conflict):
+        await tasks.complete(dead)
+    assert (await tasks.distil(await tasks.complete(await tasks.claim("w4")))).succeeded
+    events = [e async for e in tasks.watch("start", follow=False, claims=True)]
+    assert " ".join(e.worker or e.type[5:] for e in events if e.type.startswith("task")) == (
+        "created w1 failed reopened w2 renewed reopened w3 released w4 completed"
+    )
+
+
+async def test_a_task_with_no_room_for_its_lease_is_refused_or_passed_over(embedded):
+    tasks, large = Tasks(embedded), "x" * (2**23 - 600)
+    with pytest.raises(logmem.InvalidInput, match="room for its lease"):
+        await tasks.create(large)
+    # As the first release could store one.
+    await tasks.create("", id="a")
+    await embedded.update_named("task/a", {"input": large})
+    await tasks.create("small", id="b")
+    assert (await tasks.claim("w" * 1000)).input == "small"
+    assert await tasks.claim("w" * 1000) is None
+
+
+async def test_a_claim_reads_only_the_tasks_that_changed(embedded, monkeypatch):
+    tasks, decoded, real = Tasks(embedded), [], entries.unpack_entry
+    for task in await asyncio.gather(*map(tasks.create, range(300))):
+        await (tasks.complete(task) if task.input < 200 else tasks.claim())
+    assert await tasks.claim() is None
+    monkeypatch.setattr(entries, "unpack_entry", lambda row: decoded.append(1) or real(row))
+    assert await Tasks(embedded).claim() is None and not decoded
+    await tasks.create("new", id="long" * 200)
+    assert (await Tasks(embedded).claim()).input == "new" and 0 < len(decoded) < 5
+
+
+async def test_the_queue_follows_deleting_forgetting_and_purging(embedded):
+    ana = embedded.scope(user="ana")
+    tasks = Tasks(ana)
+    for name in "abc":
+        await tasks.create(name, id=name)
+    await tasks.claim()
+    await tasks.delete("b")
+    assert await claimed_inputs(tasks) == ["c"]
+    await ana.forget_all()
+    await tasks.create("again", id="a")
+    await admin.purge(embedded)
+    assert await claimed_inputs(tasks) == ["again"]
