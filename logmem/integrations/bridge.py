@@ -37,6 +37,13 @@ class Bridge:
         self._native = memory if isinstance(memory, logmem.Memory) else None
 
     @property
+    def user(self) -> str | None:
+        return scope_of_handle(self._memory).user
+
+    def for_user(self, user: Any) -> "Bridge":
+        return Bridge(self._memory.scope(user=user))
+
+    @property
     def embedder(self) -> Callable[..., Any] | None:
         return backend_of(self._memory).local.options.embedder
 

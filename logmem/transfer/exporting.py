@@ -11,6 +11,7 @@ from logmem import Memory
 from logmem.admin.dump import dump
 from logmem.transfer.columns import COLUMNS_OF, MARKER, SCOPE_FIELDS
 from logmem.transfer.escapes import guard_cell, json_text
+from logmem.transfer.readable import readable_cell
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.events import Improved, Remembered, Set
 from logmem_projections.query.export import Content
@@ -35,26 +36,29 @@ async def export_to(
     # Closed here and now, since it holds a read transaction that must not outlive the store.
     async with aclosing(cast(AsyncGenerator[Content, None], dump(memory))) as events:
         async for event in events:
-            write(event)
+            row = row_of(event, typed=format == "jsonl")
+            if format == "jsonl" and isinstance(event, Set):
+                row |= await readable_cell(memory, event)
+            write(row)
             rows += 1
             if progress:
                 progress(rows)
     return rows
 
 
-def _row_writer(out: TextIO, format: ExportFormat) -> Callable[[Content], object]:
+def _row_writer(out: TextIO, format: ExportFormat) -> Callable[[dict[str, Any]], object]:
     if format == "jsonl":
-        return lambda event: out.write(json_text(row_of(event, typed=True)) + "\n")
+        return lambda row: out.write(json_text(row) + "\n")
     if format != "csv":
         raise InvalidInput("the format must be jsonl or csv")
     # Quoting every cell keeps it whole where a spreadsheet splits at semicolons as well.
     table = csv.DictWriter(out, _CSV_COLUMNS, restval=None, quoting=csv.QUOTE_ALL)
     out.write("\ufeff")  # Without the mark, Excel does not take the file as UTF-8.
     table.writeheader()
-    return lambda event: table.writerow(
+    return lambda row: table.writerow(
         {
             name: guard_cell(cell if isinstance(cell, str) else json_text(cell))
-            for name, cell in row_of(event, typed=False).items()
+            for name, cell in row.items()
         }
     )
 

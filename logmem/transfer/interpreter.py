@@ -177,6 +177,7 @@ class Interpreter:
         fields = _Fields(row, {name: name for name in COLUMNS_OF[what]}, exported=True)
         if what == "memory":
             return self._memory(line, fields, others, in_turn=False)
+        others.pop("readable", None)  # It is for people, and repeats the value.
         if others:
             raise InvalidInput(f"a {what} row has no column {next(iter(others))!r:.40}; remove it")
         return self._feedback(line, fields) if what == "feedback" else self._state(line, fields)

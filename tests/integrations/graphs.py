@@ -22,7 +22,7 @@ def chat(saver, replies=("Noted.",)):
     return graph.add_edge(START, "reply").compile(checkpointer=saver)
 
 
-def booking(mem):
+def booking(mem, **options):
     """Asks before it books, from inside a subgraph, and keeps the answer in the store."""
 
     def confirm(state: MessagesState, *, store: BaseStore):
@@ -32,7 +32,7 @@ def booking(mem):
 
     inner = StateGraph(MessagesState).add_node(confirm).add_edge(START, "confirm").compile()
     graph = StateGraph(MessagesState).add_node("book", inner).add_edge(START, "book")
-    return graph.compile(checkpointer=LogmemSaver(mem), store=LogmemStore(mem))
+    return graph.compile(checkpointer=LogmemSaver(mem, **options), store=LogmemStore(mem))
 
 
 def _extended(notes, batches):

@@ -9,7 +9,12 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.types import INTERRUPT
 
 import logmem
-from logmem.integrations.langgraph import LogmemSaver, LogmemStore, checkpoints
+from logmem.integrations.langgraph import LogmemSaver, LogmemStore
+from logmem.agents import checkpoints
+from logmem.transfer import export_to, import_file
+import io
+import json
+from langgraph.types import Command
 from scripts.benchmarks import checkpoints as growth
 from tests.integrations import graphs
 from tests.integrations.graphs import thread
@@ -222,3 +227,57 @@ def test_bad_calls_name_their_cause(blocking, call, cause):
 def test_a_chat_takes_less_room_than_in_sqlite(tmp_path):
     sizes = growth.measure(growth.WORKLOADS["chat"], [40], tmp_path)[40]
     assert sizes.log + sizes.projection < sizes.sqlite
+
+
+def of(user):
+    return {"configurable": {"thread_id": "trip", "user_id": user}}
+
+
+async def test_one_graph_keeps_each_users_threads_in_that_users_scope(mem):
+    graph = graphs.booking(mem, user_key="user_id")
+    for user in ("ana", "bo"):
+        await graph.ainvoke({"messages": f"I am {user}"}, of(user))
+    [task] = (await graph.aget_state(of("ana"), subgraphs=True)).tasks
+    assert said(task.state.values) == ["I am ana"]
+    [task] = (await graph.aget_state(of("bo"))).tasks
+    assert said((await graph.aget_state(task.state)).values) == ["I am bo"]
+    edited = await graph.aupdate_state(of("bo"), {"messages": "and hurry"}, as_node="book")
+    assert said((await graph.aget_state(edited)).values) == ["I am bo", "and hurry"]
+    done = await graph.ainvoke(Command(resume="aisle"), of("ana"))
+    assert said(done) == ["I am ana", "Booked the aisle."]
+    for call in (graph.ainvoke({}, thread("trip")), graph.checkpointer.adelete_thread("trip")):
+        with pytest.raises(logmem.InvalidInput, match="names no user"):
+            await call
+    await mem.scope(user="ana").forget_all()
+    assert [state async for state in graph.aget_state_history(of("ana"))] == []
+    assert (await graph.aget_state(of("bo"))).values
+    await graph.checkpointer.for_user("bo").adelete_thread("trip")
+    assert await mem.scope(user="bo").list_named() == []
+
+
+async def test_an_export_shows_the_conversation_and_still_imports(embedded):
+    long = "My address is " + NOISE.hex()
+    graph, out = graphs.chat(LogmemSaver(embedded, user_key="user_id")), io.StringIO()
+    for text in (long, "Thanks"):
+        await graph.ainvoke({"messages": text}, of("ana"))
+    await embedded.set_named("langgraph.checkpoint.mine", b"not a checkpoint")
+    await export_to(embedded, out)
+    shown = [json.loads(line).get("readable", {}) for line in out.getvalue().splitlines()]
+    [[state]] = [each["state"] for each in shown if each.get("thread") == "trip"]
+    assert [message["content"] for message in state["value"]] == [long, "Noted.", "Thanks", "Noted."]
+    assert sum("My address" in str(each.get("writes")) for each in shown) == 1
+    async with logmem.open() as other:
+        await import_file(other, io.BytesIO(out.getvalue().encode()))
+        assert len((await values_in(LogmemSaver(other.scope(user="ana")), thread("trip")))["messages"]) == 4
+
+
+async def test_a_checkpoint_of_a_long_thread_writes_about_as_much_as_one_of_a_short_thread(embedded):
+    async def bytes_added(size):
+        scope, data = embedded.scope(user=str(size)), random.Random(0).randbytes(size)
+        saver = LogmemSaver(scope)
+        config = await save(saver, thread("t"), data=data[:-100])
+        before = {entry.key for entry in await scope.list_named()}
+        assert await values_in(saver, await save(saver, config, data=data)) == {"data": data}
+        return sum(len(entry.value) for entry in await scope.list_named() if entry.key not in before)
+
+    assert await bytes_added(2048 * 1000 + 500) < 2 * await bytes_added(2048 * 100 + 500)

@@ -1,6 +1,8 @@
 """LangGraph's checkpointer. It serializes in the caller's thread; checkpoints.py does the rest."""
 
 import builtins
+from copy import copy
+from typing import Self
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
@@ -19,25 +21,65 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from logmem import InvalidInput, Memory
 from logmem.integrations.bridge import Bridge, Handle
-from logmem.integrations.langgraph import checkpoints
-from logmem.integrations.langgraph.checkpoints import Loaded, Place, Row, Typed
-from logmem_projections.format.values import check_json
+from logmem.agents import checkpoints
+from logmem.agents.checkpoints import Loaded, Place, Row, Typed
+from logmem_projections.format.values import check_json, check_name
 
 _Rows = list[Row]
 
 
+class _OwnedThread(str):
+    """LangGraph copies only the thread's id into a subgraph's config, so the id carries its user."""
+
+    user: str
+
+
 class LogmemSaver(BaseCheckpointSaver[int]):
-    def __init__(self, memory: Handle, *, serde: SerializerProtocol | None = None) -> None:
+    """With `user_key`, each call works in the scope of the user that its config names there."""
+
+    def __init__(
+        self, memory: Handle, *, serde: SerializerProtocol | None = None, user_key: str | None = None
+    ) -> None:
         super().__init__(serde=serde)
-        self._bridge = Bridge(memory)
+        self._whole = Bridge(memory)
+        self._user_key = None if user_key is None else check_name(user_key, "user_key")
+
+    def for_user(self, user: str) -> Self:
+        """A saver for one user, for the calls that take no config, such as `delete_thread`."""
+        saver = copy(self)
+        vars(saver).update(_whole=self._whole.for_user(user), _user_key=None)
+        return saver
+
+    def _bridge(self, config: RunnableConfig | None = None) -> Bridge:
+        if self._user_key is None:
+            return self._whole
+        given = (config or {}).get("configurable", {})
+        if (user := given.get(self._user_key)) is None:
+            user = getattr(given.get("thread_id"), "user", None)
+        if user is None:
+            raise InvalidInput(
+                f'this call names no user; put {self._user_key!r} in the config\'s "configurable", '
+                "or call it on saver.for_user(...)"
+            )
+        return self._whole.for_user(user)
+
+    def _config(self, place: Place, bridge: Bridge) -> RunnableConfig:
+        names = ("thread_id", "checkpoint_ns", "checkpoint_id")
+        given: dict[str, Any] = dict(zip(names, place, strict=True))
+        if self._user_key is not None:
+            thread = given["thread_id"] = _OwnedThread(place.thread)
+            thread.user = given[self._user_key] = str(bridge.user)
+        return {"configurable": given}
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        loaded = self._bridge.block(checkpoints.get, _place(config))
-        return loaded and self._tuple(loaded)
+        bridge = self._bridge(config)
+        loaded = bridge.block(checkpoints.get, _place(config))
+        return loaded and self._tuple(loaded, bridge)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        loaded = await self._bridge.run(checkpoints.get, _place(config))
-        return loaded and self._tuple(loaded)
+        bridge = self._bridge(config)
+        loaded = await bridge.run(checkpoints.get, _place(config))
+        return loaded and self._tuple(loaded, bridge)
 
     def list(
         self,
@@ -47,9 +89,10 @@ class LogmemSaver(BaseCheckpointSaver[int]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        for row in self._bridge.block(self._select, config, filter, before, limit):
-            if loaded := self._bridge.block(checkpoints.load, row):
-                yield self._tuple(loaded)
+        bridge = self._bridge(config)
+        for row in bridge.block(self._select, config, filter, before, limit):
+            if loaded := bridge.block(checkpoints.load, row):
+                yield self._tuple(loaded, bridge)
 
     async def alist(
         self,
@@ -59,9 +102,10 @@ class LogmemSaver(BaseCheckpointSaver[int]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        for row in await self._bridge.run(self._select, config, filter, before, limit):
-            if loaded := await self._bridge.run(checkpoints.load, row):
-                yield self._tuple(loaded)
+        bridge = self._bridge(config)
+        for row in await bridge.run(self._select, config, filter, before, limit):
+            if loaded := await bridge.run(checkpoints.load, row):
+                yield self._tuple(loaded, bridge)
 
     def put(
         self,
@@ -70,9 +114,10 @@ class LogmemSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        bridge = self._bridge(config)
         row, values = self._row(config, checkpoint, metadata)
-        self._bridge.block(checkpoints.put, row, values)
-        return _config(row.place)
+        bridge.block(checkpoints.put, row, values)
+        return self._config(row.place, bridge)
 
     async def aput(
         self,
@@ -81,9 +126,10 @@ class LogmemSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        bridge = self._bridge(config)
         row, values = self._row(config, checkpoint, metadata)
-        await self._bridge.run(checkpoints.put, row, values)
-        return _config(row.place)
+        await bridge.run(checkpoints.put, row, values)
+        return self._config(row.place, bridge)
 
     def put_writes(
         self,
@@ -93,7 +139,7 @@ class LogmemSaver(BaseCheckpointSaver[int]):
         task_path: str = "",
     ) -> None:
         values = self._numbered(writes)
-        self._bridge.block(checkpoints.put_writes, _place(config), task_id, task_path, values)
+        self._bridge(config).block(checkpoints.put_writes, _place(config), task_id, task_path, values)
 
     async def aput_writes(
         self,
@@ -103,33 +149,33 @@ class LogmemSaver(BaseCheckpointSaver[int]):
         task_path: str = "",
     ) -> None:
         values = self._numbered(writes)
-        await self._bridge.run(checkpoints.put_writes, _place(config), task_id, task_path, values)
+        await self._bridge(config).run(checkpoints.put_writes, _place(config), task_id, task_path, values)
 
     def delete_thread(self, thread_id: str) -> None:
-        self._bridge.block(checkpoints.delete_thread, _thread(thread_id))
+        self._bridge().block(checkpoints.delete_thread, _thread(thread_id))
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await self._bridge.run(checkpoints.delete_thread, _thread(thread_id))
+        await self._bridge().run(checkpoints.delete_thread, _thread(thread_id))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
-        self._bridge.block(self._delete_for_runs, run_ids)
+        self._bridge().block(self._delete_for_runs, run_ids)
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
-        await self._bridge.run(self._delete_for_runs, run_ids)
+        await self._bridge().run(self._delete_for_runs, run_ids)
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         source, target = _thread(source_thread_id), _thread(target_thread_id)
-        self._bridge.block(checkpoints.copy_thread, source, target)
+        self._bridge().block(checkpoints.copy_thread, source, target)
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         source, target = _thread(source_thread_id), _thread(target_thread_id)
-        await self._bridge.run(checkpoints.copy_thread, source, target)
+        await self._bridge().run(checkpoints.copy_thread, source, target)
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        self._bridge.block(self._prune, thread_ids, strategy)
+        self._bridge().block(self._prune, thread_ids, strategy)
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        await self._bridge.run(self._prune, thread_ids, strategy)
+        await self._bridge().run(self._prune, thread_ids, strategy)
 
     def get_next_version(self, current: Any, channel: None) -> Any:
         if isinstance(current, str):  # The thread was copied from one of LangGraph's own savers.
@@ -154,15 +200,15 @@ class LogmemSaver(BaseCheckpointSaver[int]):
             for number, (channel, value) in enumerate(writes)
         ]
 
-    def _tuple(self, loaded: Loaded) -> CheckpointTuple:
+    def _tuple(self, loaded: Loaded, bridge: Bridge) -> CheckpointTuple:
         load, row = self.serde.loads_typed, loaded.row
         checkpoint = load(row.shell)
         checkpoint["channel_values"] = {name: load(value) for name, value in loaded.values.items()}
         return CheckpointTuple(
-            _config(row.place),
+            self._config(row.place, bridge),
             checkpoint,
             load(row.metadata),
-            _config(row.place._replace(id=row.parent)) if row.parent else None,
+            self._config(row.place._replace(id=row.parent), bridge) if row.parent else None,
             [(write.task, write.channel, load(write.value)) for write in loaded.writes],
         )
 
@@ -237,8 +283,3 @@ def _place(config: RunnableConfig) -> Place:
     given = config.get("configurable", {})
     namespace, checkpoint_id = given.get("checkpoint_ns") or "", given.get("checkpoint_id") or ""
     return Place(_thread(given.get("thread_id")), namespace, str(checkpoint_id))
-
-
-def _config(place: Place) -> RunnableConfig:
-    names = ("thread_id", "checkpoint_ns", "checkpoint_id")
-    return {"configurable": dict(zip(names, place, strict=True))}

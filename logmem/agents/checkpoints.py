@@ -1,4 +1,4 @@
-"""Checkpoints as named keys. Nothing here knows LangGraph's types or its serializer.
+"""LangGraph's checkpoints as named keys. Nothing here needs LangGraph, so export can use it.
 
     langgraph.checkpoint.THREAD.NAMESPACE.ID       -> a Row, compressed
     langgraph.writes.THREAD.NAMESPACE.ID.TASK      -> one list of Writes for each call, compressed
@@ -7,6 +7,9 @@
 A checkpoint shares the chunks that its parent has too, so a list that grows is stored once. Chunks
 are written before their row, and new ones get a new name, so pruning never takes one from a run
 that is under way. A row whose chunks are gone was being deleted, and counts as absent.
+
+The start of a long value is cut into larger chunks than its end. So a row names only a few dozen
+however long its thread grows, at the price of storing each byte once for each size.
 """
 
 import os
@@ -16,20 +19,20 @@ from base64 import b64decode, b64encode
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from msgspec import Struct, msgpack
+from msgspec import MsgspecError, Struct, msgpack
 from msgspec.structs import replace
 
-from logmem import Entry, Memory
+from logmem.api.handle import Handle
+from logmem_projections.rows.types import Entry
 from logmem.api.calls import for_each
-from logmem.integrations.names import digest
 
 # A serializer's name for a format, and the bytes.
 Typed = tuple[str, bytes]
 
 _ROWS, _WRITES, _CHUNKS = "langgraph.checkpoint.", "langgraph.writes.", "langgraph.chunk."
-_CHUNK_BYTES = 2048
+_CHUNK_SIZES = (512 * 1024, 32 * 1024, 2048)
 # A list's length is written at its start, so those bytes are kept out of the chunks.
 _HEAD_BYTES = 8
 _DIGEST_BYTES, _NONCE_BYTES = 12, 4
@@ -82,9 +85,9 @@ class Loaded(NamedTuple):
     writes: list[Write]
 
 
-async def put(mem: Memory, row: Row, values: dict[str, Typed]) -> None:
-    chunks = _Chunks(mem, row.place.thread)
-    if row.parent and any(len(data) >= _CHUNK_BYTES for _, data in values.values()):
+async def put(mem: Handle, row: Row, values: dict[str, Typed]) -> None:
+    chunks = _Chunks(mem, _key(_CHUNKS, row.place.thread))
+    if row.parent and any(len(data) >= _CHUNK_SIZES[-1] for _, data in values.values()):
         parent = await _row_at(mem, row.place._replace(id=row.parent))
         await chunks.share(parent.values.values() if parent else ())
     row = replace(row, values={channel: chunks.split(value) for channel, value in values.items()})
@@ -93,15 +96,15 @@ async def put(mem: Memory, row: Row, values: dict[str, Typed]) -> None:
 
 
 async def put_writes(
-    mem: Memory, place: Place, task: str, path: str, values: Sequence[tuple[int, str, Typed]]
+    mem: Handle, place: Place, task: str, path: str, values: Sequence[tuple[int, str, Typed]]
 ) -> None:
-    chunks = _Chunks(mem, place.thread)
+    chunks = _Chunks(mem, _key(_CHUNKS, place.thread))
     call = _Writes(task, path, [(n, channel, chunks.split(value)) for n, channel, value in values])
     await chunks.write()
     await mem.append_at(_key(_WRITES, *place) + _token(task), (), b64encode(_pack(call)).decode())
 
 
-async def get(mem: Memory, place: Place) -> Loaded | None:
+async def get(mem: Handle, place: Place) -> Loaded | None:
     """With no id, the latest."""
     if place.id:
         row = await _row_at(mem, place)
@@ -120,13 +123,13 @@ async def get(mem: Memory, place: Place) -> Loaded | None:
         deleted.add(row.place)
 
 
-async def load(mem: Memory, row: Row) -> Loaded | None:
+async def load(mem: Handle, row: Row) -> Loaded | None:
     """`row` was read at the handle's consistency, so the rest is read without asking the log."""
-    chunks = _Chunks(mem, row.place.thread)
+    chunks = _Chunks(mem, _key(_CHUNKS, row.place.thread))
     writes: dict[tuple[str, int], Write] = {}
     try:
         values = {channel: await chunks.join(value) for channel, value in row.values.items()}
-        for call in _calls(await _write_entries(mem, row.place)):
+        for call in _calls(entry.value for entry in await _write_entries(mem, row.place)):
             for number, channel, value in call.values:
                 # A repeated write changes nothing, but an error or an interrupt is the latest.
                 if number < 0 or (call.task, number) not in writes:
@@ -138,7 +141,7 @@ async def load(mem: Memory, row: Row) -> Loaded | None:
 
 
 async def select(
-    mem: Memory,
+    mem: Handle,
     thread: str | None,
     namespace: str | None,
     admits: Callable[[Row], bool],
@@ -156,20 +159,41 @@ async def select(
     return sorted(found, key=lambda row: row.place.id, reverse=True)[:limit]
 
 
-async def delete_thread(mem: Memory, thread: str) -> None:
+async def behind(mem: Handle, key: str, value: Any) -> tuple[Place | None, list[tuple[str, Typed]]]:
+    """What a named key stands for: a task's writes, or the state of a thread's latest checkpoint.
+
+    Earlier checkpoints give nothing, since they are made of those writes.
+    """
+    try:
+        if key.startswith(_WRITES):
+            chunks = _Chunks(mem, _CHUNKS + key.removeprefix(_WRITES).partition(".")[0] + ".")
+            written = [each for call in _calls([value]) for each in call.values]
+            return None, [(channel, await chunks.join(part)) for _, channel, part in written]
+        if key.startswith(_ROWS):
+            row = _unpack_row(value)
+            later = _key(_ROWS, row.place.thread, row.place.namespace)
+            if not await mem.list_named(later, after=key, limit=1, consistency="local"):
+                loaded = await load(mem, row)
+                return row.place, [*loaded.values.items()] if loaded else []
+    except (_Deleted, TypeError, ValueError, zlib.error, MsgspecError):
+        pass  # It is being deleted, or is someone's own key that only looks like ours.
+    return None, []
+
+
+async def delete_thread(mem: Handle, thread: str) -> None:
     for root in (_ROWS, _WRITES, _CHUNKS):
         async for page in _pages(mem, _key(root, thread)):
             await for_each(mem.forget_named, [entry.key for entry in page])
 
 
-async def delete(mem: Memory, thread: str, choose: Callable[[list[Row]], list[Row]]) -> None:
+async def delete(mem: Handle, thread: str, choose: Callable[[list[Row]], list[Row]]) -> None:
     """Delete the rows that `choose` picks. They go last, so that a repeat finishes the job."""
     rows = await select(mem, thread, None, lambda _: True)
     doomed = {row.place for row in choose(rows)}
     values = [v for row in rows if row.place in doomed for v in row.values.values()]
     kept = {n for row in rows if row.place not in doomed for n in _names(row.values.values())}
     writes = [entry for place in doomed for entry in await _write_entries(mem, place)]
-    values += [value for call in _calls(writes) for *_, value in call.values]
+    values += [value for call in _calls(e.value for e in writes) for *_, value in call.values]
     for keys in (
         [_key(_CHUNKS, thread) + name.hex() for name in _names(values) - kept],
         [entry.key for entry in writes],
@@ -178,7 +202,7 @@ async def delete(mem: Memory, thread: str, choose: Callable[[list[Row]], list[Ro
         await for_each(mem.forget_named, keys)
 
 
-async def copy_thread(mem: Memory, source: str, target: str) -> None:
+async def copy_thread(mem: Handle, source: str, target: str) -> None:
     """The rows are read first and written last, so each finds all that it needs."""
     rows = await select(mem, source, None, lambda _: True)
     for root in (_CHUNKS, _WRITES):
@@ -194,9 +218,9 @@ class _Deleted(Exception):
 
 
 class _Chunks:
-    def __init__(self, mem: Memory, thread: str) -> None:
+    def __init__(self, mem: Handle, prefix: str) -> None:
         self._mem = mem
-        self._prefix = _key(_CHUNKS, thread)
+        self._prefix = prefix
         self._nonce = os.urandom(_NONCE_BYTES)
         self._names: dict[bytes, bytes] = {}
         self._new: dict[bytes, bytes] = {}
@@ -208,10 +232,12 @@ class _Chunks:
 
     def split(self, value: Typed) -> _Value:
         format, data = value
-        starts = range(_HEAD_BYTES, len(data) - _CHUNK_BYTES + 1, _CHUNK_BYTES)
-        names = [self._name(data[start : start + _CHUNK_BYTES]) for start in starts]
-        tail = data[_HEAD_BYTES + len(names) * _CHUNK_BYTES :]
-        return _Value(format, data[:_HEAD_BYTES], names, tail)
+        names, start = [], _HEAD_BYTES
+        for size in _CHUNK_SIZES:
+            while start + size <= len(data):
+                names.append(self._name(data[start : start + size]))
+                start += size
+        return _Value(format, data[:_HEAD_BYTES], names, data[start:])
 
     async def write(self) -> None:
         new = self._new.items()
@@ -239,7 +265,7 @@ class _Chunks:
         return chunk
 
 
-async def _set_all(mem: Memory, values: list[tuple[str, object]]) -> None:
+async def _set_all(mem: Handle, values: list[tuple[str, object]]) -> None:
     await for_each(lambda pair: mem.set_named(*pair), values)
 
 
@@ -248,7 +274,7 @@ def _names(values: Iterable[_Value]) -> set[bytes]:
 
 
 def _token(name: str) -> str:
-    return name if _PLAIN.fullmatch(name) else f"#{digest(name)}"
+    return name if _PLAIN.fullmatch(name) else "#" + blake2b(name.encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
 
 def _key(root: str, *names: str) -> str:
@@ -268,27 +294,27 @@ def _unpack_row(packed: bytes) -> Row:
     return msgpack.decode(zlib.decompress(packed), type=Row)
 
 
-def _calls(entries: list[Entry]) -> list[_Writes]:
-    packed = [b64decode(call) for entry in entries for call in entry.value]
+def _calls(values: Iterable[list[str]]) -> list[_Writes]:
+    packed = [b64decode(call) for value in values for call in value]
     return [msgpack.decode(zlib.decompress(each), type=_Writes) for each in packed]
 
 
-async def _write_entries(mem: Memory, place: Place) -> list[Entry]:
+async def _write_entries(mem: Handle, place: Place) -> list[Entry]:
     return await mem.list_named(_key(_WRITES, *place), consistency="local")
 
 
-async def _row_at(mem: Memory, place: Place) -> Row | None:
+async def _row_at(mem: Handle, place: Place) -> Row | None:
     packed = await mem.fetch_named(_row_key(place))
     return None if packed is None else _unpack_row(packed)
 
 
-async def _rows(mem: Memory, prefix: str, page: int) -> AsyncIterator[Row]:
+async def _rows(mem: Handle, prefix: str, page: int) -> AsyncIterator[Row]:
     async for entries in _pages(mem, prefix, page):
         for entry in entries:
             yield _unpack_row(entry.value)
 
 
-async def _pages(mem: Memory, prefix: str, size: int = _PAGE) -> AsyncIterator[list[Entry]]:
+async def _pages(mem: Handle, prefix: str, size: int = _PAGE) -> AsyncIterator[list[Entry]]:
     """From the last key to the first."""
     after = None
     while page := await mem.list_named(prefix, limit=size, after=after, reverse=True):
