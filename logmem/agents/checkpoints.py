@@ -24,9 +24,9 @@ from typing import Any, NamedTuple
 from msgspec import MsgspecError, Struct, msgpack
 from msgspec.structs import replace
 
+from logmem.api.calls import for_each
 from logmem.api.handle import Handle
 from logmem_projections.rows.types import Entry
-from logmem.api.calls import for_each
 
 # A serializer's name for a format, and the bytes.
 Typed = tuple[str, bytes]
@@ -274,7 +274,11 @@ def _names(values: Iterable[_Value]) -> set[bytes]:
 
 
 def _token(name: str) -> str:
-    return name if _PLAIN.fullmatch(name) else "#" + blake2b(name.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+    return (
+        name
+        if _PLAIN.fullmatch(name)
+        else "#" + blake2b(name.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+    )
 
 
 def _key(root: str, *names: str) -> str:

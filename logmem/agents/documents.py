@@ -18,11 +18,12 @@ _MISFITS = (msgspec.MsgspecError, TypeError, ValueError, OverflowError, Recursio
 
 
 class DocumentStore(Generic[_Document]):
-    """`schema` is a msgspec struct or a dataclass. `name` is the class's unless you give one."""
+    """`schema` is a dataclass, a msgspec struct or a Pydantic model. `name` is by default its own."""
 
     def __init__(self, mem: Handle, schema: type[_Document], name: str | None = None) -> None:
         self._schema = schema
         self._types = _field_types(schema)
+        self._is_pydantic = _is_pydantic(schema)
         self._keys = KeyPrefix(mem, "doc/").within(
             schema.__name__ if name is None else name, "name"
         )
@@ -170,4 +171,4 @@ def _field_types(schema: Any) -> dict[str, Any]:
             f"cannot read the field types of {schema.__name__}: {error}; "
             "define those types at the top of their module"
         ) from None
-    raise InvalidInput(f"the schema must be a msgspec.Struct or a dataclass, not {schema!r:.60}")
+    raise InvalidInput(f"the schema must be a dataclass, a msgspec.Struct or a Pydantic model, not {schema!r:.60}")

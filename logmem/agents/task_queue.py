@@ -116,7 +116,7 @@ def queue_of(mem: Handle) -> TaskQueue:
     """Shared, so that making a `Tasks` for each call does not read every task again."""
     # The clock is the open engine's own, so a store that is reopened after a fork starts afresh.
     queues, scope = _queues.setdefault(backend_of(mem).clock, {}), scope_of_handle(mem)
-    queue = queues[scope] = queues.pop(scope, None) or TaskQueue()
+    queue = queues[scope] = queues.pop(scope) if scope in queues else TaskQueue()
     if len(queues) > _QUEUES_KEPT:
         del queues[next(iter(queues))]
     return queue

@@ -2,13 +2,9 @@
 
 import asyncio
 import random
-from datetime import datetime, timedelta
-from logmem.agents.task_queue import queue_of
-from logmem.runtime.timing import deadline_in, seconds_until
-from logmem_projections.format.codec import encode_json
-from logmem_projections.format.values import MAX_EVENT_BYTES
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from datetime import datetime, timedelta
 from typing import Any, get_args
 
 from msgspec.structs import replace
@@ -16,6 +12,7 @@ from msgspec.structs import replace
 from logmem.agents import experiences
 from logmem.agents.experiences import Experience, experience_of
 from logmem.agents.key_prefix import KeyPrefix
+from logmem.agents.task_queue import queue_of
 from logmem.agents.task_records import (
     TASK_PREFIX,
     Status,
@@ -30,8 +27,10 @@ from logmem.api.arguments import Duration
 from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.runtime.callbacks import call_hook
+from logmem.runtime.timing import deadline_in, seconds_until
 from logmem_projections.errors import Conflict, InvalidInput, NotFound, Unavailable
-from logmem_projections.format.values import check_json, check_metadata, check_name
+from logmem_projections.format.codec import encode_json
+from logmem_projections.format.values import MAX_EVENT_BYTES, check_json, check_metadata, check_name
 from logmem_projections.query.progress import Bookmark, ClearedSince
 from logmem_projections.rows.types import Entry
 from logmem_projections.search.text import EXPERIENCE_KIND, text_of
@@ -159,7 +158,9 @@ class Tasks:
         entry = await self._entry(task)
         if (current := self._task(entry)).status == "open":
             return current
-        return await self._patch(entry, patch | {"finished": False, "reopened": current.reopened + 1})
+        return await self._patch(
+            entry, patch | {"finished": False, "reopened": current.reopened + 1}
+        )
 
     async def complete(self, task: Task | str, output: Any = None) -> Task:
         """Record the output. Raises `Conflict` if it has finished, or was claimed since."""

@@ -51,13 +51,19 @@ class LogmemSession(SessionABC):
         self._kind = MESSAGE_KIND if is_own else fitted(f"{MESSAGE_KIND}:{session_id}")
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
+        window = self._take_history_window()
         limit = resolve_session_limit(limit, self.session_settings)
+        if window is not None:
+            window.limit = limit
         # As in SQLite, a negative limit is no limit.
         most = None if limit is None or limit < 0 else limit
         found = await self._bridge.run(
             lambda mem: self._in(mem).recall(kind=self._kind, limit=most)
         )
         return [item.content for item in reversed(found)]
+
+    # The runner drops a tool result whose call was cut off, if it knows that there was a cut.
+    _windowed_get_items = get_items
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         try:

@@ -31,6 +31,7 @@ class Tasks(Blocking, of=agents.Tasks):
     get = method(agents.Tasks.get)
     release = method(agents.Tasks.release)
     renew = method(agents.Tasks.renew)
+    reopen = method(agents.Tasks.reopen)
     similar = method(agents.Tasks.similar)
     watch = stream(agents.Tasks.watch)
 

@@ -47,8 +47,13 @@ def rows_of(conversation: _Object, skipped: Skipped) -> Iterator[_Object]:
             continue
         at, rows = said_at or at, rows + 1
         yield {
-            **{MARKER: "memory", "id": message_id, "conversation": name, "kind": MESSAGE_KIND},
-            **{"content": {"role": role, "content": text}, "metadata": dict(about), "at": at},
+            MARKER: "memory",
+            "id": message_id,
+            "conversation": name,
+            "kind": MESSAGE_KIND,
+            "content": {"role": role, "content": text},
+            "metadata": dict(about),
+            "at": at,
         }
     if not rows:
         skipped["conversations with no messages"] += 1
@@ -90,7 +95,7 @@ def _claude_messages(chat: _Object, skipped: Skipped) -> Iterator[tuple[Any, str
     messages = [*map(_object, chat["chat_messages"])]
     nodes = {str(message.get("uuid")): message for message in messages}
     # Older exports name no parents, and are one branch.
-    if any(str(message.get("parent_message_uuid")) in nodes for message in messages):
+    if any(_text(message.get("parent_message_uuid")) in nodes for message in messages):
         last = str(chat.get("current_leaf_message_uuid"))
         last = last if last in nodes else str(messages[-1].get("uuid"))
         messages = [*_branch(nodes, last, "parent_message_uuid").values()]

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -9,10 +10,17 @@ from typing import NamedTuple
 
 from logmem.transfer.columns import MARKER, Columns, plain
 from logmem.transfer.escapes import unguard_cell
-from logmem.transfer.source import MAX_ROW_CHARACTERS, MOST_BLANK_LINES, ROW_TOO_LONG, Row, Source, lines_of, too_many_blanks
-from logmem_projections.format.values import MAX_EVENT_BYTES
-from collections import Counter
+from logmem.transfer.source import (
+    MAX_ROW_CHARACTERS,
+    MOST_BLANK_LINES,
+    ROW_TOO_LONG,
+    Row,
+    Source,
+    lines_of,
+    too_many_blanks,
+)
 from logmem_projections.errors import InvalidInput
+from logmem_projections.format.values import MAX_EVENT_BYTES
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 30
@@ -50,7 +58,10 @@ class CsvRows:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         self._source = source
         with source.text() as text:
-            top = [line[:_LONGEST_HEADER] for line in islice(lines_of(text, _SEPARATORS), _HEADER_WITHIN)]
+            top = [
+                line[:_LONGEST_HEADER]
+                for line in islice(lines_of(text, _SEPARATORS), _HEADER_WITHIN)
+            ]
         if separator is None and top and (hint := _EXCEL_HINT.fullmatch(top[0])):
             separator = hint[1] if hint[1] not in '"\r\n' else None
         header = self._header = _find_header(top, separator or _SEPARATORS, columns)

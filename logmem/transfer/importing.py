@@ -1,11 +1,9 @@
 """A checked file into a store."""
 
 import threading
-from logmem.runtime.tasks import on_own_thread
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import ExitStack
-from itertools import count, islice
+from itertools import count
 from typing import Any, cast
 
 from msgspec.structs import replace
@@ -15,6 +13,7 @@ from logmem.admin.dump import load
 from logmem.api import calls
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.engine.options import Progress
+from logmem.runtime.tasks import on_own_thread
 from logmem.transfer.notes import NOTE_KIND, Folder
 from logmem.transfer.reading import CheckedFile, File, Reading, ReadOptions, check_file
 from logmem_projections.errors import InvalidInput

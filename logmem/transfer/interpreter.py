@@ -86,7 +86,9 @@ def _not_rounded(name: str) -> None:
 class Interpreter:
     """Reads the rows of one file, in order. `typed` is false where every cell is text."""
 
-    def __init__(self, scope: Scope, columns: Columns, types: ColumnTypes, times: Times, *, typed: bool) -> None:
+    def __init__(
+        self, scope: Scope, columns: Columns, types: ColumnTypes, times: Times, *, typed: bool
+    ) -> None:
         self._scope = scope
         self._columns = columns
         self._types = types

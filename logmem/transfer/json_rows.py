@@ -1,13 +1,13 @@
 """Rows of JSON Lines, of a JSON array, and of an object that wraps one, in bounded memory."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from logmem.transfer import chat_exports
 from logmem.transfer.columns import MARKER, SCOPE_FIELDS, Columns, plain
 from logmem.transfer.json_stream import JsonStream, parse_json
 from logmem.transfer.source import MOST_BLANK_LINES, Row, Source, lines_of, too_many_blanks
-from logmem.transfer import chat_exports
-from collections import Counter
 from logmem_projections.errors import InvalidInput
 
 # mem0 wraps its rows in "results", and chat APIs in "messages".

@@ -139,7 +139,7 @@ class JsonStream:
             held > MAX_EVENT_BYTES and marks_in(self._buffer[self._at :]) > MAX_EVENT_BYTES
         ):
             raise InvalidInput(f"line {self.line}: {ROW_TOO_LONG}")
-        # Past the size of an event it grows slowly, so that a dense row is caught while it is small.
+        # Past the size of an event it grows slowly, so that a dense row is caught early.
         if more := self._text.read(min(max(_CHUNK, held), MAX_EVENT_BYTES // 2)):
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)

@@ -140,7 +140,9 @@ def _parts(text: str) -> Iterator[str]:
     while start < len(text):
         end = start + _LONGEST_SECTION
         if end < len(text):
-            cuts = (text.rfind(gap, end - _LONGEST_SECTION // 2, end) for gap in ("\n\n", "\n", " "))
+            cuts = (
+                text.rfind(gap, end - _LONGEST_SECTION // 2, end) for gap in ("\n\n", "\n", " ")
+            )
             end = next((cut for cut in cuts if cut > 0), end)
         if text[start:end].strip():
             yield text[start:end].strip("\n")

@@ -3,24 +3,23 @@
 import os
 import sqlite3
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from typing import IO, Literal, NamedTuple, TypeAlias, cast, get_args
+from pathlib import Path
+from typing import IO, Literal, NamedTuple, TypeAlias, cast
 
 from msgspec.structs import replace
 
 from logmem.engine.options import Progress
+from logmem.transfer.column_types import ColumnType, ColumnTypes
 from logmem.transfer.columns import Columns
 from logmem.transfer.csv_rows import CsvRows
 from logmem.transfer.interpreter import Interpreter
 from logmem.transfer.json_rows import JsonRows
-from logmem.transfer.source import Source, open_sources
-from logmem.transfer.column_types import ColumnType, ColumnTypes
 from logmem.transfer.notes import MARKDOWN, Folder, NoteRows
-from collections import Counter
-from pathlib import Path
-from contextlib import ExitStack
+from logmem.transfer.source import Source, open_sources
 from logmem.transfer.times import AmbiguousDate, Dates, Times
 from logmem_projections.errors import InvalidInput, Unavailable
 from logmem_projections.format import codec
@@ -33,7 +32,7 @@ Format = Literal["json", "jsonl", "csv", "notes"]
 
 MOST_PROBLEMS_LISTED = 20
 _MOST_PROBLEMS_COUNTED = 10_000
-_BYTES_IN_A_BATCH = 1 << 19
+_BYTES_IN_A_BATCH = 1 << 20
 # The most that `_size_as_written` can add.
 _MOST_ADDED = 64
 _DATA_FIELDS = ("content", "value", "binary", "metadata", "vector", "note")
@@ -137,10 +136,15 @@ class CheckedFile:
     def batches(self) -> Iterator[list[Content]]:
         self._spool.seek(0)
         while lines := self._spool.readlines(_BYTES_IN_A_BATCH):
-            yield [cast(Content, codec.decode(line[:-1])) for line in lines]
+            yield [*map(_decoded, lines)]
 
     def __iter__(self) -> Iterator[Content]:
-        return (event for batch in self.batches() for event in batch)
+        self._spool.seek(0)
+        return map(_decoded, self._spool)
+
+
+def _decoded(line: bytes) -> Content:
+    return cast(Content, codec.decode(line[:-1]))
 
 
 class _Problems:
@@ -225,7 +229,12 @@ class _Checker:
         return checked
 
     def _spool_rows(
-        self, checked: CheckedFile, columns: Columns, types: ColumnTypes, times: Times, problems: _Problems
+        self,
+        checked: CheckedFile,
+        columns: Columns,
+        types: ColumnTypes,
+        times: Times,
+        problems: _Problems,
     ) -> None:
         reading, notes, skipped = checked.reading, set[str](), Counter[str]()
         for source in self.sources:

@@ -5,9 +5,9 @@ import gzip
 import io
 import json
 import os
+import re
 import shutil
 import tempfile
-import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -51,7 +51,9 @@ class Row(NamedTuple):
 
 
 class Source:
-    def __init__(self, raw: IO[bytes], name: str, encoding: str | None, member: str | None = None) -> None:
+    def __init__(
+        self, raw: IO[bytes], name: str, encoding: str | None, member: str | None = None
+    ) -> None:
         self.name = name if member is None else f"{member} in {name}"
         self._member = member
         self._raw = raw
@@ -110,11 +112,15 @@ class Source:
                 yield gzip.GzipFile(fileobj=self._raw, mode="rb") if self.compressed else self._raw
         except (gzip.BadGzipFile, zipfile.BadZipFile, EOFError, zlib.error) as error:
             packing = "zip" if self._member else "gzip"
-            raise InvalidInput(f"{self.name} is damaged {packing} ({error}); copy it again") from None
+            raise InvalidInput(
+                f"{self.name} is damaged {packing} ({error}); copy it again"
+            ) from None
 
 
 @contextmanager
-def open_sources(file: str | os.PathLike[str] | IO[bytes], encoding: str | None) -> Iterator[list[Source]]:
+def open_sources(
+    file: str | os.PathLike[str] | IO[bytes], encoding: str | None
+) -> Iterator[list[Source]]:
     """The file itself, or the conversations in it if it is a chat export's zip."""
     with ExitStack() as stack:
         if isinstance(file, str | os.PathLike):

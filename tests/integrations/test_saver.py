@@ -1,4 +1,6 @@
 import asyncio
+import io
+import json
 import random
 from itertools import count
 
@@ -7,14 +9,12 @@ from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.conformance.test_utils import generate_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.types import INTERRUPT
+from langgraph.types import Command
 
 import logmem
-from logmem.integrations.langgraph import LogmemSaver, LogmemStore
 from logmem.agents import checkpoints
+from logmem.integrations.langgraph import LogmemSaver, LogmemStore
 from logmem.transfer import export_to, import_file
-import io
-import json
-from langgraph.types import Command
 from scripts.benchmarks import checkpoints as growth
 from tests.integrations import graphs
 from tests.integrations.graphs import thread
@@ -264,20 +264,32 @@ async def test_an_export_shows_the_conversation_and_still_imports(embedded):
     await export_to(embedded, out)
     shown = [json.loads(line).get("readable", {}) for line in out.getvalue().splitlines()]
     [[state]] = [each["state"] for each in shown if each.get("thread") == "trip"]
-    assert [message["content"] for message in state["value"]] == [long, "Noted.", "Thanks", "Noted."]
+    assert [message["content"] for message in state["value"]] == [
+        long,
+        "Noted.",
+        "Thanks",
+        "Noted.",
+    ]
     assert sum("My address" in str(each.get("writes")) for each in shown) == 1
     async with logmem.open() as other:
         await import_file(other, io.BytesIO(out.getvalue().encode()))
-        assert len((await values_in(LogmemSaver(other.scope(user="ana")), thread("trip")))["messages"]) == 4
+        assert (
+            len((await values_in(LogmemSaver(other.scope(user="ana")), thread("trip")))["messages"])
+            == 4
+        )
 
 
-async def test_a_checkpoint_of_a_long_thread_writes_about_as_much_as_one_of_a_short_thread(embedded):
+async def test_a_checkpoint_of_a_long_thread_writes_about_as_much_as_one_of_a_short_thread(
+    embedded,
+):
     async def bytes_added(size):
         scope, data = embedded.scope(user=str(size)), random.Random(0).randbytes(size)
         saver = LogmemSaver(scope)
         config = await save(saver, thread("t"), data=data[:-100])
         before = {entry.key for entry in await scope.list_named()}
         assert await values_in(saver, await save(saver, config, data=data)) == {"data": data}
-        return sum(len(entry.value) for entry in await scope.list_named() if entry.key not in before)
+        return sum(
+            len(entry.value) for entry in await scope.list_named() if entry.key not in before
+        )
 
     assert await bytes_added(2048 * 1000 + 500) < 2 * await bytes_added(2048 * 100 + 500)

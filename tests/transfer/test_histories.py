@@ -108,7 +108,7 @@ def test_the_zip_reads_like_its_conversations(files):
 def test_a_zip_that_is_cut_short_damaged_or_something_else_is_refused():
     whole = zipped({"conversations.json": [chatgpt()]})
     for data in (whole[:-30], whole[:90] + b"\xff" + whole[91:], zipped({"xl/workbook.xml": ""})):
-        with pytest.raises(logmem.InvalidInput, match="damaged|not JSON|not valid"):
+        with pytest.raises(logmem.InvalidInput, match=r"damaged|not JSON|not valid"):
             read(data)
 
 
@@ -116,8 +116,12 @@ def test_a_zip_that_is_cut_short_damaged_or_something_else_is_refused():
 def test_any_value_anywhere_in_a_conversation_is_read_or_refused(data):
     place = whole = json.loads(json.dumps(data.draw(st.sampled_from([chatgpt(), CLAUDE]))))
     while True:
-        step = data.draw(st.sampled_from([*place] if isinstance(place, dict) else range(len(place))))
-        if not (place[step] and isinstance(place[step], dict | list) and data.draw(st.integers(0, 3))):
+        step = data.draw(
+            st.sampled_from([*place] if isinstance(place, dict) else range(len(place)))
+        )
+        if not (
+            place[step] and isinstance(place[step], dict | list) and data.draw(st.integers(0, 3))
+        ):
             break
         place = place[step]
     place[step] = data.draw(json_values | st.sampled_from(["ask", "reply", "c"]))
@@ -164,7 +168,9 @@ def folder(tmp_path):
 
 async def notes_in(mem):
     items = await mem.recall(kind="note", limit=None)
-    return sorted((item.metadata["path"], item.metadata["headings"], item.content) for item in items)
+    return sorted(
+        (item.metadata["path"], item.metadata["headings"], item.content) for item in items
+    )
 
 
 async def test_notes_follow_their_folder_through_edits_undoing_and_deleting(mem, folder):

@@ -4,7 +4,7 @@ Stored messages are any JSON objects, so nothing here may trust a field's type.
 """
 
 import json
-from typing import Any, TypeAlias
+from typing import Any
 
 from logmem.api.sessions.shapes import Message as Message
 from logmem.api.sessions.shapes import common_form, is_pydantic_ai, langchain_body, objects_in

@@ -14,11 +14,10 @@ from logmem.api.arguments import Duration
 from logmem.api.handle import Handle
 from logmem.api.memory_writes import NewMemory
 from logmem.api.sessions import message_ids, windows
+from logmem.api.sessions.clipping import clipped
 from logmem.api.sessions.limits import Limits
 from logmem.api.sessions.listing import KINDS, PLACEHOLDER_KIND, newest_of_each
-from logmem.api.sessions.messages import MESSAGE_KIND
 from logmem.api.sessions.messages import MESSAGE_KIND, Message, checked_message, is_from_user
-from logmem.api.sessions.clipping import clipped
 from logmem.api.sessions.tokens import counting_with, tokens_in
 from logmem_projections.errors import (
     NotFound,

@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 Message: TypeAlias = dict[str, Any]
 
 _LANGCHAIN_ROLES = {
-    **{"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"},
+    "human": "user",
+    "ai": "assistant",
+    "AIMessageChunk": "assistant",
     **{role: role for role in ("system", "tool", "function")},
 }
 
@@ -20,7 +22,9 @@ def common_form(message: Message) -> Message:
     if role := _LANGCHAIN_ROLES.get(str(message.get("type"))):
         body = langchain_body(message)
         calls = [*objects_in(body.get("tool_calls")), *objects_in(body.get("invalid_tool_calls"))]
-        read = {name: body[name] for name in ("content", "name", "tool_call_id") if name in body}
+        read: Message = {
+            name: body[name] for name in ("content", "name", "tool_call_id") if name in body
+        }
         return {"role": role, **read, "tool_calls": calls}
     if is_pydantic_ai(message):
         parts = [seen for part in objects_in(message["parts"]) for seen in _pydantic_ai(part)]
@@ -54,6 +58,8 @@ def _pydantic_ai(part: Message) -> list[Message]:
         return [{"type": "tool_result", "tool_use_id": call_id, "content": content}]
     if kind in ("user-prompt", "text", "file"):
         pieces = content if isinstance(content, list) else [content]
-        return [{"type": "text", "text": p} if isinstance(p, str) else {"type": "file"} for p in pieces]
+        return [
+            {"type": "text", "text": p} if isinstance(p, str) else {"type": "file"} for p in pieces
+        ]
     other = "instructions" if kind in ("system-prompt", "retry-prompt") else "thinking"
     return [{"type": other, "content": content}]

@@ -1,10 +1,9 @@
 """LangGraph's checkpointer. It serializes in the caller's thread; checkpoints.py does the rest."""
 
 import builtins
-from copy import copy
-from typing import Self
 from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -20,16 +19,16 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from logmem import InvalidInput, Memory
-from logmem.integrations.bridge import Bridge, Handle
 from logmem.agents import checkpoints
 from logmem.agents.checkpoints import Loaded, Place, Row, Typed
+from logmem.integrations.bridge import Bridge, Handle
 from logmem_projections.format.values import check_json, check_name
 
 _Rows = list[Row]
 
 
 class _OwnedThread(str):
-    """LangGraph copies only the thread's id into a subgraph's config, so the id carries its user."""
+    """LangGraph copies only this id into a subgraph's config, so it carries its user along."""
 
     user: str
 
@@ -38,7 +37,11 @@ class LogmemSaver(BaseCheckpointSaver[int]):
     """With `user_key`, each call works in the scope of the user that its config names there."""
 
     def __init__(
-        self, memory: Handle, *, serde: SerializerProtocol | None = None, user_key: str | None = None
+        self,
+        memory: Handle,
+        *,
+        serde: SerializerProtocol | None = None,
+        user_key: str | None = None,
     ) -> None:
         super().__init__(serde=serde)
         self._whole = Bridge(memory)
@@ -139,7 +142,9 @@ class LogmemSaver(BaseCheckpointSaver[int]):
         task_path: str = "",
     ) -> None:
         values = self._numbered(writes)
-        self._bridge(config).block(checkpoints.put_writes, _place(config), task_id, task_path, values)
+        self._bridge(config).block(
+            checkpoints.put_writes, _place(config), task_id, task_path, values
+        )
 
     async def aput_writes(
         self,
@@ -149,7 +154,9 @@ class LogmemSaver(BaseCheckpointSaver[int]):
         task_path: str = "",
     ) -> None:
         values = self._numbered(writes)
-        await self._bridge(config).run(checkpoints.put_writes, _place(config), task_id, task_path, values)
+        await self._bridge(config).run(
+            checkpoints.put_writes, _place(config), task_id, task_path, values
+        )
 
     def delete_thread(self, thread_id: str) -> None:
         self._bridge().block(checkpoints.delete_thread, _thread(thread_id))

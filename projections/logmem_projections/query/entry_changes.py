@@ -12,7 +12,7 @@ from logmem_projections.storage.scans import Budget, Transaction
 
 
 class EntryChanges(Struct):
-    """`entries` go by `row_of`, and are None if gone. It is None if the changes are not on record."""
+    """`entries` go by `row_of`, with None for one that is gone. Without a record it is None."""
 
     bookmark: Cursors
     entries: dict[bytes, Entry | None] | None

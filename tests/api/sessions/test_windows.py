@@ -1,5 +1,6 @@
 import json
-from itertools import count
+import re
+from itertools import chain, count
 
 import pytest
 import tokenizers
@@ -40,11 +41,12 @@ async def test_a_bad_budget_is_refused(session, budget):
 async def test_trimming_never_keeps_a_result_without_its_call(session, shape):
     made, results = shape(["a", "b"])
     await session.add_messages([user("weather?"), *made, *results])
-    assert await session.window(max_tokens=1) == [*made, *results]
+    assert await session.window(max_tokens=1) == [user("weather?"), *made, *results]
     await session.add_message(assistant("Sunny"))
-    whole = [*made, *results, assistant("Sunny")]
+    whole = [user("weather?"), *made, *results, assistant("Sunny")]
     assert await session.window(count_tokens(whole)) == whole
-    assert await session.window(count_tokens(whole) - 1) == [assistant("Sunny")]
+    assert await session.window(count_tokens(whole) - 1) == [whole[0], whole[-1]]
+    assert await session.window(1) == [assistant("Sunny")]
 
 
 @each_shape
@@ -82,14 +84,14 @@ async def test_a_reused_call_id_pairs_with_its_own_result(session, shape):
 async def test_a_step_longer_than_one_read_stays_whole(session, shape):
     made, results = shape([f"c{number}" for number in range(150)])
     await session.add_messages([user("go"), *made, *results])
-    assert await session.window(max_tokens=10) == [*made, *results]
+    assert await session.window(max_tokens=10) == [user("go"), *made, *results]
 
 
 async def test_reasoning_stays_or_goes_with_its_call(session):
     reasoning = {"type": "reasoning", "id": "rs_1", "summary": []}
     made, results = SHAPES[1](["a"])
     await session.add_messages([user("go"), reasoning, *made, *results])
-    assert await session.window(max_tokens=1) == [reasoning, *made, *results]
+    assert await session.window(max_tokens=1) == [user("go"), reasoning, *made, *results]
     for abandoned in ([reasoning, *made], [reasoning]):
         await session.replace([*abandoned, user("hello?")])
         assert await session.window() == [user("hello?")]
@@ -142,13 +144,19 @@ async def test_no_window_at_any_budget_holds_a_result_without_its_call(session, 
     assert whole == [message for message in messages if message in whole]
     smallest, answered_anywhere = await session.window(1), set(ids_in(whole)[1])
     assert bool(smallest) == bool(whole)
+    questions = [m for m in whole if m.get("role") == "user" and isinstance(m["content"], str)]
     # A window can change only where the budget meets the size of a suffix.
     sizes = [count_tokens(whole[start:]) for start in range(len(whole))]
     for budget in {size + step for size in sizes for step in (-1, 0)}:
         window = await session.window(budget)
         called, answered = ids_in(window)
         assert set(called) & answered_anywhere == set(answered)
-        assert window == whole[len(whole) - len(window) :]
+        rest = window[1:] if window and window[0] in questions else window
+        assert rest == whole[len(whole) - len(rest) :]
+        if window and window != whole and questions:
+            fits = count_tokens([questions[-1], whole[-1]]) <= budget
+            assert questions[-1] in window or not fits
+            assert window[0] in questions or not fits
         assert count_tokens(window) <= budget or window == smallest
     await session.add_message("moving on")
     called, answered = ids_in(await session.window(10**6))
@@ -243,3 +251,29 @@ async def test_a_counter_is_a_function_or_a_tokenizer(session):
     for bad in ("gpt-4o", 5, lambda text: None, lambda text: -1, words):
         with pytest.raises(logmem.InvalidInput, match=r"counter|tokenizer"):
             await session.window(counter=bad)
+
+
+async def test_a_cut_window_begins_with_the_user(session):
+    summary = {"role": "system", "content": "Earlier: a trip"}
+    await session.add_messages([user("word " * 900), summary, assistant("Yes"), user("Thanks")])
+    assert await session.window(100) == [summary, user("Thanks")]
+
+
+@each_shape
+async def test_the_question_is_found_behind_many_steps(session, shape):
+    steps = [[*chain(*shape([f"c{number}"]))] for number in range(100)]
+    await session.add_messages([user("go"), *chain(*steps)])
+    wanted = [user("go"), *steps[-2], *steps[-1]]
+    assert await session.window(count_tokens(wanted)) == wanted
+
+
+@each_shape
+async def test_clipping_cuts_a_long_result_to_the_budget_and_says_so(session, shape):
+    made, results = shape(["a"], "first " + "word " * 6000 + "last")
+    await session.add_messages([user("go"), *made, *results])
+    context = PromptContext(session.memory, max_tokens=500, clip=True)
+    for cut in (await session.window(500, clip=True), await context.messages(session=session)):
+        assert cut[:2] == [user("go"), *made] and 490 < count_tokens(cut) <= 500
+        assert re.search(r"first word.*characters left out.*word last", str(cut[2]))
+    assert 490 < count_tokens(await context.text(session=session)) <= 500
+    assert (await session.messages())[-1] == results[0]
