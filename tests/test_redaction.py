@@ -43,9 +43,7 @@ def test_a_key_goes_and_the_words_around_it_stay(redact, key, around):
 def test_each_part_of_a_credential_goes_each_time(redact):
     password, secret = letters(14), letters(40)
     aws = "AKIA" + letters(16, string.ascii_uppercase + "234567")
-    text = (
-        f"postgres://admin:{password}@db.internal/app {aws} aws_secret_access_key={secret}"
-    )
+    text = f"postgres://admin:{password}@db.internal/app {aws} aws_secret_access_key={secret}"
     cleaned = redact(f"{text}\n{text} {KEYS['github']} {KEYS['github']}")
     assert not any(each in cleaned for each in (password, secret, aws, KEYS["github"]))
 

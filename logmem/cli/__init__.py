@@ -10,7 +10,7 @@ from typing import Any
 import click
 from click.shell_completion import get_completion_class
 
-from logmem.cli import changes, daemon, files, mcp, memories, operations, output, state
+from logmem.cli import changes, daemon, files, mcp, memories, operations, output, state, tasks
 from logmem.cli.command import Command
 from logmem_projections.errors import LogmemError
 
@@ -108,7 +108,15 @@ def completion(shell: str) -> None:
 
 for _command in (
     *(memories.remember, memories.recall, memories.get, memories.count),
-    *(memories.improve, memories.forget, state.state, files.import_, files.export, changes.tail),
+    *(
+        memories.improve,
+        memories.forget,
+        state.state,
+        tasks.task,
+        files.import_,
+        files.export,
+        changes.tail,
+    ),
     *(operations.status, operations.replay, operations.verify, operations.purge),
     *(
         operations.snapshot,

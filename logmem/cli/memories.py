@@ -21,6 +21,13 @@ where_option = click.option(
     callback=arguments.merged,
     help="Only those with these fields: NAME=VALUE or a JSON object. May be repeated.",
 )
+metadata_option = click.option(
+    "--metadata",
+    type=arguments.fields,
+    multiple=True,
+    callback=arguments.merged,
+    help="NAME=VALUE or a JSON object. May be repeated.",
+)
 ttl_option = click.option("--ttl", type=arguments.duration, help="Expire after this long.")
 
 
@@ -39,13 +46,7 @@ def _filters(function: Callable[..., Any]) -> Callable[..., Any]:
 @click.argument("text")
 @click.option("--id", type=arguments.name, help="Your own id. Repeating it changes nothing.")
 @click.option("--kind", type=arguments.name, help="A label to recall by, such as 'fact'.")
-@click.option(
-    "--metadata",
-    type=arguments.fields,
-    multiple=True,
-    callback=arguments.merged,
-    help="NAME=VALUE or a JSON object. May be repeated.",
-)
+@metadata_option
 @click.option("--at", type=arguments.time, help="When it happened, if not now.")
 @ttl_option
 @click.option(

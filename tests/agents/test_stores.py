@@ -1,9 +1,11 @@
 import asyncio
+import uuid
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Annotated
 
 import msgspec
+import pydantic
 import pytest
 
 import logmem
@@ -209,3 +211,33 @@ async def test_a_structs_field_may_be_unset(embedded):
     assert await seats.get("s") == Seat()
     await seats.put_field("s", "row", 12)
     assert await seats.get("s") == Seat(12)
+
+
+class Stop(pydantic.BaseModel):
+    city: str = pydantic.Field(alias="cityName")
+    nights: pydantic.PositiveInt = 1
+    arrives: datetime | None = None
+    code: pydantic.SecretStr | None = None
+
+
+class Journey(pydantic.BaseModel):
+    id: uuid.UUID
+    stops: list[Stop] = []
+
+
+async def test_a_pydantic_model_is_a_schema_and_its_validators_apply(embedded):
+    journeys, stops = DocumentStore(embedded, Journey), DocumentStore(embedded, Stop)
+    porto = Stop(cityName="Porto", arrives=datetime(2025, 3, 1, tzinfo=UTC))
+    await journeys.put("j", journey := Journey(id=uuid.uuid4(), stops=[porto]))
+    assert await journeys.find({"id": journey.id}) == {"j": journey}
+    await stops.put("s", {"city": "Faro"})
+    await stops.put_fields("s", city="Porto", arrives=porto.arrives)
+    for problem, call in [
+        ("at nights: .* greater than 0", stops.put_field("s", "nights", 0)),
+        ("no field 'town'", stops.put("s", {"town": "Faro"})),
+        ("at code: it would not come back", stops.put_field("s", "code", "1234")),
+        ("must be a Stop", stops.put("s", journey)),
+    ]:
+        with pytest.raises(logmem.InvalidInput, match=problem):
+            await call
+    assert await stops.get("s") == porto
