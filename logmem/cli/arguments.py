@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from functools import wraps
 from typing import Any, TypeVar
 
@@ -11,14 +11,11 @@ import click
 
 from logmem.transfer import cells
 from logmem.transfer.json_stream import parse_json
-from logmem.transfer.times import Times
+from logmem.transfer.times import seconds_in, time_meant
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.values import MAX_EVENT_BYTES, check_json, check_name
 
 T = TypeVar("T")
-
-_DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?|\.\d+)([smhdw]?)")
-_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 class Setting(click.Option):
@@ -54,23 +51,12 @@ def name(word: str) -> str:
 
 @parameter_type
 def duration(word: str) -> float:
-    found = _DURATION.fullmatch(word)
-    if not found or not float(found[1]):
-        raise InvalidInput(f"{word!r:.40} is no duration above zero; write it like 90, 15m or 7d")
-    return float(found[1]) * _SECONDS_IN[found[2]]
+    return seconds_in(word)
 
 
 @parameter_type
 def time(word: str) -> datetime:
-    try:
-        if (found := _DURATION.fullmatch(word)) and found[2]:
-            return datetime.now(UTC) - timedelta(seconds=duration(word))
-        return Times().read(word)
-    except (InvalidInput, OverflowError):
-        raise InvalidInput(
-            f"{word!r:.60} is not clearly a time; write it like 2025-03-03T09:00:00Z, "
-            "or like 2h for two hours ago"
-        ) from None
+    return time_meant(word)
 
 
 @parameter_type

@@ -40,6 +40,9 @@ _ZONE_NAME = re.compile(
 # As Windows PowerShell and .NET write a time in JSON.
 _DOT_NET = re.compile(r"/Date\((-?\d+)(?:[+-]\d{4})?\)/")
 _WORD = re.compile(r"\d+|[^\W\d]+")
+_DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?|\.\d+)([smhdw]?)")
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_YEAR_OR_MONTH = re.compile(r"([12]\d{3})(?:-(\d\d))?")
 
 
 class AmbiguousDate(InvalidInput):
@@ -152,6 +155,28 @@ class Times:
                     "say which with --dates day-first or --dates month-first"
                 )
         return (year, second, first) if order == "day-first" else (year, first, second)
+
+
+def seconds_in(text: str) -> float:
+    found = _DURATION.fullmatch(text)
+    if not found or not float(found[1]):
+        raise InvalidInput(f"{text!r:.40} is no duration above zero; write it like 90, 15m or 7d")
+    return float(found[1]) * _SECONDS_IN[found[2]]
+
+
+def time_meant(text: str) -> datetime:
+    """A time that is typed, which may also be an age, or the start of a year or a month."""
+    try:
+        if (found := _DURATION.fullmatch(text)) and found[2]:
+            return datetime.now(UTC) - timedelta(seconds=seconds_in(text))
+        if found := _YEAR_OR_MONTH.fullmatch(text):
+            return datetime(int(found[1]), int(found[2] or 1), 1, tzinfo=UTC)
+        return Times().read(text)
+    except (InvalidInput, OverflowError, ValueError):
+        raise InvalidInput(
+            f"{text!r:.60} is not clearly a time; write it like 2025-03-03T09:00:00Z, "
+            "or like 2h for two hours ago"
+        ) from None
 
 
 def _at_clock(day: datetime, clock: re.Match[str]) -> datetime:

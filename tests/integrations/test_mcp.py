@@ -2,11 +2,13 @@ import json
 import signal
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client, MCPError, StdioServerParameters
 
+from logmem.agents import count_tokens
 from logmem.integrations.mcp import server
 
 
@@ -88,7 +90,10 @@ async def test_values_come_back_as_they_were_given(embedded):
 @pytest.mark.parametrize(
     ("tool", "arguments", "cause"),
     [
-        ("forget_all", {}, "no tool"),
+        ("remember", {"content": "  "}, "content: it is blank"),
+        ("remember", {"content": "x", "ttl": True}, "ttl: it cannot be true"),
+        ("remember", {"content": "x", "metadata": "{oops"}, "metadata: not JSON"),
+        ("recall", {"since": "03/04/2025"}, "since: '03/04/2025' is not clearly a time"),
         ("remember", {}, "content: Missing"),
         ("remember", {"content": "x", "ttl": -1}, "ttl must be"),
         ("recall", {"limit": 10**6}, "limit"),
@@ -101,3 +106,64 @@ async def test_the_model_is_told_what_was_wrong(embedded, tool, arguments, cause
     async with Client(server(embedded)) as client:
         assert cause in await refusal(client, tool, **arguments)
     assert (await embedded.count(), await embedded.list_named()) == (0, [])
+
+
+async def test_an_unknown_tool_is_a_protocol_error_and_every_property_has_a_type(embedded):
+    async with Client(server(embedded)) as client:
+        with pytest.raises(MCPError, match="no tool 'forget_all'"):
+            await client.call_tool("forget_all", {})
+        for tool in (await client.list_tools()).tools:
+            assert tool.description.startswith("Use ")
+            for each in tool.input_schema["properties"].values():
+                assert each["type"] and each["description"] and "ge" not in each
+
+
+async def test_arguments_are_taken_as_models_send_them(embedded):
+    await embedded.remember("old", at=datetime(2020, 6, 1, tzinfo=UTC))
+    async with Client(server(embedded)) as client:
+
+        async def found(**arguments):
+            return [m["content"] for m in (await call(client, "recall", **arguments))["memories"]]
+
+        await call(client, "remember", content="new", metadata='{"n": 2}', kind="", id="", ttl="7d")
+        [item] = await embedded.recall(where={"n": 2})
+        assert item.expires - item.at == timedelta(days=7)
+        assert await found(query="", kind="", since="", limit=None, where=None) == ["new", "old"]
+        for since in ("7d", "2020-12-01", "2020-07", "2021", 2021, 1_600_000_000):
+            assert await found(query="*", since=since) == ["new"]
+        assert await found(until="2021") == ["old"] != await found(where='{"n": 2}', limit="1")
+        assert (await call(client, "update_named", key="k", patch='{"a": 1}'))["value"] == {"a": 1}
+
+
+async def test_a_used_id_is_not_reported_as_stored(embedded):
+    async with Client(server(embedded)) as client:
+        for _ in range(2):
+            await call(client, "remember", content="Port 80", id="port")
+        assert "use correct" in await refusal(client, "remember", content="Port 81", id="port")
+        await call(client, "forget", id="port")
+        assert "nothing was stored" in await refusal(client, "remember", content="82", id="port")
+
+
+async def test_results_keep_to_their_budget_and_the_rest_can_be_read(embedded):
+    long = "The budget was discussed at length. " * 30_000 + "Her beagle had puppies."
+    name = await embedded.remember(long, metadata={"raw": long})
+    await embedded.remember_many([f"A beagle called {number}" for number in range(200)])
+    for key in "abc":
+        await embedded.set_named(key, {"text": long[:20_000]})
+    async with Client(server(embedded)) as client:
+        found = await call(client, "recall", query="beagle", limit=1000, max_tokens=1000)
+        assert count_tokens(json.dumps(found)) < 1200
+        assert len(found["memories"]) + found["left_out"] == 201
+        [first] = (await call(client, "recall", query="puppies"))["memories"]
+        assert first["truncated"] and count_tokens(first["content"]) < 4000
+        end = await call(client, "get", id=name, start=len(long) - 8)
+        assert end["content"] == "puppies." and "next_start" not in end
+        listed = await call(client, "list_named", max_tokens=600)
+        assert len(listed["entries"]) == 3 and count_tokens(json.dumps(listed)) < 700
+        text, part = "", {"next_start": 0}
+        while "next_start" in part:
+            part = await call(
+                client, "fetch_named", key="a", start=part["next_start"], max_tokens=999
+            )
+            text += part["value_text"]
+        assert json.loads(text) == {"text": long[:20_000]}

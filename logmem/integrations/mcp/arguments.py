@@ -1,0 +1,84 @@
+"""Tools' arguments as models really send them. The schemas still ask for the plain form."""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import AwareDatetime, BeforeValidator, Field, WithJsonSchema
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+from logmem.transfer.json_stream import parse_json
+from logmem.transfer.times import seconds_in, time_meant
+from logmem_projections.errors import InvalidInput
+
+
+def _checked(convert: Callable[[Any], Any]) -> BeforeValidator:
+    def converted(value: Any) -> Any:
+        try:
+            if isinstance(value, bool):  # Pydantic would take true as 1.
+                raise InvalidInput("it cannot be true or false")
+            return convert(value)
+        except InvalidInput as error:
+            raise ValueError(str(error)) from None
+
+    return BeforeValidator(converted)
+
+
+def _said(value: Any) -> Any:
+    if isinstance(value, str) and not value.strip():
+        raise InvalidInput("it is blank")
+    return value
+
+
+def _time(value: Any) -> Any:
+    """A time of day with no zone is left for Pydantic to refuse, since the user's is unknown."""
+    text = str(value).strip()
+    return value if re.search(r"\d:\d\d", text) else time_meant(text)
+
+
+def _duration(value: Any) -> Any:
+    return seconds_in(value.strip()) if isinstance(value, str) else value
+
+
+_WHEN = "a date such as 2026-03-01 or 2026, a time with its zone, or an age such as 2h or 7d"
+
+Text = Annotated[str, _checked(_said)]
+# It goes after any bounds, which would otherwise be missing from the schema.
+NOT_BOOL = _checked(lambda value: value)
+Seconds = Annotated[float, _checked(_duration)]
+Object = Annotated[dict[str, Any], _checked(lambda v: parse_json(v) if isinstance(v, str) else v)]
+Time = Annotated[AwareDatetime, _checked(_time), WithJsonSchema({"type": "string"})]
+Value = Annotated[
+    Any, WithJsonSchema({"type": ["string", "number", "boolean", "object", "array", "null"]})
+]
+
+
+def about(text: str, **bounds: Any) -> Any:
+    return Field(description=text, **bounds)
+
+
+def when(text: str) -> Any:
+    return about(f"{text}: {_WHEN}.")
+
+
+def without_blanks(tool: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Models fill optional arguments with null or "" instead of leaving them out."""
+    parameters = inspect.signature(tool).parameters.values()
+    optional = {each.name for each in parameters if each.default is not each.empty}
+    return {n: value for n, value in given.items() if n not in optional or value not in (None, "")}
+
+
+class PlainSchemas(GenerateJsonSchema):
+    """Some clients skip a tool unless each of its properties has a `type`."""
+
+    def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        made = super().default_schema(schema)
+        return {name: value for name, value in made.items() if value is not None}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False

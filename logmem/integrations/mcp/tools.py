@@ -1,0 +1,171 @@
+"""The tools. Each public method is one, and its docstring is what the model reads."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from logmem import Conflict, Item, Memory, NotFound
+from logmem.api.scoped import ScopedHandle, backend_of, scope_of_handle
+from logmem.integrations.mcp import results
+from logmem.integrations.mcp.arguments import (
+    NOT_BOOL,
+    Object,
+    Seconds,
+    Text,
+    Time,
+    Value,
+    about,
+    when,
+)
+from logmem.integrations.mcp.results import Reply
+from logmem_projections.query.recall import GetExact
+
+READS = {"recall", "get", "versions", "fetch_named", "list_named"}
+ADDS = {"remember", "improve"}
+
+_BUDGET = 4000
+
+_Id = Annotated[str, about("An id that remember or recall returned.")]
+_Content = Annotated[Text, about("One statement that makes sense by itself.")]
+_FactKey = Annotated[str, about("The key of a fact, as recall shows it.")]
+_Key = Annotated[str, about("Its name, such as 'plan'.")]
+_Kind = Annotated[str | None, about("A label such as 'fact' or 'preference'.")]
+_Limit = Annotated[int, about("The most to return.", ge=1, le=1000), NOT_BOOL]
+_Budget = Annotated[int, about("About the most tokens to return.", ge=200, le=10**7), NOT_BOOL]
+_Start = Annotated[int, about("The next_start of a result that was truncated.", ge=0), NOT_BOOL]
+_Ttl = Annotated[Seconds | None, about("Seconds after which it expires. Leave it out to keep it.")]
+_Version = Annotated[
+    int | None, about("Only if the key is at this version; 0 means if absent."), NOT_BOOL
+]
+_WHERE = 'Metadata to match, such as {"topic": "food"} or {"priority": {"$gte": 2}}.'
+
+
+class Tools:
+    def __init__(self, mem: Memory, shared: Sequence[ScopedHandle]) -> None:
+        self._mem = mem
+        self._shared = shared
+
+    async def remember(
+        self,
+        *,
+        content: _Content,
+        kind: _Kind = None,
+        metadata: Annotated[Object | None, about("Fields to filter by later.")] = None,
+        id: Annotated[str | None, about("Rarely needed. Each can be used only once.")] = None,
+        ttl: _Ttl = None,
+    ) -> Reply:
+        """Use when you learn something that will matter in later conversations. Returns its id."""
+        name = await self._mem.remember(content, id=id, kind=kind, metadata=metadata, ttl=ttl)
+        if id is not None:
+            await self._check_stored(id, content)
+        return {"id": name}
+
+    async def recall(
+        self,
+        *,
+        query: Annotated[str | None, about("Plain words or a question.")] = None,
+        limit: _Limit = 10,
+        kind: _Kind = None,
+        where: Annotated[Object | None, about(_WHERE)] = None,
+        since: Annotated[Time | None, when("From this time on")] = None,
+        until: Annotated[Time | None, when("Before this time")] = None,
+        min_score: Annotated[float | None, about("From 0 to 1.", ge=0, le=1), NOT_BOOL] = None,
+        max_tokens: _Budget = _BUDGET,
+    ) -> Reply:
+        """Use before you answer from what the user may have told you earlier. Gives the best
+        memories for a query, or the newest without one. Of a long memory it gives the passage that
+        matches, and get reads the rest."""
+        how: dict[str, Any] = {"kind": kind, "where": where, "since": since, "until": until}
+        if query and re.search(r"\w|[^\x00-\x7f\s]", query):
+            how |= {"query": query.strip(), "min_score": min_score}
+        return results.memories(await self._mem.recall(limit=limit, **how), max_tokens)
+
+    async def get(self, *, id: _Id, start: _Start = 0, max_tokens: _Budget = _BUDGET) -> Reply:
+        """Use to read all of a memory that recall truncated."""
+        return results.memory(await self._item(id), max_tokens, start=start)
+
+    async def improve(
+        self,
+        *,
+        id: _Id,
+        weight: Annotated[
+            float, about("1 if it helped, -1 if it was beside the point."), NOT_BOOL
+        ] = 1.0,
+        note: Annotated[str | None, about("Why.")] = None,
+    ) -> Reply:
+        """Use to move a memory up or down in later searches. For one that is wrong or out of date,
+        use correct or retire instead."""
+        return {"feedback_id": await self._mem.improve(id, weight, note)}
+
+    async def forget(self, *, id: _Id) -> Reply:
+        """Use when the user asks you to forget something. It cannot be undone, and takes the facts
+        that were drawn from that memory too. Says whether it was there."""
+        return {"forgotten": await self._mem.forget(id)}
+
+    async def fetch_named(
+        self, *, key: _Key, start: _Start = 0, max_tokens: _Budget = _BUDGET
+    ) -> Reply:
+        """Use to read the working state that set_named stored under a key."""
+        if (entry := await self._mem.fetch_entry(key)) is None:
+            return {"key": key, "found": False}
+        return results.entry(entry, max_tokens, start) | {"found": True}
+
+    async def list_named(
+        self,
+        *,
+        prefix: Annotated[str, about("Only keys that begin with this.")] = "",
+        limit: _Limit = 100,
+        after: Annotated[str | None, about("The last key of the page before.")] = None,
+        max_tokens: _Budget = _BUDGET,
+    ) -> Reply:
+        """Use to see which keys of working state there are, with their values, in key order."""
+        found = await self._mem.list_named(prefix, limit=limit, after=after)
+        return results.entries(found, max_tokens)
+
+    async def set_named(
+        self,
+        *,
+        key: _Key,
+        value: Annotated[Value, about("Any JSON value.")],
+        if_version: _Version = None,
+        ttl: _Ttl = None,
+    ) -> Reply:
+        """Use for working state that you will read back by its key, such as a plan. It takes the
+        place of what was there, and recall does not search it."""
+        entry = await self._mem.set_named(key, value, if_version=if_version, ttl=ttl)
+        return results.entry(entry, _BUDGET)
+
+    async def update_named(
+        self,
+        *,
+        key: _Key,
+        patch: Annotated[Object, about("The fields to set. A null removes its field.")],
+        if_version: _Version = None,
+    ) -> Reply:
+        """Use to change some fields of the object under a key, and keep the others."""
+        entry = await self._mem.update_named(key, patch, if_version=if_version)
+        return results.entry(entry, _BUDGET)
+
+    async def forget_named(self, *, key: _Key, if_version: _Version = None) -> Reply:
+        """Use to remove a key of working state. Says whether it was there."""
+        return {"forgotten": await self._mem.forget_named(key, if_version=if_version)}
+
+    async def _item(self, id: str) -> Item:
+        if (item := await self._mem.get(id)) is None:
+            raise NotFound(f"there is no memory {id!r:.80}; recall gives the ids")
+        return item
+
+    async def _check_stored(self, id: str, content: str) -> None:
+        """A used id stores nothing, which a model must not take for success."""
+        backend = backend_of(self._mem)
+        held = (await backend.read(GetExact(scope_of_handle(self._mem), [id]), "fresh")).get(id)
+        if held is None:
+            raise Conflict(
+                f"nothing was stored: the id {id!r:.80} is that of a memory that is gone; "
+                "call remember again without an id"
+            )
+        if held.content != content:
+            raise Conflict(
+                f"nothing was stored: another memory has the id {id!r:.80}; use correct to change "
+                "that one, or call remember again without an id"
+            )
