@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from logmem.agents import retrieval
 from logmem.agents.retrieval import Retriever, Snippet
@@ -11,6 +12,7 @@ from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
 from logmem.api.handle import Handle
 from logmem.api.sessions import windows
+from logmem.api.sessions.clipping import clipped
 from logmem.api.sessions.listing import items_of
 from logmem.api.sessions.messages import (
     Message,
@@ -74,6 +76,7 @@ class PromptContext:
         retriever_timeout: Duration = 10,
         cleaner: Callable[[list[Message]], list[Message]] | None = without_tool_noise,
         counter: Any = None,
+        clip: bool = False,
     ) -> None:
         if not isinstance(system, str | None):
             raise InvalidInput(f"system must be a string, not {type(system).__name__}")
@@ -91,6 +94,7 @@ class PromptContext:
         self._timeout = arguments.duration(retriever_timeout, "retriever_timeout").total_seconds()
         self._cleaner = list if cleaner is None else calls.checked_function(cleaner, "cleaner")
         self._count = counting_with(counter)
+        self._clip = clip
 
     async def messages(
         self, input: Message | str | None = None, *, session: Session | str | None = None
@@ -133,10 +137,18 @@ class PromptContext:
         earlier, asked, steps = await self._history(given, session, size)
         system = [{"role": "system", "content": self._system}] if self._system else []
         draft = _Draft(system, [], [], asked, steps[-1:])
+        if self._clip:
+            draft.input, *step = clipped(
+                [asked, *windows.joined(steps[-1:])],
+                lambda cut: (
+                    total(replace(draft, input=cut[0], steps=[cut[1:]])) <= self._max_tokens
+                ),
+            )
+            steps[-1:] = draft.steps = [step] if step else []
         if (needed := total(draft)) > self._max_tokens:
             raise InvalidInput(
                 f"the system text, the input and any newest tool result take {needed:,} tokens, "
-                f"and max_tokens is {self._max_tokens:,}; raise it, or shorten them"
+                f"and max_tokens is {self._max_tokens:,}; raise it, or pass clip=True"
             )
         room, optional = self._max_tokens - needed, earlier + steps[:-1]
         # Snippets may take half of the room, or whatever more the history has no use for.
@@ -148,7 +160,8 @@ class PromptContext:
                 draft.snippets.pop()
         kept = len(windows.newest_within(optional, self._max_tokens - total(draft), size))
         for start in range(len(optional) - kept, len(optional) + 1):
-            draft.earlier, draft.steps = earlier[start:], steps[max(0, start - len(earlier)) :]
+            draft.earlier = windows.from_first_user(earlier[start:]) if start else earlier
+            draft.steps = steps[max(0, start - len(earlier)) :]
             if total(draft) <= self._max_tokens:
                 break
         return draft
@@ -169,7 +182,7 @@ class PromptContext:
         """The cleaned turns before the input, the input, and what has followed it."""
         for limit in windows.growing_reads():
             recent = [] if session is None else await session.messages(limit)
-            complete = len(recent) < limit
+            complete, recent = len(recent) < limit, retrieval.without_blocks(recent)
             if given is not None:
                 repeated = recent and _says_the_same(recent[-1], given)
                 recent = [*(recent[:-1] if repeated else recent), given]

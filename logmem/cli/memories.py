@@ -89,7 +89,11 @@ def remember(target: Target, text: str, form: str, as_json: bool, **details: Any
 @click.option("--after", type=arguments.name, metavar="ID", help="The page newer than this memory.")
 @click.option("--oldest-first", is_flag=True, help="Reverse the order, without a query.")
 @click.option("--min-score", type=float, help="Leave out weaker matches.")
-@click.option("--half-life", type=arguments.duration, help="Halve a score at this age.")
+@click.option(
+    "--half-life",
+    type=arguments.duration,
+    help="Favour the new: a memory of this age gets half of the bonus for being recent.",
+)
 @click.option("--explain", is_flag=True, help="Show the parts of each score.")
 @json_option
 async def recall(

@@ -270,3 +270,9 @@ async def test_a_cleaner_that_returns_no_messages_is_refused(ana, answer):
     await ana.session("c1").add_messages([*turn(1), *turn(2)])
     with pytest.raises(logmem.InvalidInput, match="cleaner"):
         await PromptContext(ana, cleaner=lambda turn: answer).messages("hi", session="c1")
+
+
+async def test_a_history_that_is_cut_begins_with_the_user(ana):
+    await ana.session("c1").add_messages([user("word " * 900), assistant("Yes"), *turn(2)])
+    built = await PromptContext(ana, max_tokens=100).messages("next", session="c1")
+    assert built == [*turn(2), user("next")]

@@ -50,9 +50,8 @@ NOT_BOOL = _checked(lambda value: value)
 Seconds = Annotated[float, _checked(_duration)]
 Object = Annotated[dict[str, Any], _checked(lambda v: parse_json(v) if isinstance(v, str) else v)]
 Time = Annotated[AwareDatetime, _checked(_time), WithJsonSchema({"type": "string"})]
-Value = Annotated[
-    Any, WithJsonSchema({"type": ["string", "number", "boolean", "object", "array", "null"]})
-]
+_ANY_TYPE = ["string", "number", "boolean", "object", "array", "null"]
+Value = Annotated[Any, WithJsonSchema({"type": _ANY_TYPE, "description": "Any JSON value."})]
 
 
 def about(text: str, **bounds: Any) -> Any:

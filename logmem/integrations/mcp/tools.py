@@ -126,7 +126,7 @@ class Tools:
         self,
         *,
         key: _Key,
-        value: Annotated[Value, about("Any JSON value.")],
+        value: Value,
         if_version: _Version = None,
         ttl: _Ttl = None,
     ) -> Reply:
