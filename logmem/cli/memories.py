@@ -92,7 +92,7 @@ def remember(target: Target, text: str, form: str, as_json: bool, **details: Any
 @click.option(
     "--half-life",
     type=arguments.duration,
-    help="Favour the new: a memory of this age gets half of the bonus for being recent.",
+    help="Halve a memory's evidence for each such span of its age. Its score falls by less.",
 )
 @click.option("--explain", is_flag=True, help="Show the parts of each score.")
 @json_option
