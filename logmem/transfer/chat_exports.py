@@ -72,7 +72,8 @@ def _chatgpt_messages(chat: _Object, skipped: Skipped) -> Iterator[tuple[Any, st
     for name, node in branch.items():
         if not (message := _object(node.get("message"))):
             continue
-        role, content = _object(message.get("author")).get("role"), _object(message.get("content"))
+        role = _text(_object(message.get("author")).get("role")).strip().lower()
+        content = _object(message.get("content"))
         about = _object(message.get("metadata"))
         if role == "system" or about.get("is_visually_hidden_from_conversation"):
             skipped["system messages and custom instructions"] += 1

@@ -145,7 +145,7 @@ def _parts(text: str) -> Iterator[str]:
             )
             end = next((cut for cut in cuts if cut > 0), end)
         if text[start:end].strip():
-            yield text[start:end].strip("\n")
+            yield text[start:end].lstrip("\n").rstrip()
         start = end
 
 

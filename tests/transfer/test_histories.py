@@ -220,7 +220,7 @@ async def test_what_cannot_be_read_is_reported_and_keeps_its_notes(embedded, fol
 
 
 async def test_a_long_note_is_cut_between_paragraphs_and_loses_nothing(embedded, tmp_path):
-    paragraphs = [f"{number:03} " + "word " * 100 for number in range(40)]
+    paragraphs = [f"{number:03} " + "word " * 100 + "." for number in range(40)]
     (tmp_path / "long.md").write_text("\n\n".join(paragraphs))
     await import_file(embedded, tmp_path / "long.md")
     parts = [text for *_, text in await notes_in(embedded)]
