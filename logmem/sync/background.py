@@ -62,7 +62,7 @@ def loop() -> asyncio.AbstractEventLoop:
 
 
 def is_running_here(loop: asyncio.AbstractEventLoop) -> bool:
-    return asyncio._get_running_loop() is loop
+    return asyncio._get_running_loop() is loop  # noqa: SLF001
 
 
 def start(job: Job[_T], on: asyncio.AbstractEventLoop) -> Future[_T]:

@@ -155,7 +155,7 @@ def standalone(original: Callable[_P, Awaitable[_T]]) -> Callable[_P, _T]:
 
 def wait(call: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     given = [each for each in (*arguments, *options.values()) if isinstance(each, Blocking)]
-    connection = given[0]._connection if given else None
+    connection = given[0]._connection if given else None  # noqa: SLF001
     positional = [*map(unwrapped, arguments)]
     named = {name: unwrapped(value) for name, value in options.items()}
 
@@ -173,8 +173,8 @@ def wait(call: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
 def unwrapped(argument: Any) -> Any:
     """A blocking object's target, with its store open in this process."""
     if isinstance(argument, Blocking):
-        argument._connection.connect()
-        return argument._target
+        argument._connection.connect()  # noqa: SLF001
+        return argument._target  # noqa: SLF001
     # A lazy sequence may be slow, or read the store, so it runs in the caller's thread.
     return list(argument) if isinstance(argument, GeneratorType | map | filter) else argument
 
