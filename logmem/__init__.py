@@ -20,6 +20,9 @@ from logmem_projections.errors import (
 )
 from logmem_projections.fold.custom import Halted, Projection, View
 from logmem_projections.fold.effects import Change
+from logmem_projections.format.conversion import jsonable
+from logmem_projections.query.lookups import Feedback
+from logmem_projections.query.receipts import Receipt
 from logmem_projections.rows.types import Entry, Item
 
 __all__ = [
@@ -27,6 +30,7 @@ __all__ = [
     "Conflict",
     "Corrupt",
     "Entry",
+    "Feedback",
     "Halted",
     "InvalidInput",
     "Item",
@@ -37,11 +41,13 @@ __all__ = [
     "NotFound",
     "OutcomeUnknown",
     "Projection",
+    "Receipt",
     "ScopeError",
     "Session",
     "Stats",
     "Unavailable",
     "View",
+    "jsonable",
     "open",
 ]
 

@@ -1,6 +1,7 @@
 """Operating a store. Each call takes the handle that `open` returned, and covers all namespaces."""
 
 from logmem.admin.erasure import Purged, purge
+from logmem.admin.formats import Upgrade, upgrade
 from logmem.admin.inspection import ProjectionStatus, Status, refresh_indexes, status
 from logmem.admin.rebuild import Replayed, Verified, replay, verify
 from logmem.admin.records import set_aside
@@ -14,6 +15,7 @@ __all__ = [
     "Replayed",
     "SetAside",
     "Status",
+    "Upgrade",
     "Verified",
     "purge",
     "refresh_indexes",
@@ -23,5 +25,6 @@ __all__ = [
     "set_aside",
     "snapshot",
     "status",
+    "upgrade",
     "verify",
 ]

@@ -3,17 +3,20 @@
 from collections.abc import AsyncIterator, Iterable, Iterator
 from functools import partial
 from itertools import islice
+from typing import assert_never
 
 from msgspec.structs import replace
 
+from logmem.api.backend import Backend
 from logmem.api.memory import Memory
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.runtime.tasks import on_own_thread
-from logmem.runtime.timing import Clock
 from logmem_projections.errors import OutcomeUnknown, ScopeError
 from logmem_projections.format import codec
-from logmem_projections.format.events import Improved, Set
+from logmem_projections.format.events import Improved, Remembered, Retired, Scope, Set
+from logmem_projections.format.subjects import format_needed
 from logmem_projections.query.export import Content
+from logmem_projections.query.lookups import Relinked
 
 _EVENTS_AT_ONCE = 2000
 _BYTES_AT_ONCE = 4 * 1024 * 1024
@@ -25,22 +28,49 @@ def dump(memory: Memory) -> AsyncIterator[Content]:
 
 
 async def load(memory: Memory, events: Iterable[Content]) -> int:
-    """Safe to repeat: memories and feedback are known by their ids, and keys are only created."""
+    """Safe to repeat: memories and feedback are known by their ids, and keys are only created.
+
+    A source is known by its scope and id, and must come before what was derived from it.
+    """
     backend, scope = backend_of(memory), scope_of_handle(memory)
     sent, source = 0, iter(events)
     while chunk := await on_own_thread(partial(_some, source)):
         for event in chunk:
             if not scope.covers(event.scope):
                 raise ScopeError(f"{event.scope} is outside the scope that is being loaded")
-        stamped = [_restamped(backend.clock, event) for event in chunk]
+        if any(format_needed(event) == 2 for event in chunk):
+            await backend.require_format_2("data with keys, sources or feedback's givers")
         try:
-            await backend.append(stamped, None, limit=codec.MAX_RECORD_BYTES)
+            await _store(backend, chunk)
         except OutcomeUnknown as error:
             raise OutcomeUnknown(
                 f"only part was stored; it is safe to run again ({error})"
             ) from None
         sent += len(chunk)
     return sent
+
+
+async def _store(backend: Backend, chunk: list[Content]) -> None:
+    waiting: list[Content] = []
+    unsent: set[tuple[Scope, str]] = set()
+    packs = (
+        any(getattr(event, "vector", None) for event in chunk) and await backend.log_format() == 2
+    )
+    for event in (_restamped(backend, event) for event in chunk):
+        if isinstance(event, Remembered | Retired):
+            if any((source.scope, source.id) in unsent for source in event.sources):
+                await backend.append(waiting, None, limit=codec.MAX_RECORD_BYTES)
+                waiting, unsent = [], set()
+            if event.sources:
+                found = await backend.read(Relinked(event.scope, event.sources), "fresh")
+                event.sources = [source for source in found if source]
+                if None in found:
+                    continue
+            unsent.add((event.scope, event.id))
+        waiting.append(
+            codec.pack_vector(event) if packs and isinstance(event, Remembered) else event
+        )
+    await backend.append(waiting, None, limit=codec.MAX_RECORD_BYTES)
 
 
 def _some(events: Iterator[Content]) -> list[Content]:
@@ -52,10 +82,20 @@ def _some(events: Iterator[Content]) -> list[Content]:
     return chunk
 
 
-def _restamped(clock: Clock, event: Content) -> Content:
+def _restamped(backend: Backend, event: Content) -> Content:
     """`time` is when this log got it, which time travel goes by. `at` keeps the data's own."""
-    time, intent = clock.stamp()
-    event = replace(event, time=time, at=event.at or event.time)
-    if isinstance(event, Set):
-        return replace(event, intent=intent, if_version=0)
-    return replace(event, target=None) if isinstance(event, Improved) else event
+    time, intent = backend.clock.stamp()
+    event = replace(event, v=format_needed(event), time=time, at=event.at or event.time)
+    redact = backend.redact
+    match event:
+        case Remembered():
+            event.content, event.metadata = redact(event.content), redact(event.metadata)
+        case Improved():
+            event.note, event.target = redact(event.note), None
+        case Set():
+            event.value, event.intent, event.if_version = redact(event.value), intent, 0
+        case Retired():
+            pass
+        case _:
+            assert_never(event)
+    return event

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from logmem.admin.job import Job, perform
 from logmem.api.memory import Memory
@@ -50,7 +51,8 @@ async def _purge(job: Job) -> Purged:
     plan = Plan(await job.scratch(), log.header, log.location)
     await job.fold(plan.projector, ends)
     async for batch in job.batches((0,) * engine.partitions, ends):
-        await job.run(plan.mark_dead, batch)
+        if links := await job.run(plan.mark_dead, batch):
+            await engine.append([replace(link, time=engine.clock.now()) for link in links], None)
     for _ in range(_RESTATING_ROUNDS):
         await _anchor_keys(job, plan)
 

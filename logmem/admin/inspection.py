@@ -13,7 +13,7 @@ from logmem_projections.fold import custom
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.migration import versioned
 from logmem_projections.fold.projector import Cursors
-from logmem_projections.query.progress import SetAside, summary
+from logmem_projections.query.progress import SetAside, format_of, summary
 from logmem_projections.rows.types import CORE
 from logmem_projections.storage.files import STORAGE_ERRORS, explained, size_of
 
@@ -39,6 +39,7 @@ class Status(Struct):
     log_error: str | None
     size_bytes: int
     projections: list[ProjectionStatus]
+    format: int = 1
 
 
 async def status(mem: Memory) -> Status:
@@ -50,6 +51,7 @@ async def status(mem: Memory) -> Status:
     except LogmemError as raised:
         error = str(raised)
     size, projections = await engine.worker.run(lambda: _survey(engine.folder, ends))
+    marked = format_of(engine.follower.database, header.partitions)
     if not isinstance(engine.follower.error, Unavailable | None):
         projections[0].halted = str(engine.follower.error)
     return Status(
@@ -61,6 +63,7 @@ async def status(mem: Memory) -> Status:
         error,
         size,
         projections,
+        max(header.v, marked),
     )
 
 

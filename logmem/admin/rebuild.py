@@ -15,8 +15,11 @@ _DIFFERENCES_NAMED = 100
 
 
 class Replayed(Struct):
+    """`left_out` counts the events that a past store lacks because they are now forgotten."""
+
     events: int
     seconds: float
+    left_out: int = 0
 
 
 class Verified(Struct):

@@ -18,7 +18,7 @@ from logmem.logs.base import new_header
 from logmem.logs.embedded import segments
 from logmem_projections.fold.projector import Cursors, events_in
 from logmem_projections.format.events import Batch
-from logmem_projections.query.changes import StillShown
+from logmem_projections.query.time_travel import StillShown, WithRevisions
 from logmem_projections.storage.database import discard, plant
 from logmem_projections.storage.generation import DATA_FILE, Generation
 
@@ -30,9 +30,9 @@ async def replay_until(
     *,
     progress: Progress | None = None,
 ) -> Replayed:
-    """Write to the new folder `into` the store as it stood at `until`.
+    """Write to the new folder `into` what the store held at `until` and has not since lost.
 
-    What has been forgotten, or has expired, since then is left out.
+    What is now forgotten or expired is left out, and what was revised shows its present text.
     """
     until = min(arguments.moment(until, "until"), engine_of(mem).now())
     work = partial(_replay_until, until, checked_path(into, "into"))
@@ -47,14 +47,17 @@ async def _replay_until(until: datetime, into: Path, job: Job) -> Replayed:
         draft = await job.opened(partial(Generation, stage / "draft", durable=False))
         header = replace(new_header(engine.partitions), frozen_at=until)
         await job.run(draft.write, partial(segments.begin, created=header))
+        left_out = 0
         async for batch in job.batches((0,) * engine.partitions, cuts):
-            kept = await engine.read(StillShown(batch, engine.partitions), "local")
+            shown = await engine.read(StillShown(batch, engine.partitions), "local")
+            kept = shown._replace(records=[record for record in shown.records if record.value])
+            left_out += len(shown.records) - len(kept.records)
             await job.run(draft.write, partial(segments.extend, batches=[kept]))
             job.events += len(kept.records)
         await job.run(plant, draft.path / DATA_FILE, stage / "log")
         await job.run(discard, draft)
         async with opening.open(stage, timeout=engine.timeout):
-            return Replayed(job.events, job.seconds)
+            return Replayed(job.events, job.seconds, left_out)
 
 
 async def _cuts(job: Job, until: datetime, ends: Cursors) -> Cursors:
@@ -72,5 +75,5 @@ async def _cuts(job: Job, until: datetime, ends: Cursors) -> Cursors:
                 best[partition], cuts[partition] = leads[partition], record.offset + 1
 
     async for batch in job.batches((0,) * len(ends), ends):
-        await job.run(weigh, batch)
+        await job.run(weigh, await job.engine.read(WithRevisions(batch, len(ends)), "local"))
     return tuple(cuts)

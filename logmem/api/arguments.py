@@ -1,13 +1,26 @@
 """Checks that several calls share."""
 
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias
 from zoneinfo import ZoneInfo
 
 from logmem_projections.errors import InvalidInput
-from logmem_projections.format.values import MAX_EVENT_BYTES, check_json, is_number
+from logmem_projections.fold.sources import reference_to
+from logmem_projections.format.conversion import is_model
+from logmem_projections.format.values import (
+    MAX_EVENT_BYTES,
+    as_json,
+    check_name,
+    is_number,
+)
+from logmem_projections.query.filters import check_where
+from logmem_projections.query.lookups import Target
+from logmem_projections.rows.types import Item
 
 Duration: TypeAlias = float | timedelta
+Kinds: TypeAlias = str | Sequence[str] | dict[str, list[str]]
+Redact: TypeAlias = Callable[[Any], Any]
 
 # For a default that differs from passing None.
 NOT_GIVEN: Any = type("NotGiven", (), {"__repr__": lambda self: "..."})()
@@ -15,14 +28,51 @@ NOT_GIVEN: Any = type("NotGiven", (), {"__repr__": lambda self: "..."})()
 _MAX_VECTOR_LENGTH = 65536
 
 
-def payload(value: Any, what: str) -> tuple[Any, bytes | None]:
+def payload(value: Any, what: str, redact: Redact) -> tuple[Any, bytes | None]:
     """The JSON part and the binary part, of which an event carries one."""
     if isinstance(value, bytes):
         if len(value) > MAX_EVENT_BYTES:
             raise InvalidInput(f"{what} is past the limit of 8 MiB; split it, or store a reference")
         return None, bytes(value)
-    check_json(value, what)
-    return value, None
+    return redact(as_json(value, what)), None
+
+
+def metadata_of(value: Any, redact: Redact, what: str = "metadata") -> dict[str, Any]:
+    if not isinstance(value, dict) and not is_model(value):
+        raise InvalidInput(f"{what} must be a dict, not {type(value).__name__}")
+    fields: dict[str, Any] = redact(as_json(value, what))
+    if not isinstance(fields, dict):
+        raise InvalidInput(f"{what} must be a dict, not {type(value).__name__}")
+    return fields
+
+
+def where_of(value: Any, *, strict: bool = False) -> dict[str, Any]:
+    where = metadata_of(value, lambda same: same, "where")
+    check_where(where, strict=strict)
+    return where
+
+
+def kinds_of(kind: Any) -> tuple[tuple[str, ...] | None, tuple[str, ...]]:
+    """The kinds that are wanted, or None for any, and those that are not."""
+    if kind is None or isinstance(kind, str):
+        return None if kind is None else (check_name(kind, "kind"),), ()
+    excluding = isinstance(kind, dict) and kind.keys() == {"$nin"}
+    names = kind["$nin"] if excluding else kind
+    if not isinstance(names, list | tuple | set | frozenset):
+        raise InvalidInput(
+            'kind must be a non-empty string, a list of them or {"$nin": [...]}, '
+            f"not {type(kind).__name__}"
+        )
+    kinds = tuple({check_name(name, "kind") for name in names})
+    return (None, kinds) if excluding else (kinds, ())
+
+
+def target(memory: object) -> Target:
+    return reference_to(memory) if isinstance(memory, Item) else check_name(memory, "id")
+
+
+def plain_number(value: Any) -> Any:
+    return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
 
 
 def moment(value: object, what: str) -> datetime:

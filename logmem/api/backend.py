@@ -16,7 +16,7 @@ from logmem.engine.options import Consistency
 from logmem.runtime.timing import Clock
 from logmem_projections.fold.effects import Change
 from logmem_projections.fold.outcomes import Outcome
-from logmem_projections.format.events import Event, Scope
+from logmem_projections.format.events import Event, Format, Scope
 from logmem_projections.query.base import Read
 from logmem_projections.query.export import Content
 from logmem_projections.query.search import Search
@@ -32,6 +32,8 @@ class Backend(Protocol):
     timeout: float
     # The time that expiry is judged by, which stands still in a past store.
     now: Callable[[], datetime]
+    # Passes a JSON value's texts through the user's redactor, if there is one.
+    redact: Callable[[Any], Any]
 
     @property
     def local(self) -> Engine:
@@ -72,6 +74,10 @@ class Backend(Protocol):
         certain: bool = False,
     ) -> _T:
         """Log an intent, and what must land with it. Returns what `interpret` makes of it."""
+
+    async def log_format(self) -> Format: ...
+
+    async def require_format_2(self, feature: str) -> None: ...
 
     def event_limit(self, limit: int) -> int:
         """`limit`, or the smaller number of bytes that this log allows an event."""

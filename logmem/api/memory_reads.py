@@ -1,20 +1,30 @@
 """Reading memories."""
 
-from datetime import datetime
-from typing import Any
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from operator import attrgetter
+from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
 from logmem.api import arguments
-from logmem.api.arguments import Duration
-from logmem.api.scoped import ScopedHandle
+from logmem.api.arguments import Duration, Kinds
+from logmem.api.scoped import ScopedHandle, backend_of, scope_of_handle
 from logmem.engine.options import Consistency
-from logmem_projections.errors import InvalidInput, ScopeError
-from logmem_projections.format.values import check_metadata, check_name
-from logmem_projections.query.recall import EVERYTHING, Count, Filter, Get, GetExact, Recent
+from logmem_projections.errors import InvalidInput, NotFound, ScopeError
+from logmem_projections.format.events import Scope, Set
+from logmem_projections.format.values import check_name
+from logmem_projections.query import receipts
+from logmem_projections.query.facts import Versions
+from logmem_projections.query.filters import EVERYTHING, Filter
+from logmem_projections.query.lookups import Feedback, Get, ListFeedback
+from logmem_projections.query.recall import Count, Recent, Selection
+from logmem_projections.query.receipts import GetReceipt, Receipt
+from logmem_projections.query.scopes import Field, ListScopes
 from logmem_projections.query.search import Search
 from logmem_projections.rows.types import Item, scope_of
 
-_NO_FILTERS = (None,) * 6
+_NO_FILTERS = (None,) * 8
+_RECEIPT_TTL = timedelta(days=30)
 
 
 class MemoryReads(ScopedHandle):
@@ -23,78 +33,170 @@ class MemoryReads(ScopedHandle):
         query: str | None = None,
         *,
         limit: int | None = 10,
-        kind: str | None = None,
+        kind: Kinds | None = None,
         where: dict[str, Any] | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         before: Item | None = None,
         after: Item | None = None,
         oldest_first: bool = False,
+        as_of: datetime | None = None,
+        keyed: bool | None = None,
+        distinct: bool = False,
+        shared: Sequence[ScopedHandle] = (),
+        order: Literal["feedback"] | None = None,
         vector: Any = None,
         min_score: float | None = None,
         half_life: Duration | None = None,
         explain: bool = False,
         timezone: str | ZoneInfo | None = None,
+        receipt: str | None = None,
+        receipt_ttl: Duration = _RECEIPT_TTL,
         consistency: Consistency | None = None,
     ) -> list[Item]:
-        """Newest first, or best first for a `query` or a `vector`. Filters precede the limit."""
+        """Newest first, or best first for a `query` or a `vector`. Filters precede the limit.
+
+        Of a key's versions it sees the current one, or the one that was valid at `as_of`.
+        """
         if type(limit) is not int or limit < 0:
             arguments.check_count(limit, "limit")
-        wanted = self._filter(kind, where, since, until, before, after)
+        wanted = self._filter(kind, where, since, until, before, after, as_of, keyed)
+        if order not in (None, "feedback"):
+            raise InvalidInput(f'order must be "feedback" or None, not {order!r:.60}')
+        scopes = self._shared(shared) if shared else ()
+        if (scopes or order) and (before or after):
+            raise InvalidInput("before and after page one scope by time; raise limit instead")
         if query is None and vector is None:
             if min_score is not None or half_life is not None or explain:
                 raise InvalidInput("min_score, half_life and explain need a query or a vector")
-            return await self._backend.read(
-                Recent(self._scope, wanted, limit, oldest_first), consistency
+            read = Recent(self._scope, wanted, limit, oldest_first)
+            if distinct or scopes or order:
+                by_feedback = order is not None
+                read = Selection(
+                    self._scope, wanted, limit, oldest_first, scopes, distinct, by_feedback
+                )
+            items = await self._backend.read(read, consistency)
+        else:
+            if not isinstance(query, str | None):
+                raise InvalidInput(
+                    f"the query must be a string, not {type(query).__name__}; "
+                    "for a count, use limit="
+                )
+            if before is not None or after is not None or oldest_first:
+                raise InvalidInput("results of a query come best first; to get more, raise limit")
+            if min_score is not None:
+                arguments.check_score(min_score, "min_score")
+            search = Search(
+                self._scope,
+                query,
+                wanted,
+                None if order else limit,
+                arguments.vector_of(vector),
+                min_score,
+                None if half_life is None else arguments.duration(half_life, "half_life"),
+                explain,
+                arguments.time_zone(timezone),
+                distinct,
+                scopes,
             )
-        if not isinstance(query, str | None):
-            raise InvalidInput(
-                f"the query must be a string, not {type(query).__name__}; for a count, use limit="
-            )
-        if before is not None or after is not None or oldest_first:
-            raise InvalidInput("results of a query come best first; to get more, raise limit")
-        if min_score is not None:
-            arguments.check_score(min_score, "min_score")
-        vector = arguments.vector_of(vector)
-        decay = None if half_life is None else arguments.duration(half_life, "half_life")
-        zone = arguments.time_zone(timezone)
-        search = Search(self._scope, query, wanted, limit, vector, min_score, decay, explain, zone)
-        return await self._backend.search(search, consistency)
+            items = await self._backend.search(search, consistency)
+            if order:
+                items = sorted(items, key=attrgetter("feedback"), reverse=True)[:limit]
+        if receipt is None:
+            return items
+        return await self._record(receipt, receipt_ttl, query, items)
 
     async def get(self, id: str | Item, *, consistency: Consistency | None = None) -> Item | None:
         """None if it is absent, expired or outside this scope."""
-        if not isinstance(id, Item):
-            return await self._backend.read(Get(self._scope, check_name(id, "id")), consistency)
-        exact = scope_of(id)
-        read = GetExact(exact, [id.id]) if self._scope.covers(exact) else GetExact(self._scope, [])
-        return (await self._backend.read(read, consistency)).get(id.id)
+        return await self._backend.read(Get(self._scope, arguments.target(id)), consistency)
 
     async def count(
         self,
         *,
-        kind: str | None = None,
+        kind: Kinds | None = None,
         where: dict[str, Any] | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
+        as_of: datetime | None = None,
+        keyed: bool | None = None,
         consistency: Consistency | None = None,
     ) -> int:
-        wanted = self._filter(kind, where, since, until, None, None)
+        wanted = self._filter(kind, where, since, until, None, None, as_of, keyed)
         return await self._backend.read(Count(self._scope, wanted), consistency)
+
+    async def versions(self, key: str, *, consistency: Consistency | None = None) -> list[Item]:
+        """What has been true of this exact scope's `key`, oldest first."""
+        return await self._backend.read(Versions(self._scope, check_name(key, "key")), consistency)
+
+    async def receipt(
+        self,
+        id: str,
+        *,
+        shared: Sequence[ScopedHandle] = (),
+        consistency: Consistency | None = None,
+    ) -> Receipt | None:
+        """What `recall(receipt=id)` returned, less what is now forgotten. None once it expires."""
+        read = GetReceipt(self._scope, check_name(id, "the receipt's id"), self._shared(shared))
+        return await self._backend.read(read, consistency)
+
+    async def list_feedback(
+        self, id: str | Item, *, consistency: Consistency | None = None
+    ) -> list[Feedback]:
+        """The feedback that a memory has, oldest first, with who gave it."""
+        read = ListFeedback(self._scope, arguments.target(id))
+        if (found := await self._backend.read(read, consistency)) is None:
+            raise no_such_memory(id)
+        return [feedback for _, feedback in found]
+
+    async def list_scopes(
+        self,
+        field: Field,
+        *,
+        limit: int | None = 100,
+        after: str | None = None,
+        consistency: Consistency | None = None,
+    ) -> list[str]:
+        """The users, agents or conversations that have data in this scope, in order of name."""
+        if field not in ("user", "agent", "conversation"):
+            raise InvalidInput(f'list "user", "agent" or "conversation", not {field!r:.60}')
+        arguments.check_count(limit, "limit")
+        after = None if after is None else check_name(after, "after")
+        return await self._backend.read(ListScopes(self._scope, field, after, limit), consistency)
+
+    async def _record(
+        self, name: str, ttl: Duration, query: str | None, items: list[Item]
+    ) -> list[Item]:
+        backend = self._backend
+        key = check_name(receipts.PREFIX + check_name(name, "receipt"), "receipt")
+        await backend.require_format_2("a receipt")
+        time, intent = backend.clock.stamp()
+        text = query and backend.redact(query.encode(errors="replace").decode())
+        value, expires = receipts.value_for(text, items), arguments.expiry(time, ttl)
+        event = Set(2, time, self._scope, key, value, intent=intent, expires=expires)
+        return await backend.decide([event], lambda *_: items, certain=True)
+
+    def _shared(self, handles: Sequence[ScopedHandle]) -> tuple[Scope, ...]:
+        listed = isinstance(handles, list | tuple)
+        if not listed or not all(isinstance(each, ScopedHandle) for each in handles):
+            raise InvalidInput("shared must be a list of handles, such as [mem.scope(user='team')]")
+        if any(backend_of(each).clock is not self._backend.clock for each in handles):
+            raise ScopeError("a shared handle is of another open store; make both from one")
+        return tuple(map(scope_of_handle, handles))
 
     def _filter(
         self,
-        kind: str | None,
+        kind: Kinds | None,
         where: dict[str, Any] | None,
         since: datetime | None,
         until: datetime | None,
-        before: Item | None,
-        after: Item | None,
+        before: Item | None = None,
+        after: Item | None = None,
+        as_of: datetime | None = None,
+        keyed: bool | None = None,
     ) -> Filter:
-        if (kind, where, since, until, before, after) == _NO_FILTERS:
+        if (kind, where, since, until, before, after, as_of, keyed) == _NO_FILTERS:
             return EVERYTHING
-        if where is not None:
-            check_metadata(where, "where")
-        for what, item in (("before", before), ("after", after)):
+        for what, item in (("before", before), ("after", after)) if before or after else ():
             if not isinstance(item, Item | None):
                 raise InvalidInput(
                     f"{what} must be an Item that recall returned, not {type(item).__name__}; "
@@ -102,11 +204,20 @@ class MemoryReads(ScopedHandle):
                 )
             if item is not None and not self._scope.covers(scope_of(item)):
                 raise ScopeError(f"{what} is an Item from another scope; page with this one's own")
+        kinds, except_kinds = arguments.kinds_of(kind)
         return Filter(
-            None if kind is None else check_name(kind, "kind"),
-            where,
-            None if since is None else arguments.moment(since, "since"),
-            None if until is None else arguments.moment(until, "until"),
-            before,
-            after,
+            kinds=kinds,
+            except_kinds=except_kinds,
+            where=None if where is None else arguments.where_of(where),
+            since=None if since is None else arguments.moment(since, "since"),
+            until=None if until is None else arguments.moment(until, "until"),
+            before=before,
+            after=after,
+            as_of=None if as_of is None else arguments.moment(as_of, "as_of"),
+            keyed=None if keyed is None else bool(keyed),
         )
+
+
+def no_such_memory(id: str | Item) -> NotFound:
+    name = id.id if isinstance(id, Item) else id
+    return NotFound(f"this scope has no memory {name!r}; check the id and the scope")

@@ -1,24 +1,23 @@
-"""Writing memories, giving feedback and forgetting."""
+"""Writing memories and facts, correcting them, and giving feedback."""
 
-from collections.abc import Iterable, Mapping
+from logmem.api.scoped import ScopedHandle
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
 
 from logmem.api import arguments
-from logmem.api.arguments import Duration
-from logmem.api.memory_reads import MemoryReads
-from logmem_projections.errors import InvalidInput, NotFound, ScopeError
-from logmem_projections.fold.outcomes import Verdict
-from logmem_projections.format.events import Cleared, Forgotten, Improved, Remembered
-from logmem_projections.format.values import (
-    MAX_WEIGHT,
-    check_json,
-    check_metadata,
-    check_name,
-    is_number,
-)
+from logmem.api.arguments import NOT_GIVEN, Duration
+from logmem.api.forgetting import Forgetting
+from logmem.api.memory_reads import no_such_memory
+from logmem_projections.errors import InvalidInput
+from logmem_projections.format.codec import pack_vector
+from logmem_projections.format.events import Event, Improved, Remembered, Retired, Retracted, Source
+from logmem_projections.format.values import MAX_WEIGHT, check_json, check_name, is_number
+from logmem_projections.query.facts import VersionAt
+from logmem_projections.query.lookups import Assertions, Get, GetExact, ListFeedback, ResolveSources
+from logmem_projections.query.time_travel import revised_from
 from logmem_projections.rows.types import Item, scope_of
 
 _NOT_A_LIST = (str, bytes, bytearray, memoryview, Mapping)
@@ -34,13 +33,11 @@ class NewMemory(Struct):
     at: datetime | None = None
     ttl: Duration | None = None
     vector: Any = None
+    key: str | None = None
+    sources: Sequence[str | Item] | None = None
 
 
-class NeedsEverything(ScopeError, InvalidInput):
-    """Both a missing argument and too wide a scope, so either `except` catches it."""
-
-
-class MemoryWrites(MemoryReads):
+class MemoryWrites(Forgetting):
     async def remember(
         self,
         content: Any,
@@ -51,12 +48,17 @@ class MemoryWrites(MemoryReads):
         at: datetime | None = None,
         ttl: Duration | None = None,
         vector: Any = None,
+        key: str | None = None,
+        sources: Sequence[str | Item] | None = None,
     ) -> str:
         """Durably store text, bytes or a JSON value, and return its id.
 
-        Repeating an `id` in this exact scope does nothing, even after `forget`.
+        With a `key` it supersedes that key's earlier versions. It is withdrawn if any of its
+        `sources` is forgotten. Repeating an `id` in this exact scope does nothing.
         """
         event = self._remembered(content, id, kind, metadata, at, ttl, vector)
+        if key is not None or sources is not None or vector is not None:
+            await self._add_format_2(event, key, sources)
         return await self._backend.append_one(event, event.id)
 
     async def remember_many(
@@ -67,44 +69,104 @@ class MemoryWrites(MemoryReads):
         metadata: dict[str, Any] | None = None,
         ttl: Duration | None = None,
         atomic: bool = False,
-        replace: bool = False,
+        replace: bool | Sequence[Item] = False,
     ) -> list[str]:
         """Store contents or `NewMemory` objects in order, and return their ids.
 
         Up to 8 MiB land together or not at all; `atomic` refuses more. `replace` also forgets, in
-        the same step, this conversation's earlier memories of this `kind`.
+        the same step, this conversation's earlier memories of this `kind`, or just those given.
         """
         if isinstance(items, _NOT_A_LIST) or not isinstance(items, Iterable):
             raise InvalidInput(
                 f"remember_many takes a list, not {type(items).__name__}; use remember for one"
             )
-        if replace and (kind is None or self._scope.conversation is None):
+        listed = isinstance(replace, list | tuple)
+        if (replace or listed) and (kind is None or self._scope.conversation is None):
             raise InvalidInput("replace=True needs kind=, and a scope with a conversation")
-        clear = [self._cleared(kind)] if replace else []
+        ends: list[Event] = []
+        if isinstance(replace, list | tuple):
+            ends += await self._replaced([arguments.target(item) for item in replace])
+        elif replace:
+            ends.append(await self._cleared(kind, "replaced"))
         events = []
         for index, item in enumerate(items):
             new = item if isinstance(item, NewMemory) else NewMemory(item)
             try:
-                events.append(
-                    self._remembered(
-                        new.content,
-                        new.id,
-                        kind if new.kind is None else new.kind,
-                        metadata if new.metadata is None else new.metadata,
-                        new.at,
-                        ttl if new.ttl is None else new.ttl,
-                        new.vector,
-                    )
+                event = self._remembered(
+                    new.content,
+                    new.id,
+                    kind if new.kind is None else new.kind,
+                    metadata if new.metadata is None else new.metadata,
+                    new.at,
+                    ttl if new.ttl is None else new.ttl,
+                    new.vector,
                 )
+                if new.key is not None or new.sources is not None or new.vector is not None:
+                    await self._add_format_2(event, new.key, new.sources)
             except InvalidInput as error:
                 raise InvalidInput(f"item {index}: {error}") from None
+            events.append(event)
         ids = [event.id for event in events]
-        if replace:
-            return await self._backend.decide([*clear, *events], lambda *_: ids, certain=True)
-        return await self._backend.append(events, ids, atomic=atomic)
+        if ends and not listed:
+            return await self._backend.decide([*ends, *events], lambda *_: ids, certain=True)
+        return await self._backend.append([*ends, *events], ids, atomic=atomic or listed)
 
-    async def improve(self, id: str | Item, weight: float = 1.0, note: str | None = None) -> str:
-        """Add feedback, which moves the memory up or down in ranked recall. Returns its id."""
+    async def retire(
+        self,
+        key: str,
+        *,
+        at: datetime | None = None,
+        id: str | None = None,
+        sources: Sequence[str | Item] | None = None,
+    ) -> bool:
+        """Say that `key` is no longer true, from `at`. Returns whether a version was valid then."""
+        key = check_name(key, "key")
+        at = None if at is None else arguments.moment(at, "at")
+        await self._backend.require_format_2("retire")
+        ended = await self._backend.read(VersionAt(self._scope, key, at), "fresh")
+        time, generated = self._backend.clock.stamp()
+        name = generated if id is None else check_name(id, "id")
+        cited = await self._sources(sources, name)
+        event = Retired(2, time, self._scope, name, key, ended.kind if ended else None, at, cited)
+        return await self._backend.append_one(event, ended is not None)
+
+    async def revise(
+        self,
+        id: str | Item,
+        content: Any,
+        *,
+        metadata: dict[str, Any] | None = NOT_GIVEN,
+        vector: Any = None,
+    ) -> None:
+        """Correct a memory. It keeps its id, place and feedback, and purge erases the old text."""
+        backend = self._backend
+        json, binary = arguments.payload(content, "content", backend.redact)
+        if metadata is not NOT_GIVEN and metadata is not None:
+            metadata = arguments.metadata_of(metadata, backend.redact)
+        numbers = arguments.vector_of(vector)
+        await backend.require_format_2("revise")
+        events = []
+        for item, cited in await backend.read(
+            Assertions(self._scope, arguments.target(id)), "fresh"
+        ):
+            item.revision += 1
+            event = revised_from(item, cited, *backend.clock.stamp())
+            event.content, event.binary, event.vector = json, binary, numbers
+            if metadata is not NOT_GIVEN:
+                event.metadata = metadata or None
+            events.append(pack_vector(event))
+        if not events:
+            raise no_such_memory(id)
+        await backend.append(events, None, atomic=True)
+
+    async def improve(
+        self, id: str | Item, weight: float = 1.0, note: str | None = None, *, by: str | None = None, shared: Sequence[ScopedHandle] = ()
+    ) -> str:
+        """Add feedback, which moves the memory up or down in ranked recall. Returns its id.
+
+        Its giver is `by`, or else this scope's agent.
+        """
+        backend, weight = self._backend, arguments.plain_number(weight)
         if not is_number(weight) or not abs(weight) <= MAX_WEIGHT:
             raise InvalidInput(
                 f"weight must be a number within {MAX_WEIGHT:,.0f} of zero, not {weight!r:.60}"
@@ -112,40 +174,64 @@ class MemoryWrites(MemoryReads):
         if not isinstance(note, str | None):
             raise InvalidInput(f"note must be a string, not {type(note).__name__}")
         check_json(note, "note")
-        item = await self.get(id, consistency="fresh")
+        if by is not None:
+            by = check_name(by, "by")
+            await backend.require_format_2("naming who gave feedback")
+        elif self.agent and await backend.log_format() == 2:
+            by = self.agent
+        item = await self._own_or_shared(id, shared)
         if item is None:
-            shown = id.id if isinstance(id, Item) else id
-            raise NotFound(f"this scope has no memory {shown!r}; check the id and the scope")
-        time, feedback_id = self._backend.clock.stamp()
+            raise no_such_memory(id)
+        time, name = backend.clock.stamp()
         event = Improved(
-            1, time, scope_of(item), item.id, feedback_id, float(weight), note, None, item.offset
-        )
-        return await self._backend.append_one(event, feedback_id)
+            2 if by else 1, time, scope_of(item), item.id, name, float(weight),
+            backend.redact(note), None, item.offset, by,
+        )  # fmt: skip
+        return await backend.append_one(event, name)
 
-    async def forget(self, id: str | Item) -> bool:
-        """Return whether it was there. Of callers that race, exactly one gets True."""
-        item = await self.get(id, consistency="fresh")
-        if item is None:
+    async def withdraw_feedback(self, id: str | Item, feedback_id: str, *, shared: Sequence[ScopedHandle] = ()) -> bool:
+        """Take back feedback that `improve` gave. Returns whether the memory had it."""
+        backend, name = self._backend, check_name(feedback_id, "feedback_id")
+        await backend.require_format_2("withdrawing feedback")
+        if (item := await self._own_or_shared(id, shared)) is None:
             return False
-        time, intent = self._backend.clock.stamp()
-        event = Forgotten(1, time, scope_of(item), item.id, item.kind, item.offset, intent=intent)
-        return await self._backend.decide(
-            [event], lambda outcome, _: outcome.verdict == Verdict.APPLIED
-        )
+        given = await backend.read(ListFeedback(scope_of(item), arguments.target(item)), "local")
+        for memory, feedback in given or ():
+            if feedback.id == name:
+                time = backend.clock.stamp()[0]
+                event = Retracted(2, time, memory.scope, memory.id, name, memory.offset)
+                return await backend.append_one(event, True)
+        return False
 
-    async def forget_all(self, *, kind: str | None = None, everything: bool = False) -> None:
-        """Forget the memories and named keys in this scope and below, or memories of one `kind`."""
-        if self._scope.is_whole_namespace() and everything is not True:
-            raise NeedsEverything(
-                "this handle has no scope, so that would forget every user's data; "
-                "narrow it with scope(), or pass everything=True"
-            )
-        await self._backend.decide([self._cleared(kind)], lambda *_: None, certain=True)
+    async def _own_or_shared(self, id: str | Item, shared: Sequence[ScopedHandle]) -> Item | None:
+        target, scopes = arguments.target(id), self._shared(shared)
+        found = await self._backend.read(Get(self._scope, target), "fresh")
+        for scope in () if found else scopes:
+            name = target if isinstance(target, str) else target.id
+            item = (await self._backend.read(GetExact(scope, [name]), "local")).get(name)
+            if item and target in (name, arguments.target(item)):
+                return item
+        return found
 
-    def _cleared(self, kind: str | None) -> Cleared:
-        time, intent = self._backend.clock.stamp()
-        kind = None if kind is None else check_name(kind, "kind")
-        return Cleared(1, time, self._scope, kind, intent=intent)
+    async def _add_format_2(
+        self, event: Remembered, key: str | None, sources: Sequence[str | Item] | None
+    ) -> None:
+        if key is not None:
+            event.v, event.key = 2, check_name(key, "key")
+            await self._backend.require_format_2("a memory with a key")
+        if sources is not None and (cited := await self._sources(sources, event.id)):
+            event.v, event.sources = 2, cited
+        if event.vector and await self._backend.log_format() == 2:
+            pack_vector(event)
+
+    async def _sources(self, sources: Sequence[str | Item] | None, own_id: str) -> list[Source]:
+        if not isinstance(sources, list | tuple | None):
+            raise InvalidInput(f"sources must be a list of ids, not {type(sources).__name__}")
+        if not sources:
+            return []
+        targets = [arguments.target(source) for source in sources]
+        await self._backend.require_format_2("a memory with sources")
+        return await self._backend.read(ResolveSources(self._scope, targets, own_id), "fresh")
 
     def _remembered(
         self,
@@ -157,10 +243,9 @@ class MemoryWrites(MemoryReads):
         ttl: Duration | None,
         vector: Any,
     ) -> Remembered:
-        time, generated = self._backend.clock.stamp()
-        content, binary = arguments.payload(content, "content")
-        if metadata is not None:
-            check_metadata(metadata)
+        backend = self._backend
+        time, generated = backend.clock.stamp()
+        content, binary = arguments.payload(content, "content", backend.redact)
         return Remembered(
             1,
             time,
@@ -169,7 +254,7 @@ class MemoryWrites(MemoryReads):
             content,
             binary,
             None if kind is None else check_name(kind, "kind"),
-            metadata or None,
+            None if metadata is None else arguments.metadata_of(metadata, backend.redact) or None,
             None if at is None else arguments.moment(at, "at"),
             None if ttl is None else arguments.expiry(time, ttl),
             None if vector is None else arguments.vector_of(vector),

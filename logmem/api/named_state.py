@@ -11,7 +11,7 @@ from logmem_projections.errors import Conflict, InvalidInput
 from logmem_projections.fold.effects import Change
 from logmem_projections.fold.outcomes import Outcome, Verdict
 from logmem_projections.format.events import Edited, Patched, Set, Unset
-from logmem_projections.format.values import check_json, check_metadata, check_name
+from logmem_projections.format.values import as_json, check_name
 from logmem_projections.query.entries import FetchEntry, ListEntries
 from logmem_projections.rows.types import Entry
 
@@ -24,7 +24,7 @@ class NamedState(ScopedHandle):
     ) -> Entry:
         """Replace the value and its ttl. `if_version=0` means only if the key is absent."""
         key = check_name(key, "key")
-        json, binary = arguments.payload(value, "value")
+        json, binary = arguments.payload(value, "value", self._backend.redact)
         time, intent = self._backend.clock.stamp()
         expires = arguments.expiry(time, ttl)
         event = Set(
@@ -40,7 +40,9 @@ class NamedState(ScopedHandle):
         )
         return await self._decide(
             event,
-            lambda outcome, _: Entry(key, value, outcome.version, time, expires),
+            lambda outcome, _: Entry(
+                key, json if binary is None else binary, outcome.version, time, expires
+            ),
             certain=if_version is None,
         )
 
@@ -51,7 +53,7 @@ class NamedState(ScopedHandle):
         key = check_name(key, "key")
         if isinstance(patch, bytes):
             raise InvalidInput("a merge patch is JSON, not bytes; use set_named to store bytes")
-        check_json(patch, "patch")
+        patch = self._backend.redact(as_json(patch, "patch"))
         time, intent = self._backend.clock.stamp()
         expires = arguments.expiry(time, ttl)
         event = Patched(
@@ -107,8 +109,8 @@ class NamedState(ScopedHandle):
         reverse: bool = False,
         consistency: Consistency | None = None,
     ) -> list[Entry]:
-        """As `list_named`, for values that are objects with all the fields in `where`."""
-        check_metadata(where, "where")
+        """As `list_named`, for values that are objects which match `where`."""
+        where = arguments.where_of(where)
         return await self._entries(prefix, where, limit, after, reverse, consistency)
 
     async def history(

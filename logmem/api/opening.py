@@ -52,6 +52,7 @@ def open(
     languages: Sequence[str] | None = None,
     search_metadata: Sequence[str] = (),
     projections: Sequence[Projection | type[Projection]] = (),
+    redactor: Callable[[str], str] | None = None,
     create: bool = True,
     fold: bool = True,
     partitions: int | None = None,
@@ -80,6 +81,7 @@ def open(
         languages=languages,
         search_metadata=search_metadata,
         projections=projections,  # type: ignore[arg-type]
+        redactor=redactor,
         create=create,
         fold=fold,
         partitions=partitions,

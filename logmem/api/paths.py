@@ -16,7 +16,7 @@ from logmem_projections.errors import Conflict, InvalidInput
 from logmem_projections.format import edits
 from logmem_projections.format.edits import MISSING, Path
 from logmem_projections.format.events import Edited
-from logmem_projections.format.values import check_name, check_path
+from logmem_projections.format.values import as_json, check_name, check_path
 from logmem_projections.rows.types import Entry
 
 _FIRST_BACKOFF = 0.002
@@ -103,6 +103,9 @@ class Paths(NamedState):
         ttl: Duration | None,
     ) -> Edited:
         steps = check_path(path)
+        operand = (
+            arguments.plain_number(operand) if op == "increment" else as_json(operand, "value")
+        )
         edits.check_operand(op, steps, operand)
         time, intent = self._backend.clock.stamp()
         return Edited(
@@ -112,7 +115,7 @@ class Paths(NamedState):
             check_name(key, "key"),
             op,
             steps,
-            operand,
+            self._backend.redact(operand),
             intent=intent,
             if_version=if_version,
             expires=arguments.expiry(time, ttl),

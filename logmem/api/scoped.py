@@ -1,6 +1,8 @@
 """What every handle has: a scope, and the back end that it shares with the others."""
 
-from typing import Self
+from numbers import Integral
+from typing import Self, TypeAlias
+from uuid import UUID
 
 from msgspec.structs import replace
 
@@ -9,6 +11,8 @@ from logmem.api.backend import Backend
 from logmem_projections.errors import InvalidInput, ScopeError
 from logmem_projections.format.events import Scope
 from logmem_projections.format.values import check_name
+
+Name: TypeAlias = str | int | UUID
 
 
 class BadScopeName(ScopeError, InvalidInput):
@@ -37,7 +41,7 @@ class ScopedHandle:
         return self._scope.conversation
 
     def scope(
-        self, *, user: str = NOT_GIVEN, agent: str = NOT_GIVEN, conversation: str = NOT_GIVEN
+        self, *, user: Name = NOT_GIVEN, agent: Name = NOT_GIVEN, conversation: Name = NOT_GIVEN
     ) -> Self:
         """A narrower view of the same store. It holds no resources, so make as many as you like."""
         names = {}
@@ -45,7 +49,7 @@ class ScopedHandle:
             if given is NOT_GIVEN:
                 continue
             try:
-                name = names[field] = check_name(given, field)
+                name = names[field] = check_name(_spelt(given), field)
             except InvalidInput as error:
                 raise BadScopeName(*error.args) from None
             if getattr(self._scope, field) not in (None, name):
@@ -59,6 +63,12 @@ class ScopedHandle:
         fields = ((name, getattr(self._scope, name)) for name in Scope.__struct_fields__)
         shown = " ".join(f"{name}={value!r}" for name, value in fields if value is not None)
         return f"<logmem.{type(self).__name__} {shown}>"
+
+
+def _spelt(name: object) -> object:
+    """A database's key names the same scope as its text does."""
+    is_key = isinstance(name, UUID | Integral) and not isinstance(name, bool)
+    return str(name) if is_key and not (isinstance(name, int) and name.bit_length() > 512) else name
 
 
 def backend_of(handle: ScopedHandle) -> Backend:

@@ -11,7 +11,8 @@ the threads that use it. If that outlasts the timeout, it goes on without the ca
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -33,6 +34,7 @@ from logmem.runtime.timing import Clock, deadline_in, seconds_until
 from logmem.runtime.worker import Worker
 from logmem_projections.errors import NotFound
 from logmem_projections.fold.projector import Projector
+from logmem_projections.format.conversion import redacted
 from logmem_projections.format.events import Scope
 from logmem_projections.query.base import Read
 from logmem_projections.query.export import Content
@@ -74,6 +76,9 @@ class Engine:
         self.partitions = log.header.partitions
         frozen_at = log.header.frozen_at
         self.now: Callable[[], datetime] = (lambda: frozen_at) if frozen_at else clock.now
+        self.redact: Callable[[Any], Any] = (
+            partial(redacted, redactor=options.redactor) if options.redactor else lambda same: same
+        )
         self.lifecycle = life = Lifecycle(timeout)
         self.loop = life.loop
         self.followers = {
@@ -88,7 +93,7 @@ class Engine:
         }
         self.reader = reader = self._readers[CORE]
         history = History(life, log, reader, worker, folder.projection)
-        self.writer = Writer(life, log, self.appender, self.follower, history)
+        self.writer = Writer(life, log, self.appender, self.follower, reader, history)
         self.sweeper = Sweeper(reader, self.writer, clock, runs=options.fold and not frozen_at)
         self.indexes = Indexes(options, folder, self.follower, reader, self.now)
         reader.on_long_read = self.sweeper.hurry  # Expired rows may be what made it long.
@@ -105,6 +110,8 @@ class Engine:
         self.append_one = self.writer.append_one
         self.decide = self.writer.decide
         self.event_limit = self.writer.event_limit
+        self.log_format = self.writer.log_format
+        self.require_format_2 = self.writer.require_format_2
         self.check_open = life.check_open
 
     @property

@@ -82,6 +82,11 @@ async def _start(options: Options, clock: Clock, connect: Connect) -> Engine:
         else:
             log = await connect(options, source)
         undo.push_async_callback(log.close, timeout)
+        if log.header.shards is not None:
+            raise LogMismatch(
+                f"{log.location} is one shard of a sharded log, which this logmem cannot open; "
+                "upgrade logmem"
+            )
         projections = await worker.run(partial(_attach, folder, log, options))
         engine = Engine(options, folder, log, projections, clock, worker)
         undo.pop_all()

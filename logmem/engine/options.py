@@ -33,6 +33,7 @@ class Options:
     languages: Sequence[str] | None = None
     search_metadata: Sequence[str] = ()
     projections: Sequence[Projection] = ()
+    redactor: Callable[[str], str] | None = None
     create: bool = True
     fold: bool = True
     partitions: int | None = None
@@ -44,7 +45,7 @@ class Options:
                 f"timeout must be a positive number of seconds, not {self.timeout!r}"
             )
         check_consistency(self.consistency)
-        for name in ("embedder", "reranker", "progress"):
+        for name in ("embedder", "reranker", "redactor", "progress"):
             if (given := getattr(self, name)) is not None and not callable(given):
                 raise InvalidInput(f"{name} must be a function, not {type(given).__name__}")
         for name, names in (

@@ -1,16 +1,18 @@
-"""Logs a tombstone for what has expired. Reads never depend on it, but the fold has no clock."""
+"""Logs a tombstone for what has expired or was withdrawn. Reads never depend on it."""
 
 import asyncio
 import logging
 import random
+from datetime import datetime
 
 from logmem.engine.reader import Reader
 from logmem.engine.writer import Writer
 from logmem.runtime.timing import Clock, Pause
 from logmem_projections.errors import LogmemError
-from logmem_projections.format.events import Event, Forgotten, Unset
+from logmem_projections.fold.sources import WITHDRAWN, reference_to
+from logmem_projections.format.events import Cause, Event, Forgotten, Format, Source, Unset
 from logmem_projections.query.expiry import Expired
-from logmem_projections.rows.types import Item, NamedRow, scope_of
+from logmem_projections.rows.types import Item, NamedRow
 
 _SECONDS_BETWEEN = (2.0, 6.0)
 _PER_ROUND = 400
@@ -33,7 +35,8 @@ class Sweeper:
         """End everything that had expired when this call began."""
         expired = Expired(self._clock.now(), _PER_ROUND)
         while rows := await self._reader.read(expired, "fresh"):
-            await self._writer.append([self._tombstone(row) for row in rows], None)
+            v = await self._writer.log_format()
+            await self._writer.append([self._tombstone(row, v) for row in rows], None)
 
     async def close(self) -> None:
         if self._task is not None:
@@ -50,8 +53,15 @@ class Sweeper:
             except LogmemError as error:
                 logger.debug("cannot remove what has expired: %s", error)
 
-    def _tombstone(self, row: Item | NamedRow) -> Event:
+    def _tombstone(self, row: Item | NamedRow, v: Format) -> Event:
         time, intent = self._clock.stamp()
         if isinstance(row, NamedRow):
             return Unset(1, time, row.scope, row.key, row.version, intent=intent)
-        return Forgotten(1, time, scope_of(row), row.id, row.kind, row.offset, intent=intent)
+        cause: Cause = "withdrawn" if row.expires == WITHDRAWN else "expired"
+        return tombstone_for(reference_to(row), cause, v, time, intent)
+
+
+def tombstone_for(ended: Source, cause: Cause, v: Format, time: datetime, intent: str) -> Forgotten:
+    """Format 1 has no place for the cause."""
+    said = cause if v == 2 else None
+    return Forgotten(v, time, ended.scope, ended.id, ended.kind, ended.offset, said, intent=intent)

@@ -10,31 +10,42 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any, TypeVar
 
-from msgspec.structs import replace
-
 from logmem.engine.appender import QUEUE_BYTES, Appender, size_of
 from logmem.engine.follower import Follower
 from logmem.engine.history import History
 from logmem.engine.lifecycle import Lifecycle
+from logmem.engine.reader import Reader
 from logmem.logs.base import RECORD_OVERHEAD, Log
-from logmem_projections.errors import InvalidInput, LogmemError, OutcomeUnknown
+from logmem_projections.errors import InvalidInput, LogmemError, LogMismatch, OutcomeUnknown
 from logmem_projections.fold.outcomes import Outcome, Verdict
+from logmem_projections.fold.projector import Cursors
 from logmem_projections.format import codec
 from logmem_projections.format.edits import MISSING
-from logmem_projections.format.events import Event, Intent
+from logmem_projections.format.events import Cleared, Event, Format, Intent, Remembered, Retired
 from logmem_projections.format.routing import owner, partitions_for
 from logmem_projections.format.values import MAX_EVENT_BYTES
-from logmem_projections.query.changes import Decision, decision_of
+from logmem_projections.query.changes import DecidedAt, Decision, decision_of
+from logmem_projections.query.progress import ClearedAfter, LogFormat
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 
 _T = TypeVar("_T")
 _Encoded = dict[int, list[bytes]]
+# The cursors and the acknowledged offsets before a first attempt, which lands past both.
+_Before = tuple[Cursors, Cursors]
 # Turns an outcome and its answer (a patched value, a new number) into the call's result.
 Interpret = Callable[[Outcome, Any], _T]
 
 # What `retry_since` adds to an event.
 _RETRY_BYTES = 40
 _HOW_TO_RETRY = "`await error.retry()` finishes the call, and applies it at most once"
+
+
+class NeedsUpgrade(LogMismatch, InvalidInput):
+    """Both a call that cannot be made and a log that is too old, so either `except` catches it."""
+
+
+class _TooLate(Exception):
+    """A retry cannot be applied safely, now or later."""
 
 
 class Writer:
@@ -44,6 +55,7 @@ class Writer:
         log: Log,
         appender: Appender,
         follower: Follower,
+        reader: Reader,
         history: History,
     ) -> None:
         self._lifecycle = lifecycle
@@ -51,7 +63,9 @@ class Writer:
         self._partitions = log.header.partitions
         self._appender = appender
         self._follower = follower
+        self._reader = reader
         self._history = history
+        self._format = log.header.v
         self._deciding = 0
         self._quiet = asyncio.Event()
 
@@ -68,10 +82,13 @@ class Writer:
         if self._appender.queued_bytes >= QUEUE_BYTES:
             await self._appender.wait_for_room(deadline)
         encoded = self._encode(events, atomic, limit)
+        before = self._follower.cursors, self._appender.acknowledged
         try:
             await self._append(encoded, deadline)
         except OutcomeUnknown as unknown:
-            raise _resumable(unknown, partial(self._append_again, encoded, result)) from None
+            raise _resumable(
+                unknown, partial(self._append_again, encoded, before, result)
+            ) from None
         return result
 
     async def append_one(self, event: Event, result: _T) -> _T:
@@ -81,10 +98,11 @@ class Writer:
             await appender.wait_for_room(deadline)
         partition = owner(event, self._partitions) or 0
         values = [codec.encode(event, self.event_limit(MAX_EVENT_BYTES))]
+        before = self._follower.cursors, appender.acknowledged
         try:
             await appender.submit(partition, values, deadline)
         except OutcomeUnknown as unknown:
-            again = partial(self._append_again, {partition: values}, result)
+            again = partial(self._append_again, {partition: values}, before, result)
             raise _resumable(unknown, again) from None
         return result
 
@@ -107,15 +125,28 @@ class Writer:
                 return interpret(Outcome(Verdict.APPLIED, max(offsets.values()) + 1), MISSING)
             decision = await self._learn(events[0], offsets, deadline)
         except OutcomeUnknown as unknown:
-            since = tuple(map(max, *before))
 
             async def again() -> Decision:
-                deadline = self._deadline()
-                landed = offsets or await self._append(_as_retry(encoded, since), deadline)
-                return await self._learn(events[0], landed, deadline)
+                landed = offsets or await self._landed_with_memories(events)
+                if not landed:
+                    retry = await self._as_retry(encoded, before)
+                    landed = await self._append(retry, self._deadline())
+                return await self._learn(events[0], landed, self._deadline())
 
             raise _resumable(unknown, again, lambda decided: _told(interpret, *decided)) from None
         return _told(interpret, *decision)
+
+    async def log_format(self) -> Format:
+        if self._format == 1:
+            self._format = await self._reader.read(LogFormat(self._partitions), "fresh")
+        return self._format
+
+    async def require_format_2(self, feature: str) -> None:
+        if await self.log_format() == 1:
+            raise NeedsUpgrade(
+                f"{feature} needs format 2, and this log is of format 1; replace every host that "
+                "runs an older logmem, then run `logmem upgrade` (admin.upgrade in Python)"
+            )
 
     async def wait_for_calls(self, timeout: float) -> None:
         """Let calls whose intents have landed learn their outcomes."""
@@ -131,9 +162,46 @@ class Writer:
         room = self._log.batch_limit - _RETRY_BYTES - RECORD_OVERHEAD
         return limit if limit < room else room
 
-    async def _append_again(self, encoded: _Encoded, result: _T) -> _T:
-        await self._append(encoded, self._deadline())
+    async def _append_again(self, encoded: _Encoded, before: _Before, result: _T) -> _T:
+        await self._append(await self._as_retry(encoded, before), self._deadline())
         return result
+
+    async def _as_retry(self, encoded: _Encoded, before: _Before) -> _Encoded:
+        """Each event with the offset from which its first attempt could have landed.
+
+        A memory is known by its id, but a clear frees ids. So no memory is sent again past a clear.
+        """
+        since = checked = tuple(map(max, *before))
+        events = {p: [*map(codec.decode, values)] for p, values in encoded.items()}
+        memories = {
+            (event.scope, event.kind, partition)
+            for partition, group in events.items()
+            for event in group
+            if isinstance(event, Remembered | Retired)
+        }
+        if memories:
+            cleared, checked = await self._reader.read(ClearedAfter([*memories], since), "fresh")
+            if cleared:
+                raise _TooLate
+        # The batch's own clear must not void the memories that follow it.
+        guards = bool(memories) and await self.log_format() == 2
+        for partition, group in events.items():
+            for event in group:
+                if isinstance(event, Intent):
+                    event.retry_since = since[partition]
+                    guards &= not isinstance(event, Cleared)
+                elif guards and isinstance(event, Remembered | Retired):
+                    event.v, event.retry_since = 2, checked[partition]
+        return {p: [*map(codec.encode_json, group)] for p, group in events.items()}
+
+    async def _landed_with_memories(self, events: Sequence[Event]) -> dict[int, int]:
+        """Where a clear and the memories that replace it landed, which they do together."""
+        intent, last = events[0], events[-1]
+        if not isinstance(intent, Intent) or not isinstance(last, Remembered):
+            return {}
+        partition = owner(last, self._partitions) or 0
+        offset = await self._reader.read(DecidedAt(partition, intent.intent), "fresh")
+        return {} if offset is None else {partition: offset}
 
     def _deadline(self) -> float:
         deadline = self._lifecycle.deadline()
@@ -194,7 +262,8 @@ class Writer:
         self._deciding += 1
         try:
             await self._follower.reach(tuple(target), deadline)
-            decisions = [await self._look_up(intent, *place) for place in offsets.items()]
+            homes = partitions_for(intent, self._partitions)
+            decisions = [await self._look_up(intent, p, offsets[p]) for p in homes]
         except LogmemError as error:
             raise OutcomeUnknown(f"the write is in the log, but {error}") from None
         except STORAGE_ERRORS as error:
@@ -230,20 +299,17 @@ def _resumable(
     async def resume() -> Any:
         try:
             result = await again()
+        except _TooLate:
+            raise OutcomeUnknown(
+                "the retry was not applied: the scope has been cleared since, and the first "
+                "attempt may have landed before that; write again only if it is still wanted"
+            ) from None
         except LogmemError as error:
             # Whatever became of the retry, the first attempt's outcome is still unknown.
             raise _resumable(error, again, finish) from None
         return finish(result)
 
     return OutcomeUnknown(f"the write may or may not have landed: {cause}. {_HOW_TO_RETRY}", resume)
-
-
-def _as_retry(encoded: _Encoded, since: tuple[int, ...]) -> _Encoded:
-    """The first attempt, if it landed, is at or after `since`."""
-    return {
-        p: [codec.encode_json(replace(codec.decode(first), retry_since=since[p])), *rest]
-        for p, (first, *rest) in encoded.items()
-    }
 
 
 def _chunks(values: list[bytes], limit: int) -> list[list[bytes]]:

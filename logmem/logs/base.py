@@ -8,7 +8,7 @@ from typing import Protocol
 from logmem.runtime.timing import deadline_in
 from logmem_projections.errors import LogmemError
 from logmem_projections.fold.projector import Cursors
-from logmem_projections.format.events import Batch, Created, Record
+from logmem_projections.format.events import FORMAT, Batch, Created, Record
 from logmem_projections.format.routing import DEFAULT_PARTITIONS
 
 # What a record takes in a Kafka batch besides its value. Both logs count it, to share limits.
@@ -65,7 +65,9 @@ class Log(Protocol):
 
 
 def new_header(partitions: int | None) -> Created:
-    return Created(1, datetime.now(UTC), os.urandom(16).hex(), partitions or DEFAULT_PARTITIONS)
+    return Created(
+        FORMAT, datetime.now(UTC), os.urandom(16).hex(), partitions or DEFAULT_PARTITIONS
+    )
 
 
 async def scan(

@@ -42,7 +42,7 @@ def fits_a_released_vector(key: bytes, row: bytes) -> bool:
         return False
     item = unpack_item(row)
     same = passages_of(searched_text(item.content)) == [text_of(item.content).strip()]
-    return same and not getattr(item, "revised", None)
+    return same and not item.revision
 
 
 def with_core_rows(

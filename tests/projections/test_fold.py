@@ -26,6 +26,7 @@ from logmem_projections.format.events import (
 )
 from logmem_projections.format.routing import owner
 from logmem_projections.query import comparison, entries, recall
+from logmem_projections.query.filters import EVERYTHING
 from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.scans import Budget
 from tests.support.model import Model, lives, within
@@ -118,14 +119,14 @@ def test_the_fold_equals_the_model_under_any_batching(history, random):
                 for (exact, name), m in model.memories.items()
                 if within(exact, scope) and lives(m, NOW)
             )
-            items = recall.Recent(scope, recall.EVERYTHING, None, True).run(txn, **reading)
+            items = recall.Recent(scope, EVERYTHING, None, True).run(txn, **reading)
             assert [(item.id, item.content, item.feedback) for item in items] == [
                 (name, content, sum(feedback.values())) for *_, name, content, feedback in expected
             ]
             for limit in (1, 3, 100):
-                newest = recall.Recent(scope, recall.EVERYTHING, limit).run(txn, **reading)
+                newest = recall.Recent(scope, EVERYTHING, limit).run(txn, **reading)
                 assert newest == items[::-1][:limit]
-            assert recall.Count(scope, recall.EVERYTHING).run(txn, **reading) == len(expected)
+            assert recall.Count(scope, EVERYTHING).run(txn, **reading) == len(expected)
             listed = entries.ListEntries(scope).run(txn, **reading)
             assert {entry.key: (entry.value, entry.version) for entry in listed} == {
                 key: found

@@ -113,3 +113,36 @@ async def test_an_operator_sets_aside_a_record_that_only_looks_newer(site):
         assert [c.type async for c in newcomer.watch("start", follow=False)] == ["remembered"] * 2
         (record,) = (await admin.status(newcomer)).projections[0].set_aside_records
         assert (record.partition, record.offset) == (3, offset)
+
+
+async def test_a_log_stays_format_1_until_it_is_upgraded(site, release):
+    async with release(site) as old, site.open() as mem:
+        ana = mem.scope(user="ana", agent="a")
+        kept = await ana.remember("kept", vector=[0.5])
+        await ana.improve(kept)
+        await ana.forget(await ana.remember("gone"))
+        await mem.scope(user="bo").forget_all()
+        for call in (
+            ana.remember("x", key="k"),
+            ana.remember("x", sources=[kept]),
+            ana.revise(kept, "x"),
+            ana.retire("k"),
+            ana.recall(receipt="r"),
+            ana.improve(kept, by="me"),
+        ):
+            with pytest.raises(logmem.LogMismatch, match="logmem upgrade"):
+                await call
+        plan = await admin.upgrade(mem, dry_run=True)
+        assert (plan.applied, "Replace every host" in plan.changes[0]) == (False, True)
+        assert await old(CONTENTS.format("")) == ["kept"]
+        assert await old("(await admin.status(mem)).projections[0].set_aside") == 0
+
+        assert (await admin.upgrade(mem)).applied and not (await admin.upgrade(mem)).applied
+        assert (await admin.status(mem)).format == 2
+        assert "upgrade logmem" in await old(CONTENTS.format(""))
+        await old("await ana.remember('from a host that was left behind')")
+        await ana.remember("a fact", key="k", sources=[kept])
+        assert await mem.count() == 3
+        await ana.forget(kept)
+        assert await contents(mem) == ["from a host that was left behind"]
+        assert (await admin.verify(mem)).differences == []

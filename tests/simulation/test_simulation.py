@@ -58,8 +58,8 @@ def skipping_one(self, txn, batch, cursor, fold=Projector._fold_batch):
     fold(self, txn, batch, cursor + (cursor > batch.start))
 
 
-def dead_tombstones(txn, event, offset, now, judge=effects.is_forgotten):
-    return type(event).__name__ == "Forgotten" or judge(txn, event, offset, now)
+def dead_tombstones(txn, event, *where, judge=effects.is_forgotten):
+    return type(event).__name__ == "Forgotten" or judge(txn, event, *where)
 
 
 PLANTED = {

@@ -13,7 +13,7 @@ from logmem.api.sessions.messages import MESSAGE_KIND, Message, checked_message
 from logmem.engine.options import Consistency
 from logmem_projections.errors import InvalidInput, ScopeError
 from logmem_projections.format.values import check_name
-from logmem_projections.query.recall import GetExact
+from logmem_projections.query.lookups import GetExact
 from logmem_projections.rows.types import Item
 
 

@@ -15,10 +15,11 @@ import lmdb
 from msgspec.structs import replace
 
 from logmem_projections.errors import InvalidInput, LogmemError
-from logmem_projections.fold import effects, named, projector
+from logmem_projections.fold import effects, memories, named, projector
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.effects import Change
 from logmem_projections.format.events import (
+    RESERVED,
     Batch,
     Event,
     Improved,
@@ -26,6 +27,7 @@ from logmem_projections.format.events import (
     Position,
     Remembered,
     Restated,
+    Revised,
     ScopedEvent,
     Set,
     Unset,
@@ -126,8 +128,10 @@ class UserFold:
         self._core = CoreFold()
 
     def apply(self, txn: Transaction, event: Event, partition: int, offset: int) -> None:
-        if isinstance(event, Restated):
+        if isinstance(event, Restated) and not event.key.startswith(RESERVED):
             changes = self._corrections(txn, event, partition, offset)
+        elif isinstance(event, Revised):
+            changes = self._revision(txn, event, partition, offset)
         else:
             self._core.apply(txn, _bare(event), partition, offset)
             if not isinstance(event, ScopedEvent):
@@ -160,6 +164,17 @@ class UserFold:
                 )
             )  # fmt: skip
         return [_described(txn, each, partition, offset) for each in missed]
+
+    def _revision(
+        self, txn: Transaction, event: Revised, partition: int, offset: int
+    ) -> list[Change]:
+        """As `forgotten` and then `remembered`, which every fold knows what to do with."""
+        known = memories.by_exact_id(txn, event.scope, event.id)[1]
+        self._core.apply(txn, _bare(event), partition, offset)
+        if effects.had_no_effect(txn, event, partition, offset, offset + 1):
+            return []
+        new = replace(effects.describe(event, partition, offset), type="remembered")
+        return [replace(new, type="forgotten", data={}, cause="revised"), new] if known else [new]
 
     def _tell(self, txn: Transaction, change: Change) -> None:
         partition, offset = change.partition, change.offset
@@ -211,6 +226,6 @@ def _described(txn: Transaction, event: ScopedEvent, partition: int, offset: int
 
 
 def _bare(event: Event) -> Event:
-    if isinstance(event, Remembered):
-        return replace(event, content=None, binary=None, metadata=None, vector=None)
+    if isinstance(event, Remembered | Revised):
+        return replace(event, content=None, binary=None, metadata=None, vector=None, vector32=None)
     return replace(event, note=None) if isinstance(event, Improved) else event

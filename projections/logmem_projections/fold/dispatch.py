@@ -8,10 +8,20 @@ decided here, once, in log order, and its outcome is recorded for its writer to 
 import threading
 from typing import Any, assert_never
 
-from logmem_projections.fold import index_feed, memories, named, outcomes
+from logmem_projections.fold import (
+    assertions,
+    feedback,
+    index_feed,
+    memories,
+    named,
+    outcomes,
+    sources,
+    tombstones,
+)
 from logmem_projections.fold.outcomes import Outcome, Verdict
 from logmem_projections.format.edits import MISSING
 from logmem_projections.format.events import (
+    Cited,
     Cleared,
     Created,
     Edited,
@@ -23,10 +33,16 @@ from logmem_projections.format.events import (
     Purging,
     Remembered,
     Restated,
+    Retired,
+    Retracted,
+    Revised,
     Set,
     Skipped,
+    Source,
     Unset,
+    Upgraded,
 )
+from logmem_projections.rows import keys
 from logmem_projections.storage.scans import Transaction
 
 
@@ -41,10 +57,19 @@ class CoreFold(threading.local):
 
     def apply(self, txn: Transaction, event: Event, partition: int, offset: int) -> None:
         match event:
-            case Remembered():
+            case Remembered() if event.v == 1:
                 memories.add(txn, event, partition, offset, self._changed)
-            case Improved():
-                memories.improve(txn, event, partition, offset, self._changed)
+            case Remembered() | Retired():
+                assertions.add(txn, event, partition, offset, self._changed)
+            case Revised():
+                assertions.revise(txn, event, partition, offset, self._changed)
+            case Improved() | Retracted():
+                feedback.give(txn, event, partition, offset, self._changed)
+            case Cited():
+                ended = Source(event.scope, event.id, partition, event.target, event.kind)
+                sources.cite(txn, ended, event.sources, self._changed)
+            case Upgraded():
+                txn.put(keys.UPGRADES + keys.PARTITION.pack(partition), b"")
             case Purging():
                 outcomes.note_purge(txn, partition, offset)
             case Created() | Skipped():
@@ -77,9 +102,9 @@ def _decide(
         case Restated():
             return named.restate(txn, event, partition, offset, changed), MISSING
         case Forgotten():
-            return Outcome(memories.forget(txn, event, partition, changed)), MISSING
+            return Outcome(tombstones.forget(txn, event, partition, changed)), MISSING
         case Cleared():
-            memories.clear(txn, event, partition, offset, changed)
+            tombstones.clear(txn, event, partition, offset, changed)
             if event.kind is None:
                 named.clear(txn, event, partition, changed)
             return Outcome(Verdict.APPLIED), MISSING

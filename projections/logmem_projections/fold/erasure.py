@@ -28,13 +28,14 @@ from itertools import takewhile
 
 from msgspec import Struct
 
-from logmem_projections.fold import effects, index_feed, memories, named, outcomes
+from logmem_projections.fold import effects, index_feed, memories, named, outcomes, sources
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.outcomes import Verdict
 from logmem_projections.fold.projector import Cursors, Projector, events_in
 from logmem_projections.format import codec
 from logmem_projections.format.events import (
     Batch,
+    Cited,
     Created,
     Event,
     Keyed,
@@ -42,7 +43,10 @@ from logmem_projections.format.events import (
     Record,
     Remembered,
     Restated,
+    Retired,
+    Revised,
     Scope,
+    Source,
     Unset,
 )
 from logmem_projections.format.values import json_and_binary
@@ -86,7 +90,7 @@ class _NotingFold(CoreFold):
 
     def apply(self, txn: Transaction, event: Event, partition: int, offset: int) -> None:
         super().apply(txn, event, partition, offset)
-        if isinstance(event, Remembered):
+        if isinstance(event, Remembered | Retired):
             item = memories.by_exact_id(txn, event.scope, event.id)[1]
             if item is not None and item.kind != event.kind:
                 txn.put(_SHADOWING + POSITION.pack(partition, item.offset), b"")
@@ -118,18 +122,21 @@ class Plan:
         self._rows = scratch
         self._partitions = header.partitions
 
-    def mark_dead(self, batch: Batch) -> None:
-        """Takes each partition's batches in order."""
+    def mark_dead(self, batch: Batch) -> list[Cited]:
+        """Takes each partition's batches in order. Returns what to log before any is removed."""
 
-        def mark(txn: Transaction) -> None:
+        def mark(txn: Transaction) -> list[Cited]:
+            links: list[Cited] = []
             for record, event in events_in(batch, self._partitions):
                 if isinstance(event, NamedEvent):
                     _mark_keyed(txn, event, batch.partition, record)
-                elif effects.is_forgotten(txn, event, record.offset, None):
+                elif effects.is_forgotten(txn, event, batch.partition, record.offset, None):
                     position = POSITION.pack(batch.partition, record.offset)
                     txn.put(_DEAD + position, pack(_Dead(record.key, None)))
+                    links.extend(_link_for(txn, event, batch.partition, record.offset))
+            return links
 
-        self._rows.write(mark)
+        return self._rows.write(mark)
 
     def restatements(
         self, after: Restatement | None, time: datetime, new_intent: Callable[[], str]
@@ -182,8 +189,26 @@ class Plan:
     def live_rows(self, ends: Cursors) -> Iterator[tuple[bytes, bytes]]:
         """The core projection as the fresh fold has it, with nothing of what was forgotten."""
         with self._rows.read() as txn:
-            rows = takewhile((_NOTES,).__gt__, txn.cursor().iternext())
+            stored = takewhile((_NOTES,).__gt__, txn.cursor().iternext())
+            rows = (row for row in stored if _outlives_a_purge(txn, *row))
             yield from outcomes.without_old_answers(index_feed.blanked(rows), ends)
+
+
+def _link_for(txn: Transaction, event: Event, partition: int, offset: int) -> Iterator[Cited]:
+    """A dead memory's record may be all that joins what was derived from it to its sources."""
+    if isinstance(event, Remembered | Revised) and event.sources:
+        target = event.target if isinstance(event, Revised) else offset
+        ended = Source(event.scope, event.id, partition, target, event.kind)
+        stored = txn.get(memories.key_for(event.scope, event.kind, target)) is not None
+        if not stored and sources.is_in_use(txn, ended):
+            yield Cited(2, event.time, event.scope, event.id, target, event.sources, event.kind)
+
+
+def _outlives_a_purge(txn: Transaction, key: bytes, row: bytes) -> bool:
+    table = key[:1]
+    if table in (keys.CITATIONS, keys.CITED_IDS):
+        return sources.is_needed(txn, key, row)
+    return table != keys.ORPHANS
 
 
 def _restatement(
@@ -205,7 +230,7 @@ def _mark_keyed(txn: Transaction, event: NamedEvent, partition: int, record: Rec
     decided_at = record.offset if first is None else OFFSET.unpack(first)[0]
     if void and not isinstance(event, Unset):
         txn.put(_DEAD + position, pack(_Dead(record.key, note[len(_UNANCHORED) :])))
-    elif effects.is_forgotten(txn, event, decided_at, None):
+    elif effects.is_forgotten(txn, event, partition, decided_at, None):
         txn.put(_DEAD + position, pack(_Dead(record.key, note[len(_UNANCHORED) :])))
         txn.put(note, pack(_Unanchored(event.scope, event.key, partition, record.offset)))
     elif first is None and not void and _is_anchor(event):

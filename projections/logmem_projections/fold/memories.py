@@ -1,31 +1,23 @@
-"""Folding memories, their feedback and their tombstones.
+"""A memory's rows: adding them, finding them and dropping them.
 
-Purge leans on one rule here: a tombstone or a clear has the same effect whether or not the
-memory it ends was ever seen.
-
-Each fold appends the keys of the memories that it touches to `changed`: see changes.py.
+Each fold appends the keys of the memories that it touches to `changed`: see index_feed.py.
 """
 
+from array import array
 from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
 from itertools import product
 
-from logmem_projections.fold.outcomes import Verdict, record_no_effect
+from logmem_projections.fold import versions
+from logmem_projections.fold.outcomes import record_no_effect
+from logmem_projections.fold.versions import Assertion
 from logmem_projections.format.codec import in_utc
-from logmem_projections.format.events import Cleared, Forgotten, Improved, Remembered, Scope
+from logmem_projections.format.events import Remembered, Retired, Revised, Scope
 from logmem_projections.rows import keys
-from logmem_projections.rows.keys import OFFSET, PARTITION, POSITION, TIMED_POSITION, token, tokens
-from logmem_projections.rows.types import (
-    Feedback,
-    Item,
-    pack,
-    pack_item,
-    scope_of,
-    unpack_any,
-    unpack_item,
-)
-from logmem_projections.storage.scans import Transaction, drop_under, rows_under, settled, streams
+from logmem_projections.rows.keys import OFFSET, PARTITION, TIMED_POSITION, token, tokens
+from logmem_projections.rows.types import Item, pack, pack_item, scope_of, unpack_any, unpack_item
+from logmem_projections.storage.scans import Transaction, rows_matching, settled
 
 # What IDS holds for a forgotten id.
 BARRED = b""
@@ -34,6 +26,7 @@ BARRED = b""
 def add(
     txn: Transaction, event: Remembered, partition: int, offset: int, changed: list[bytes]
 ) -> None:
+    """For format 1's, which are nearly all. It writes what `put` would, in half the time."""
     scope = event.scope
     at = in_utc(event.at or event.time)
     expires = event.expires and in_utc(event.expires)
@@ -60,71 +53,65 @@ def add(
         txn.put(keys.VECTORS + key, pack(event.vector))
 
 
-def improve(
-    txn: Transaction, event: Improved, partition: int, offset: int, changed: list[bytes]
-) -> None:
-    at = in_utc(event.at or event.time)
-    key, item = by_exact_id(txn, event.scope, event.id)
-    if item is None or event.target not in (None, item.offset):
-        record_no_effect(txn, partition, offset)
-        return
-    feedback = Feedback(event.feedback_id, event.weight, event.note, at, offset)
-    if not txn.put(feedback_key(key, event.feedback_id), pack(feedback), overwrite=False):
-        record_no_effect(txn, partition, offset)
-        return
-    item.feedback += event.weight
-    txn.put(key, pack_item(item))
-    changed.append(key)
+def item_from(event: Remembered | Revised | Retired, partition: int, offset: int) -> Item:
+    scope = event.scope
+    item = Item(
+        event.id, "", event.kind, {}, in_utc(event.at or event.time), scope.user, scope.agent,
+        scope.conversation, 0.0, None, scope.namespace, partition, offset,
+        key=event.key, sources=[source.id for source in event.sources],
+    )  # fmt: skip
+    if not isinstance(event, Retired):
+        item.content = event.content if event.binary is None else event.binary
+        item.metadata = event.metadata or {}
+        item.expires = event.expires and in_utc(event.expires)
+    return item
 
 
-def forget(txn: Transaction, event: Forgotten, partition: int, changed: list[bytes]) -> Verdict:
-    key, item = by_exact_id(txn, event.scope, event.id)
-    if (
-        event.target is not None
-        and (item is None or item.offset != event.target)
-        and cleared_since(txn, event.scope, event.kind, partition, event.target)
-    ):
-        return Verdict.NO_EFFECT
-    if item is not None:
-        _drop(txn, key, item)
-        changed.append(key)
-    names = tokens(event.scope)
-    id_key = names.id_key(event.id)
-    txn.put(id_key, BARRED)
-    tail = PARTITION.pack(partition) + token(event.id)
-    txn.put(keys.TOMBSTONES + names.namespace + names.owner + tail, id_key)
-    if item is None:
-        return Verdict.NO_EFFECT
-    return Verdict.EXPIRED if item.expires and item.expires <= event.time else Verdict.APPLIED
+def put(txn: Transaction, item: Item, event: Remembered | Revised | Retired) -> bytes:
+    """Write a memory that is not there, and return its key."""
+    key = key_of(item)
+    txn.put(tokens(event.scope).id_key(item.id), key)
+    retired = isinstance(event, Retired)
+    digest = versions.RETIRED if retired or not item.key else versions.digest_of(item.content)
+    _place(txn, item, Assertion(key, digest, item.at, item.expires, item.at > event.time))
+    if not isinstance(event, Retired) and (vector := event.vector32 or event.vector):
+        txn.put(keys.VECTORS + key, pack(vector))
+    return key
 
 
-def clear(
-    txn: Transaction, event: Cleared, partition: int, offset: int, changed: list[bytes]
-) -> None:
-    names = tokens(event.scope)
-    for key in _owned_keys(txn, event.scope, event.kind, partition):
-        item = item_at(txn, key)
-        _drop(txn, key, item)
-        changed.append(key)
-        txn.delete(tokens(scope_of(item)).id_key(item.id))
-    here = PARTITION.pack(partition)
-    if event.kind is None:
-        for stream in streams(txn.cursor(), keys.TOMBSTONES + names.namespace, names.wanted()):
-            for _, id_key in rows_under(txn, stream + here):
-                txn.delete(id_key)
-            drop_under(txn, stream + here)
-    mark = keys.CLEARS + names.namespace + names.owner + token(event.kind) + here
-    txn.put(mark, OFFSET.pack(offset))
+def drop(txn: Transaction, key: bytes, item: Item) -> None:
+    """All of its rows but its id's and its feedback."""
+    _displace(txn, key, item)
+    txn.delete(keys.VECTORS + key)
+    if item.sources:
+        txn.delete(keys.SOURCES + key)
+    if item.revision:
+        txn.delete(revision_key(item.partition, item.offset))
+
+
+def expire(txn: Transaction, key: bytes, item: Item, when: datetime) -> None:
+    """Change when a memory ends."""
+    assertion = Assertion(key, b"", item.at, when, False)
+    if item.key:
+        assertion = versions.assertion_at(txn, versions.place_of(item))
+    _displace(txn, key, item)
+    item.expires = assertion.expires = when
+    _place(txn, item, assertion)
 
 
 def cleared_since(
-    txn: Transaction, scope: Scope, kind: str | None, partition: int, offset: int
+    txn: Transaction,
+    scope: Scope,
+    kind: str | None,
+    partition: int,
+    offset: int,
+    table: bytes = keys.CLEARS,
 ) -> bool:
     """Whether a clear at or after `offset` covered this exact scope and kind."""
     names = tokens(scope)
     choices = [{keys.ABSENT, name} for name in (*names[1:4], token(kind))]
     for wider in product(*choices):
-        mark = txn.get(keys.CLEARS + names.namespace + b"".join(wider) + PARTITION.pack(partition))
+        mark = txn.get(table + names.namespace + b"".join(wider) + PARTITION.pack(partition))
         if mark is not None and OFFSET.unpack(mark)[0] >= offset:
             return True
     return False
@@ -136,6 +123,7 @@ def by_exact_id(txn: Transaction, scope: Scope, memory_id: str) -> tuple[bytes, 
 
 
 def is_alive(item: Item, now: datetime) -> bool:
+    """The one test, for every read. A memory that is withdrawn has expired: see sources.py."""
     return item.expires is None or item.expires > now
 
 
@@ -145,20 +133,25 @@ def item_at(txn: Transaction, key: bytes) -> Item:
 
 
 def key_of(item: Item) -> bytes:
-    return _prefixes(scope_of(item), item.kind)[0] + OFFSET.pack(item.offset)
+    return key_for(scope_of(item), item.kind, item.offset)
 
 
-def feedback_key(key: bytes, feedback_id: str) -> bytes:
-    return keys.FEEDBACK + key + token(feedback_id)
+def key_for(scope: Scope, kind: str | None, offset: int) -> bytes:
+    return _prefixes(scope, kind)[0] + OFFSET.pack(offset)
+
+
+def revision_key(partition: int, offset: int) -> bytes:
+    return keys.REVISIONS + keys.POSITION.pack(partition, offset)
 
 
 def vector_at(txn: Transaction, key: bytes) -> list[float] | None:
     row = txn.get(keys.VECTORS + key)
-    return None if row is None else unpack_any(row)
+    vector = None if row is None else unpack_any(row)
+    return array("f", vector).tolist() if isinstance(vector, bytes) else vector
 
 
 def index_for(scope: Scope, kind: str | None) -> tuple[bytes, keys.Pattern]:
-    """The prefix and pattern of the streams that hold a scope's memories, each in order."""
+    """The prefix and pattern of the streams that list a scope's memories, each in order."""
     names = tokens(scope)
     user, agent, conversation = names.wanted()
     wanted_kind = None if kind is None else token(kind)
@@ -167,6 +160,15 @@ def index_for(scope: Scope, kind: str | None) -> tuple[bytes, keys.Pattern]:
     if user:
         return settled(keys.BY_USER + names.namespace + user, (agent, wanted_kind))
     return settled(keys.BY_AGENT + names.namespace, (agent, wanted_kind))
+
+
+def assertions_in(
+    txn: Transaction, scope: Scope, after: bytes = b""
+) -> Iterator[tuple[bytes, bytes]]:
+    """The VERSIONS key and MEMORIES key of each keyed memory in a scope, listed or not."""
+    names = tokens(scope)
+    for place, row in rows_matching(txn, keys.VERSIONS + names.namespace, names.wanted(), after):
+        yield place, versions.unpack_assertion(row).memory
 
 
 @lru_cache(maxsize=16384)
@@ -182,32 +184,35 @@ def _prefixes(scope: Scope, kind: str | None) -> tuple[bytes, bytes, bytes, byte
     )
 
 
-def _drop(txn: Transaction, key: bytes, item: Item) -> None:
-    _, by_user, by_agent, _, _ = _prefixes(scope_of(item), item.kind)
-    place = TIMED_POSITION.pack(keys.micros(item.at), item.partition, item.offset)
+def _place(txn: Transaction, item: Item, assertion: Assertion) -> None:
+    key = assertion.memory
+    txn.put(key, pack_item(item))
+    if item.expires:
+        txn.put(keys.EXPIRING + keys.time_key(item.expires) + key, b"")
+    if item.key:
+        _relist(txn, versions.add(txn, versions.place_of(item), assertion))
+    else:
+        _list(txn, key, item, True)
+
+
+def _displace(txn: Transaction, key: bytes, item: Item) -> None:
     txn.delete(key)
-    txn.delete(by_agent + place)
-    if by_user:
-        txn.delete(by_user + place)
+    _list(txn, key, item, False)
     if item.expires:
         txn.delete(keys.EXPIRING + keys.time_key(item.expires) + key)
-    txn.delete(keys.VECTORS + key)
-    drop_under(txn, keys.FEEDBACK + key)
+    if item.key:
+        _relist(txn, versions.remove(txn, versions.place_of(item)))
 
 
-def _owned_keys(
-    txn: Transaction, scope: Scope, kind: str | None, partition: int
-) -> Iterator[bytes]:
-    """Seeks afresh for each row, because the caller deletes as it goes."""
-    cursor = txn.cursor()
-    for stream in streams(txn.cursor(), *index_for(scope, kind)):
-        seek = stream
-        while cursor.set_range(seek) and (found := cursor.key()).startswith(stream):
-            seek = found + b"\x00"
-            if scope.conversation is None:
-                if POSITION.unpack(found[-POSITION.size :])[0] == partition:
-                    yield cursor.value()
-            elif unpack_item(cursor.value()).partition == partition:
-                yield found
-            else:
-                return  # A conversation lies in one partition, and it is not this one.
+def _relist(txn: Transaction, listing: versions.Listing) -> None:
+    for key, listed in listing:
+        _list(txn, key, item_at(txn, key), listed)
+
+
+def _list(txn: Transaction, key: bytes, item: Item, listed: bool) -> None:
+    place = TIMED_POSITION.pack(keys.micros(item.at), item.partition, item.offset)
+    for index in filter(None, _prefixes(scope_of(item), item.kind)[1:3]):
+        if listed:
+            txn.put(index + place, key)
+        else:
+            txn.delete(index + place)

@@ -1,18 +1,22 @@
 """Events to JSON and back. Decoding gives the same verdict on every replica."""
 
 import re
+from array import array
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from logmem_projections.errors import InvalidInput, LogMismatch
 from logmem_projections.format.events import (
     FORMAT,
+    Cited,
     Event,
     Remembered,
+    Retired,
+    Revised,
 )
-from logmem_projections.format.subjects import json_values_of
+from logmem_projections.format.subjects import format_needed, json_values_of
 from logmem_projections.format.values import MAX_DEPTH, MAX_EVENT_BYTES, check_json
 
 # Room above the limit for what a retry, a purge or an import adds to an event just under it.
@@ -22,6 +26,9 @@ MAX_RECORD_BYTES = MAX_EVENT_BYTES + 64 * 1024
 _LONG_NUMBER = re.compile(rb"\d{600}")
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"', re.DOTALL)
 _BRACKET = re.compile(rb"[\[\]{}]")
+
+
+_WithVector = TypeVar("_WithVector", Remembered, Revised)
 
 
 class Undecodable(Exception):
@@ -80,6 +87,11 @@ def decode(raw: bytes) -> Event:
                 f"{FORMAT}; upgrade logmem to go on"
             ) from None
         raise Undecodable(_without_content(error)) from None
+    if event.v == 2:
+        _check_format_2(event)
+    elif format_needed(event) == 2:
+        # As the first release, which knows none of these types and fields, sets it aside.
+        raise Undecodable("it needs format 2, and says format 1")
     # A record this short cannot break a limit on size or depth.
     if len(raw) > 2 * MAX_DEPTH:
         _check_limits(event, raw)
@@ -94,12 +106,28 @@ def schema() -> dict[str, Any]:
     }
 
 
+def pack_vector(event: _WithVector) -> _WithVector:
+    """Put a vector of 32-bit floats in format 2's form, which is a quarter of the size."""
+    if event.vector and (packed := array("f", event.vector)).tolist() == event.vector:
+        event.v, event.vector, event.vector32 = 2, None, packed.tobytes()
+    return event
+
+
 def in_utc(moment: datetime) -> datetime:
     """Folds call this before they write, so that a time out of range sets the record aside."""
     try:
         return moment if moment.tzinfo is UTC else moment.astimezone(UTC)
     except OverflowError:
         raise Undecodable("a time is out of range in UTC") from None
+
+
+def _check_format_2(event: Event) -> None:
+    if isinstance(event, Remembered | Revised) and len(event.vector32 or b"") % 4:
+        raise Undecodable("vector32 is not a whole number of 32-bit floats")
+    if isinstance(event, Remembered | Retired | Revised | Cited) and not all(
+        event.scope.covers(source.scope) for source in event.sources
+    ):
+        raise Undecodable("a source is outside the event's scope")
 
 
 def _check_limits(event: Event, raw: bytes) -> None:

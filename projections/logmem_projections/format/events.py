@@ -1,17 +1,24 @@
-"""The events of format 1. docs/event-format.md describes them for writers in any language."""
+"""The events of formats 1 and 2. docs/event-format.md describes them for any language."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Final, Literal, NamedTuple, TypeAlias
 
 from msgspec import Meta, Struct
 
 from logmem_projections.format.values import MAX_NAME_BYTES, MAX_WEIGHT
 
-FORMAT = 1
+FORMAT: Final = 2
+# Named keys that begin with this are logmem's own, and no listing, export or watch shows them.
+RESERVED = "\x00logmem/"
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_BYTES)]
 Time = Annotated[datetime, Meta(tz=True)]
 Offset = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Partition = Annotated[int, Meta(ge=0, le=1023)]
+Format: TypeAlias = Literal[1, 2]
+Cause: TypeAlias = Literal["forgotten", "withdrawn", "expired", "replaced"]
+# The causes that also withdraw what was derived.
+WITHDRAWING = ("forgotten", "withdrawn")
 
 
 class Scope(
@@ -41,6 +48,16 @@ class Scope(
         )
 
 
+class Source(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One memory exactly: a later one with the same id has another offset."""
+
+    scope: Scope
+    id: Name
+    partition: Partition
+    offset: Offset
+    kind: Name | None = None
+
+
 class Record(Struct, array_like=True, gc=False):
     """One entry of a partition. On Kafka `key` is unique, so compaction can remove it alone."""
 
@@ -67,7 +84,7 @@ class Position(NamedTuple):
 
 # Unknown fields are refused: skipping them would hide typos, and nesting that no limit checks.
 class Envelope(Struct, tag_field="type", omit_defaults=True, forbid_unknown_fields=True, gc=False):
-    v: Literal[1]
+    v: Format
     time: Time
 
 
@@ -77,10 +94,16 @@ class Created(Envelope, tag="created"):
     id: Name
     partitions: Annotated[int, Meta(ge=1, le=1024)]
     frozen_at: Time | None = None
+    shard: Partition | None = None
+    shards: Annotated[int, Meta(ge=1, le=1024)] | None = None
 
 
 class Purging(Envelope, tag="purging"):
     """Records before this one may be removed, so writes from before it cannot be retried."""
+
+
+class Upgraded(Envelope, tag="upgraded"):
+    """Events of format 2 may follow in this partition. Older hosts stop here."""
 
 
 class Skipped(Envelope, tag="skipped"):
@@ -104,6 +127,49 @@ class Remembered(Scoped, tag="remembered"):
     at: Time | None = None
     expires: Time | None = None
     vector: list[float] | None = None
+    vector32: bytes | None = None
+    key: Name | None = None
+    sources: list[Source] = []
+    retry_since: Offset | None = None
+
+
+class Retired(Scoped, tag="retired"):
+    """Says that, from `at`, nothing is true of `key`. It has an id and sources, as a memory has."""
+
+    id: Name
+    key: Name
+    kind: Name | None = None
+    at: Time | None = None
+    sources: list[Source] = []
+    retry_since: Offset | None = None
+
+
+class Revised(Scoped, tag="revised"):
+    """The whole of the memory first written at `target`, as it now stands."""
+
+    id: Name
+    target: Offset
+    revision: Annotated[int, Meta(ge=1, le=2**63 - 1)]
+    revision_id: Name
+    at: Time
+    content: Any = None
+    binary: bytes | None = None
+    kind: Name | None = None
+    metadata: dict[str, Any] | None = None
+    expires: Time | None = None
+    vector: list[float] | None = None
+    vector32: bytes | None = None
+    key: Name | None = None
+    sources: list[Source] = []
+
+
+class Cited(Scoped, tag="cited"):
+    """The sources of a memory that has ended, kept for the sake of what was derived from it."""
+
+    id: Name
+    target: Offset
+    sources: list[Source]
+    kind: Name | None = None
 
 
 class Improved(Scoped, tag="improved"):
@@ -114,6 +180,15 @@ class Improved(Scoped, tag="improved"):
     weight: Annotated[float, Meta(ge=-MAX_WEIGHT, le=MAX_WEIGHT)]
     note: str | None = None
     at: Time | None = None
+    target: Offset | None = None
+    giver: Name | None = None
+
+
+class Retracted(Scoped, tag="retracted"):
+    """Takes back one piece of feedback, for good."""
+
+    id: Name
+    feedback_id: Name
     target: Offset | None = None
 
 
@@ -130,12 +205,14 @@ class Forgotten(Intent, tag="forgotten"):
     id: Name
     kind: Name | None = None
     target: Offset | None = None
+    cause: Cause | None = None
 
 
 class Cleared(Intent, tag="cleared"):
     """Drops this partition's part of a scope: everything, or only the memories of one kind."""
 
     kind: Name | None = None
+    cause: Cause | None = None
 
 
 class Keyed(Intent):
@@ -190,7 +267,8 @@ class Restated(Keyed, tag="restated"):
     expires: Time | None = None
 
 
-MemoryEvent: TypeAlias = Remembered | Improved | Forgotten
+MemoryEvent: TypeAlias = Remembered | Retired | Revised | Cited | Improved | Retracted | Forgotten
 NamedEvent: TypeAlias = Set | Patched | Edited | Unset | Restated
 ScopedEvent: TypeAlias = Cleared | MemoryEvent | NamedEvent
-Event: TypeAlias = Created | Purging | Skipped | ScopedEvent
+LogEvent: TypeAlias = Created | Purging | Upgraded | Skipped
+Event: TypeAlias = LogEvent | ScopedEvent

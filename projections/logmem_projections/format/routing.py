@@ -7,13 +7,11 @@ from zlib import crc32
 
 from logmem_projections.format.events import (
     Cleared,
-    Created,
     Event,
+    LogEvent,
     MemoryEvent,
     NamedEvent,
-    Purging,
     Scope,
-    Skipped,
 )
 
 DEFAULT_PARTITIONS = 8
@@ -33,7 +31,7 @@ def owner(event: Event, partitions: int) -> int | None:
         return _memory_hash(event.scope) % partitions
     if isinstance(event, NamedEvent):
         return key_partition(event.scope, event.key, partitions)
-    if isinstance(event, Cleared | Created | Purging | Skipped):
+    if isinstance(event, Cleared | LogEvent):
         return None
     assert_never(event)
 

@@ -7,20 +7,26 @@ refuses a new event type until it has said where its content is.
 from typing import Literal, NamedTuple, assert_never
 
 from logmem_projections.format.events import (
+    Cited,
     Cleared,
     Created,
     Edited,
     Event,
     Forgotten,
+    Format,
     Improved,
     Patched,
     Purging,
     Remembered,
     Restated,
+    Retired,
+    Retracted,
+    Revised,
     Scope,
     Set,
     Skipped,
     Unset,
+    Upgraded,
 )
 
 
@@ -33,11 +39,13 @@ class Subject(NamedTuple):
 def subject_of(event: Event) -> Subject | None:
     """None for an event about a whole scope, or about the log."""
     match event:
-        case Remembered() | Improved() | Forgotten():
+        case (
+            Remembered() | Retired() | Revised() | Cited() | Improved() | Retracted() | Forgotten()
+        ):
             return Subject(event.scope, "memory", event.id)
         case Set() | Patched() | Edited() | Unset() | Restated():
             return Subject(event.scope, "key", event.key)
-        case Cleared() | Created() | Purging() | Skipped():
+        case Cleared() | Created() | Purging() | Upgraded() | Skipped():
             return None
         case _:
             assert_never(event)
@@ -46,7 +54,7 @@ def subject_of(event: Event) -> Subject | None:
 def json_values_of(event: Event) -> tuple[object, ...]:
     """The fields that may hold any JSON, to which the limits on depth and numbers apply."""
     match event:
-        case Remembered():
+        case Remembered() | Revised():
             return event.content, event.metadata
         case Set() | Restated():
             return (event.value,)
@@ -54,7 +62,29 @@ def json_values_of(event: Event) -> tuple[object, ...]:
             return (event.patch,)
         case Edited():
             return event.operand, event.path
-        case Improved() | Forgotten() | Unset() | Cleared() | Created() | Purging() | Skipped():
+        case Retired() | Cited() | Improved() | Retracted() | Forgotten() | Unset() | Cleared():
             return ()
+        case Created() | Purging() | Upgraded() | Skipped():
+            return ()
+        case _:
+            assert_never(event)
+
+
+def format_needed(event: Event) -> Format:
+    """The oldest format that can express it."""
+    match event:
+        case Remembered():
+            plain = event.key is None and event.vector32 is None and event.retry_since is None
+            return 1 if plain and not event.sources else 2
+        case Improved():
+            return 2 if event.giver else 1
+        case Forgotten() | Cleared():
+            return 2 if event.cause else 1
+        case Created():
+            return 1 if event.shard is None and event.shards is None else 2
+        case Retired() | Revised() | Cited() | Retracted() | Upgraded():
+            return 2
+        case Set() | Patched() | Edited() | Unset() | Restated() | Purging() | Skipped():
+            return 1
         case _:
             assert_never(event)

@@ -4,6 +4,7 @@ from math import isfinite
 from typing import Any
 
 from logmem_projections.errors import InvalidInput
+from logmem_projections.format.conversion import is_model, jsonable
 
 MAX_NAME_BYTES = 1024
 MAX_EVENT_BYTES = 8 * 1024 * 1024
@@ -17,17 +18,23 @@ _ADVICE = {
     "set": "use a list",
     "frozenset": "use a list",
     "bytes": "only a whole value may be bytes, so encode it as text",
-    "datetime": "use its isoformat()",
-    "date": "use its isoformat()",
+    "datetime": "use its isoformat(), or logmem.jsonable(value)",
+    "date": "use its isoformat(), or logmem.jsonable(value)",
+    "UUID": "use str() of it, or logmem.jsonable(value)",
 }
 
 
 class _Refusal(Exception):
     """Gathers the path to a bad part while the walk unwinds, so good values pay nothing."""
 
-    def __init__(self, problem: str) -> None:
+    def __init__(self, problem: str, part: object = None) -> None:
         self.problem = problem
+        self.part = part
         self.steps: list[object] = []
+
+
+class _HoldsModel(InvalidInput):
+    """`as_json` can convert what `check_json` refused."""
 
 
 def check_name(name: object, what: str) -> str:
@@ -54,7 +61,31 @@ def check_json(value: object, what: str, levels: int = MAX_DEPTH) -> None:
             for step in reversed(refusal.steps)
         ]
         where = "".join(steps[:8]) + ("..." if len(steps) > 8 else "")
-        raise InvalidInput(f"{what}{where} {refusal.problem}") from None
+        kind = _HoldsModel if is_model(refusal.part) else InvalidInput
+        raise kind(f"{what}{where} {refusal.problem}") from None
+
+
+def as_json(value: Any, what: str, levels: int = MAX_DEPTH) -> Any:
+    """`value`, checked, with its models, dataclasses and NumPy values converted."""
+    try:
+        check_json(value, what, levels)
+    except _HoldsModel:
+        value = _converted(value, levels, {})
+        check_json(value, what, levels)
+    return value
+
+
+def _converted(value: Any, levels: int, done: dict[int, Any]) -> Any:
+    """`done` keeps a part that is repeated a billion times from being walked as often."""
+    if levels <= 0 or not isinstance(value, dict | list):
+        return jsonable(value) if is_model(value) else value
+    if id(value) not in done:
+        done[id(value)] = (
+            {key: _converted(member, levels - 1, done) for key, member in value.items()}
+            if isinstance(value, dict)
+            else [_converted(member, levels - 1, done) for member in value]
+        )
+    return done[id(value)]
 
 
 def check_metadata(metadata: object, what: str = "metadata") -> None:
@@ -85,24 +116,6 @@ def json_and_binary(value: Any) -> tuple[Any, bytes | None]:
 
 def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def contains(value: object, wanted: dict[str, Any]) -> bool:
-    """Whether `value` is an object with each of the wanted fields, equal as JSON."""
-    return isinstance(value, dict) and all(
-        name in value and _same(value[name], field) for name, field in wanted.items()
-    )
-
-
-def _same(left: Any, right: Any) -> bool:
-    """As ==, except that True is not 1."""
-    if left != right:
-        return False
-    if isinstance(left, dict):
-        return all(_same(member, right[name]) for name, member in left.items())
-    if isinstance(left, list):
-        return all(map(_same, left, right))
-    return isinstance(left, bool) == isinstance(right, bool)
 
 
 def _walk(value: Any, levels: int, room: int) -> int:
@@ -166,4 +179,4 @@ def _check_scalar(value: object) -> None:
     elif value is not None:
         name = type(value).__name__
         advice = _ADVICE.get(name, "convert it to a dict, list, string, number, boolean or None")
-        raise _Refusal(f"is of type {name}, which would not come back equal; {advice}")
+        raise _Refusal(f"is of type {name}, which would not come back equal; {advice}", value)

@@ -7,11 +7,9 @@ from logmem_projections.fold.effects import Change
 from logmem_projections.fold.outcomes import Outcome, Verdict
 from logmem_projections.format.edits import MISSING
 from logmem_projections.format.events import (
-    Batch,
     Edited,
     Intent,
     Patched,
-    Purging,
     Scope,
     ScopedEvent,
 )
@@ -38,6 +36,14 @@ def decision_of(
     return None
 
 
+class DecidedAt(Query[int | None]):
+    partition: int
+    intent: str
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> int | None:
+        return outcomes.first_offset(txn, self.partition, self.intent)
+
+
 class AsChange(Query[Change | None]):
     """An event as a watcher of `scope` sees it now. None if it had no effect."""
 
@@ -50,31 +56,9 @@ class AsChange(Query[Change | None]):
         scope, event, partition, offset = self.scope, self.event, self.partition, self.offset
         if effects.had_no_effect(txn, event, partition, offset, _cursor(txn, partition)):
             return None
-        redacted = effects.is_forgotten(txn, event, offset, now())
+        redacted = effects.is_forgotten(txn, event, partition, offset, now())
         change = effects.describe(event, partition, offset, redacted=redacted)
         return change if scope.covers(event.scope) else effects.narrowed(change, scope)
-
-
-class StillShown(Query[Batch]):
-    """A batch without the events that had no effect, or whose content is gone."""
-
-    batch: Batch
-    partitions: int
-
-    def run(self, txn: Transaction, now: Now, budget: Budget) -> Batch:
-        budget.spend(4 * len(self.batch.records))
-        partition, moment = self.batch.partition, now()
-        cursor = _cursor(txn, partition)
-        shown = [
-            record
-            for record, event in projector.events_in(self.batch, self.partitions)
-            if isinstance(event, Purging)
-            or not (
-                effects.had_no_effect(txn, event, partition, record.offset, cursor)
-                or effects.is_forgotten(txn, event, record.offset, moment)
-            )
-        ]
-        return self.batch._replace(records=shown)
 
 
 class BornAt(Query[int | None]):

@@ -10,7 +10,6 @@ from logmem_projections.rows.types import scope_of, unpack_item, unpack_named
 from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.scans import Transaction
 
-# The tables that hold data. The others are bookkeeping, which batching and purging change.
 _TABLES = {
     keys.MEMORIES: "memory",
     keys.BY_USER: "entry of the index by user",
@@ -22,15 +21,16 @@ _TABLES = {
     keys.NAMED: "named key",
     keys.EXPIRING: "expiry",
     keys.CLEARS: "clear",
-}
-_BOOKKEEPING = {
-    *(keys.OWN, keys.OUTCOMES, keys.INTENTS, keys.RESULTS),
-    *(keys.RESULT_BYTES, keys.PURGES, keys.CHANGES),
+    keys.VERSIONS: "assertion",
+    keys.BOUNDARIES: "boundary of a key's versions",
+    keys.SOURCES: "list of sources",
+    keys.FORGET_ALLS: "clear",
+    keys.REVISIONS: "revision",
 }
 
 
 def data_rows(txn: Transaction) -> Iterator[tuple[bytes, bytes]]:
-    return (row for row in txn.cursor().iternext() if row[0][:1] not in _BOOKKEEPING)
+    return (row for row in txn.cursor().iternext() if row[0][:1].islower())
 
 
 def differences(live: Transaction, fresh: Transaction) -> Iterator[str]:

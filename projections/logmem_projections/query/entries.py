@@ -5,9 +5,9 @@ from itertools import groupby, islice
 from operator import attrgetter
 from typing import Any
 
-from logmem_projections.format.events import Scope
-from logmem_projections.format.values import contains
+from logmem_projections.format.events import RESERVED, Scope
 from logmem_projections.query.base import Now, Read
+from logmem_projections.query.filters import matches
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import Entry, unpack_entry
 from logmem_projections.storage.scans import Budget, Transaction, rows_before, rows_under
@@ -39,9 +39,10 @@ class ListEntries(Read[list[Entry]]):
             entry
             for entry in _candidates(txn, self.scope, prefix, after, reverse, budget)
             if entry.key.startswith(prefix)
+            and not entry.key.startswith(RESERVED)
             and (after is None or (entry.key < after if reverse else entry.key > after))
             and (entry.expires is None or entry.expires > now())
-            and (where is None or contains(entry.value, where))
+            and (where is None or matches(entry.value, where))
         )
         return list(islice(wanted, self.limit))
 

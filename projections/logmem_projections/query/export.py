@@ -6,56 +6,79 @@ Each page is a transaction of its own, so a slow consumer pins no old pages of t
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import islice
-from operator import attrgetter
 from typing import TypeAlias
 
-from logmem_projections.fold import memories, named
-from logmem_projections.format.events import Improved, Remembered, Scope, Set
+from msgspec import Struct
+
+from logmem_projections.fold import feedback, memories, named, sources
+from logmem_projections.format.events import (
+    RESERVED,
+    Improved,
+    Remembered,
+    Retired,
+    Scope,
+    Set,
+    Source,
+)
 from logmem_projections.format.values import json_and_binary
 from logmem_projections.query.base import Now, Query
+from logmem_projections.query.facts import is_retirement
+from logmem_projections.query.recall import Resume, walk
 from logmem_projections.rows import keys
-from logmem_projections.rows.keys import OFFSET, POSITION
-from logmem_projections.rows.types import Item, scope_of, unpack_feedback, unpack_item, unpack_named
+from logmem_projections.rows.keys import POSITION
+from logmem_projections.rows.types import Item, scope_of, unpack_item, unpack_named
 from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.scans import Budget, Transaction, rows_matching, rows_under
 
-Content: TypeAlias = Remembered | Improved | Set
+Content: TypeAlias = Remembered | Retired | Improved | Set
 Rows: TypeAlias = list[tuple[bytes, bytes]]
 
 _PAGE_ROWS = 400
 _PAGE_BYTES = 1024 * 1024
 
 
-class MemoryPositions(Query[tuple[Rows, bytes | None]]):
+class MemoryPositions(Query[tuple[Rows, Resume | None]]):
     """A page of log positions with their MEMORIES keys, and where the next page starts."""
 
     scope: Scope
-    after: bytes
+    after: Resume
 
-    def run(self, txn: Transaction, now: Now, budget: Budget) -> tuple[Rows, bytes | None]:
-        rows = rows_matching(txn, *memories.index_for(self.scope, None), self.after)
-        page = list(islice(rows, _PAGE_ROWS))
-        found = [(key[-POSITION.size :], row) for key, row in page]
-        if self.scope.conversation is not None:
-            # One partition holds a conversation, so its offsets alone give its order.
-            found = [(key[-OFFSET.size :], key) for key, _ in page]
-        return found, page[-1][0] if page else None
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> tuple[Rows, Resume | None]:
+        page, resume = walk(txn, self.scope, self.after, _PAGE_ROWS)
+        items = ((memories.item_at(txn, key), key) for key in page)
+        return [(POSITION.pack(item.partition, item.offset), key) for item, key in items], resume
 
 
-class MemoryEvents(Query[tuple[list[Content], int]]):
-    """The events for the first of these MEMORIES keys, and how many keys that covers."""
+class Page(Struct):
+    """`reached` is the next offset to export. `waits_for` is a partition to go on with first."""
 
-    keys: list[bytes]
+    events: list[Content]
+    reached: int
+    waits_for: int | None = None
 
-    def run(self, txn: Transaction, now: Now, budget: Budget) -> tuple[list[Content], int]:
-        events: list[Content] = []
-        room, done = _PAGE_BYTES, 0
-        while done < len(self.keys) and room > 0:
-            key, done = self.keys[done], done + 1
+
+class MemoryEvents(Query[Page]):
+    """The events for the first of one partition's `positions`, each after those of its sources."""
+
+    positions: Rows
+    reached: dict[int, int]
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> Page:
+        page, room = Page([], 0), _PAGE_BYTES
+        for position, key in self.positions:
+            partition, page.reached = POSITION.unpack(position)
+            if room <= 0:
+                return page
             if (row := txn.get(key)) and memories.is_alive(item := unpack_item(row), now()):
-                events += _memory(txn, key, item)
+                cited = sources.sources_at(txn, key) if item.sources else []
+                for source in cited:
+                    ahead = source.offset >= self.reached.get(source.partition, source.offset + 1)
+                    if ahead and source.partition != partition:
+                        return Page(page.events, page.reached, source.partition)
+                page.events += _memory(txn, key, item, cited)
                 room -= len(row) + len(txn.get(keys.VECTORS + key, b""))
-        return events, done
+        page.reached += 1
+        return page
 
 
 class NamedEvents(Query[tuple[list[Content], bytes | None]]):
@@ -77,14 +100,15 @@ class NamedEvents(Query[tuple[list[Content], bytes | None]]):
         return events, last
 
 
-def sorted_page(scratch: Generation, after: bytes) -> Rows:
+def sorted_page(scratch: Generation, partition: int, offset: int) -> Rows:
     """The next of the positions that were gathered in `scratch`, in log order."""
     with scratch.read() as txn:
-        return list(islice(rows_under(txn, b"", after + b"\x00" if after else b"\x00"), _PAGE_ROWS))
+        rows = rows_under(txn, keys.PARTITION.pack(partition), POSITION.pack(partition, offset))
+        return list(islice(rows, _PAGE_ROWS))
 
 
 def _named(packed: bytes, now: datetime) -> Iterator[Content]:
-    if row := named.alive(unpack_named(packed), now):
+    if (row := named.alive(unpack_named(packed), now)) and not row.key.startswith(RESERVED):
         value, binary = json_and_binary(row.value)
         yield Set(
             1, row.at, row.scope, row.key, value, binary, row.at,
@@ -92,14 +116,19 @@ def _named(packed: bytes, now: datetime) -> Iterator[Content]:
         )  # fmt: skip
 
 
-def _memory(txn: Transaction, key: bytes, item: Item) -> Iterator[Content]:
+def _memory(txn: Transaction, key: bytes, item: Item, cited: list[Source]) -> Iterator[Content]:
     scope = scope_of(item)
+    if item.key and is_retirement(txn, item):
+        yield Retired(2, item.at, scope, item.id, item.key, item.kind, item.at, cited)
+        return
     content, binary = json_and_binary(item.content)
     yield Remembered(
-        1, item.at, scope, item.id, content, binary, item.kind, item.metadata or None, item.at,
-        item.expires, memories.vector_at(txn, key),
+        2 if item.key or cited else 1, item.at, scope, item.id, content, binary, item.kind,
+        item.metadata or None, item.at, item.expires, memories.vector_at(txn, key),
+        key=item.key, sources=cited,
     )  # fmt: skip
-    given = [unpack_feedback(row) for _, row in rows_under(txn, keys.FEEDBACK + key)]
-    # In their first order, so that the weights add up to the very same float.
-    for each in sorted(given, key=attrgetter("offset")):
-        yield Improved(1, each.at, scope, item.id, each.id, each.weight, each.note, each.at)
+    for each in feedback.on(txn, key):
+        yield Improved(
+            2 if each.giver else 1, each.at, scope, item.id, each.id, each.weight, each.note,
+            each.at, giver=each.giver,
+        )  # fmt: skip

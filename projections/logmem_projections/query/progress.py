@@ -6,9 +6,11 @@ from msgspec import Struct
 
 from logmem_projections.fold import custom, memories, projector
 from logmem_projections.fold.projector import Cursors
+from logmem_projections.format.events import Format, Scope
 from logmem_projections.query.base import Now, Query, Read
+from logmem_projections.rows import keys
 from logmem_projections.storage.generation import Transactional
-from logmem_projections.storage.scans import Budget, Transaction
+from logmem_projections.storage.scans import Budget, Transaction, rows_under
 
 _SET_ASIDE_SHOWN = 20
 
@@ -63,3 +65,35 @@ def summary(rows: Transactional) -> Summary | None:
             [SetAside(*position, reason) for position, reason in records],
             custom.halt_of(txn),
         )
+
+
+class LogFormat(Query[Format]):
+    """2 once an upgrade has marked every partition."""
+
+    partitions: int
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> Format:
+        return _format_in(txn, self.partitions)
+
+
+class ClearedAfter(Query[tuple[bool, Cursors]]):
+    """Whether a clear since `cursors` covered any of these memories, and the present cursors."""
+
+    memories: list[tuple[Scope, str | None, int]]
+    cursors: Cursors
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> tuple[bool, Cursors]:
+        cleared = any(
+            memories.cleared_since(txn, scope, kind, partition, self.cursors[partition])
+            for scope, kind, partition in self.memories
+        )
+        return cleared, projector.stored_cursors(txn) or self.cursors
+
+
+def format_of(rows: Transactional, partitions: int) -> Format:
+    with rows.read() as txn:
+        return _format_in(txn, partitions)
+
+
+def _format_in(txn: Transaction, partitions: int) -> Format:
+    return 2 if sum(1 for _ in rows_under(txn, keys.UPGRADES)) == partitions else 1

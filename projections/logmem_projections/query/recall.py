@@ -1,25 +1,28 @@
-"""Reading memories. Filters apply before the limit, and expiry is judged as of `now`."""
+"""Reading memories in order. Filters apply before the limit, and expiry is judged as of `now`."""
 
 from collections.abc import Iterator
 from datetime import datetime
-from functools import lru_cache
-from heapq import merge
-from itertools import takewhile
-from typing import Any
+from functools import lru_cache, partial
+from heapq import merge, nlargest
+from itertools import islice, takewhile
+from operator import attrgetter
 
-from msgspec import DecodeError, Struct
+from msgspec import DecodeError
+from msgspec.structs import replace
 
-from logmem_projections.errors import ScopeError
-from logmem_projections.fold import memories
+from logmem_projections.fold import memories, versions
 from logmem_projections.fold.memories import is_alive
 from logmem_projections.format.events import Scope
-from logmem_projections.format.values import contains
 from logmem_projections.query.base import Now, Read
+from logmem_projections.query.facts import Current
+from logmem_projections.query.filters import EVERYTHING, Filter
 from logmem_projections.rows import keys
 from logmem_projections.rows.keys import OFFSET, PAST, TIMED_POSITION
-from logmem_projections.rows.types import Item, damaged, raw_unpacker, unpack_item
-from logmem_projections.storage.scans import Budget, Transaction, rows_under, streams
+from logmem_projections.rows.types import Item, damaged, raw_unpacker, scope_of, unpack_item
+from logmem_projections.storage.scans import Budget, Transaction, rows_matching, rows_under, streams
 
+# Which table a walk is in, and the last key that it read there.
+Resume = tuple[int, bytes]
 _Rows = Iterator[tuple[bytes, bytes]]
 
 # Where, from its end, a key's stream stops and its place in the order begins.
@@ -27,28 +30,6 @@ _ORDERED, _TIMED = -OFFSET.size, -TIMED_POSITION.size
 
 _decode_item = raw_unpacker(Item)
 _index_for = lru_cache(maxsize=16384)(memories.index_for)
-
-
-class Filter(Struct, gc=False):
-    """`since` is inclusive and `until` exclusive. `before` and `after` go by recall's order."""
-
-    kind: str | None = None
-    where: dict[str, Any] | None = None
-    since: datetime | None = None
-    until: datetime | None = None
-    before: Item | None = None
-    after: Item | None = None
-
-    def admits(self, item: Item) -> bool:
-        return (
-            self.kind in (None, item.kind)
-            and (self.since is None or item.at >= self.since)
-            and (self.until is None or item.at < self.until)
-            and (not self.where or contains(item.metadata, self.where))
-        )
-
-
-EVERYTHING = Filter()
 
 
 class Recent(Read[list[Item]]):
@@ -59,89 +40,100 @@ class Recent(Read[list[Item]]):
     oldest_first: bool = False
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> list[Item]:
-        scope, wanted, limit = self.scope, self.filter, self.limit
-        found: list[Item] = []
-        if limit == 0:
-            return found
-        clustered = scope.conversation is not None
-        filtered = wanted.where or (clustered and (wanted.since or wanted.until))
-        short = limit is not None and limit < budget.left
-        plain = short and wanted is EVERYTHING and not self.oldest_first
-        sole = _back_through_sole_stream(txn, scope) if plain else None
-        rows, lowest = sole or (_in_order(txn, scope, wanted, self.oldest_first, budget), b"")
-        try:
-            for key, row in rows:
-                if key < lowest:
-                    break
-                item = _decode_item(row if clustered else txn.get(row, b""))
-                if (item.expires is None or item.expires > now()) and (
-                    not filtered or wanted.admits(item)
-                ):
-                    found.append(item)
-                    if len(found) == limit:
-                        break
-                elif sole:
-                    budget.spend(1)
-        except (DecodeError, UnicodeError):
-            raise damaged() from None
-        return found
+        scope, limit = self.scope, self.limit
+        if self.filter is EVERYTHING and limit and limit < budget.left and not self.oldest_first:
+            found = _newest_if_plain(txn, scope, limit, now)
+            if found is not None:
+                return found
+        return list(
+            islice(in_order(txn, scope, self.filter, self.oldest_first, now, budget), limit)
+        )
+
+
+class Selection(Recent):
+    """As `Recent`, over `shared` scopes' own memories too, one for each content, or by feedback."""
+
+    shared: tuple[Scope, ...] = ()
+    distinct: bool = False
+    by_feedback: bool = False
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> list[Item]:
+        # Which memory of a content is the newest cannot be told from within a page.
+        wanted = replace(self.filter, before=None, after=None) if self.distinct else self.filter
+        forwards = self.oldest_first and not self.distinct
+        walks = [in_order(txn, self.scope, wanted, forwards, now, budget)]
+        for scope in {each for each in self.shared if not self.scope.covers(each)}:
+            walks.append(_exactly_in(scope, in_order(txn, scope, wanted, forwards, now, budget)))
+        items: Iterator[Item] = merge(*walks, key=attrgetter("at"), reverse=not forwards)
+        if self.distinct:
+            low, high = _bounds(self.scope, self.filter)
+            items = (i for i in first_of_each(items) if low <= _place(self.scope, i) < high)
+            items = reversed(list(items)) if self.oldest_first else items
+        if self.by_feedback:
+            return nlargest(self.limit or 2**62, items, key=attrgetter("feedback"))[: self.limit]
+        return list(islice(items, self.limit))
 
 
 class Count(Read[int]):
     filter: Filter
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> int:
-        wanted, clustered = self.filter, self.scope.conversation is not None
-        rows = _in_order(txn, self.scope, wanted, True, budget)
-        moment = now()
-        if not (wanted.where or wanted.since or wanted.until or any(due(txn, moment))):
-            return sum(1 for _ in rows)
-        items = (unpack_item(row if clustered else txn.get(row, b"")) for _, row in rows)
-        return sum(is_alive(item, moment) and wanted.admits(item) for item in items)
+        wanted, scope = self.filter, self.scope
+        only_kinds = replace(wanted, kinds=None, except_kinds=()) == EVERYTHING
+        if only_kinds and not any(due(txn, now())) and not any(memories.assertions_in(txn, scope)):
+            return sum(1 for _ in _rows_in_order(txn, scope, wanted, True, budget))
+        return sum(1 for _ in in_order(txn, scope, wanted, True, now, budget))
 
 
-class Get(Read[Item | None]):
-    id: str
-
-    def run(self, txn: Transaction, now: Now, budget: Budget) -> Item | None:
-        names = keys.tokens(self.scope)
-        prefix = keys.IDS + names.namespace + keys.token(self.id)
-        found = None
-        for id_key in streams(txn.cursor(), prefix, names.wanted()):
-            budget.spend(1)
-            if key := txn.get(id_key):
-                item = memories.item_at(txn, key)
-                if item.expires is None or item.expires > now():
-                    if found is not None:
-                        raise ScopeError(
-                            f"the id {self.id!r} is ambiguous: more than one memory in this scope "
-                            "has it; narrow the scope, or pass the Item that recall returned"
-                        )
-                    found = item
-        return found
-
-
-class GetExact(Read[dict[str, Item | None]]):
-    """Those of `ids` that this exact scope has used, each with its memory, or None if gone."""
-
-    ids: list[str]
-
-    def run(self, txn: Transaction, now: Now, budget: Budget) -> dict[str, Item | None]:
-        budget.spend(len(self.ids))
-        found: dict[str, Item | None] = {}
-        for name in self.ids:
-            if (key := txn.get(keys.tokens(self.scope).id_key(name))) is not None:
-                item = memories.item_at(txn, key) if key else None
-                found[name] = item if item and is_alive(item, now()) else None
-        return found
+def in_order(
+    txn: Transaction, scope: Scope, wanted: Filter, oldest_first: bool, now: Now, budget: Budget
+) -> Iterator[Item]:
+    """The wanted memories: those with no key, and each key's valid version."""
+    current = Current(txn, moment := now(), budget, wanted.as_of)
+    if wanted.as_of is None and not wanted.keyed:
+        return _listed(txn, scope, wanted, oldest_first, moment, budget, current)
+    # The indexes list only what may be current, so these are found key by key.
+    (low, high), place = _bounds(scope, wanted), partial(_place, scope)
+    valid = () if wanted.keyed is False else current.throughout(scope)
+    facts = [item for item in valid if wanted.admits(item) and low <= place(item) < high]
+    facts.sort(key=place, reverse=not oldest_first)
+    if wanted.keyed:
+        return iter(facts)
+    others = _listed(
+        txn, scope, replace(wanted, keyed=False), oldest_first, moment, budget, current
+    )
+    return merge(facts, others, key=place, reverse=not oldest_first)
 
 
-def memory_keys(txn: Transaction, scope: Scope, kind: str | None = None) -> Iterator[bytes]:
-    """The MEMORIES key of each of a scope's memories, expired or not, in no promised order."""
-    column = 1 if scope.conversation is None else 0
-    for stream in streams(txn.cursor(), *_index_for(scope, kind)):
-        for row in rows_under(txn, stream):
-            yield row[column]
+def shown_for(txn: Transaction, item: Item, wanted: Filter, now: datetime) -> Item | None:
+    """What a search shows for a hit. A superseded version's words lead to the valid one."""
+    if not is_alive(item, now):
+        return None
+    shown = item if item.key is None else Current(txn, now, Budget(2**62), wanted.as_of).of(item)
+    return shown if shown is not None and wanted.admits(shown) else None
+
+
+def first_of_each(items: Iterator[Item]) -> Iterator[Item]:
+    """Of each content."""
+    seen: set[bytes] = set()
+    for item in items:
+        if (digest := versions.digest_of(item.content)) not in seen:
+            seen.add(digest)
+            yield item
+
+
+def walk(
+    txn: Transaction, scope: Scope, after: Resume, most: int
+) -> tuple[list[bytes], Resume | None]:
+    """A page of a scope's MEMORIES keys, dead and superseded too, and where the next starts."""
+    table, last = after
+    if table == 0:
+        page = list(islice(rows_matching(txn, *_index_for(scope, None), last), most))
+        found = [row[0 if scope.conversation else 1] for row in page]
+        return found, (0, page[-1][0]) if page else None if scope.conversation else (1, b"")
+    page = list(islice(memories.assertions_in(txn, scope, last), most))
+    found = [key for place, key in page if not versions.is_listed(txn, place)]
+    return found, (1, page[-1][0]) if page else None
 
 
 def due(txn: Transaction, now: datetime) -> Iterator[bytes]:
@@ -153,32 +145,70 @@ def due(txn: Transaction, now: datetime) -> Iterator[bytes]:
         yield key[len(keys.EXPIRING) + OFFSET.size :]
 
 
-def _back_through_sole_stream(txn: Transaction, scope: Scope) -> tuple[_Rows, bytes] | None:
-    """Rows from the newest back, and the key below which they are another scope's.
+def _exactly_in(scope: Scope, items: Iterator[Item]) -> Iterator[Item]:
+    return (item for item in items if scope_of(item) == scope)
+
+
+def _listed(
+    txn: Transaction,
+    scope: Scope,
+    wanted: Filter,
+    oldest_first: bool,
+    now: datetime,
+    budget: Budget,
+    current: Current,
+) -> Iterator[Item]:
+    clustered = scope.conversation is not None
+    timed = clustered and (wanted.since or wanted.until)
+    filtered = timed or wanted.where or wanted.as_of or wanted.keyed is False
+    for _, row in _rows_in_order(txn, scope, wanted, oldest_first, budget):
+        item = unpack_item(row if clustered else txn.get(row, b""))
+        if (item.expires is None or item.expires > now) and (not filtered or wanted.admits(item)):
+            if item.key is None:
+                yield item
+            elif (version := current.of(item)) and version.offset == item.offset:
+                yield version
+
+
+def _newest_if_plain(txn: Transaction, scope: Scope, limit: int, now: Now) -> list[Item] | None:
+    """The most common read, with no Python call for each row. None where it would be wrong.
 
     Most scopes have one agent and one kind, and two seeks show that there is nothing to merge.
     """
     prefix, pattern = _index_for(scope, None)
-    cursor = txn.cursor()
+    cursor, clustered = txn.cursor(), scope.conversation is not None
     if any(pattern) or not cursor.set_range(prefix):
         return None
-    stream = cursor.key()[: _ORDERED if scope.conversation else _TIMED]
+    stream = cursor.key()[: _ORDERED if clustered else _TIMED]
     placed = cursor.prev() if cursor.set_range(prefix + PAST) else cursor.last()
-    if placed and stream.startswith(prefix) and cursor.key().startswith(stream):
-        return cursor.iterprev(), stream
-    return None
+    if not (placed and stream.startswith(prefix) and cursor.key().startswith(stream)):
+        return None
+    found: list[Item] = []
+    try:
+        for key, row in islice(cursor.iterprev(), limit):
+            if key < stream:
+                break
+            item = _decode_item(row if clustered else txn.get(row, b""))
+            if item.key is not None or (item.expires is not None and item.expires <= now()):
+                return None
+            found.append(item)
+    except (DecodeError, UnicodeError):
+        raise damaged() from None
+    return found
 
 
-def _in_order(
+def _rows_in_order(
     txn: Transaction, scope: Scope, wanted: Filter, oldest_first: bool, budget: Budget
 ) -> _Rows:
     low, high = (b"", PAST) if wanted is EVERYTHING else _bounds(scope, wanted)
-    walk = _forwards if oldest_first else _backwards
+    along = _forwards if oldest_first else _backwards
     walks = []
-    prefix, pattern = _index_for(scope, wanted.kind)
-    for stream in streams(txn.cursor(), prefix, pattern):
-        budget.spend(4)
-        walks.append(walk(txn, stream + low, stream + high))
+    unwanted = {keys.token(kind) for kind in wanted.except_kinds}
+    for kind in (None,) if wanted.kinds is None else wanted.kinds:
+        for stream in streams(txn.cursor(), *_index_for(scope, kind)):
+            budget.spend(4)
+            if not unwanted or keys.last_token(stream) not in unwanted:
+                walks.append(along(txn, stream + low, stream + high))
     if len(walks) == 1:
         return budget.limit(walks[0])
     place = _ORDERED if scope.conversation else _TIMED
@@ -191,6 +221,7 @@ def _bounds(scope: Scope, wanted: Filter) -> tuple[bytes, bytes]:
     if scope.conversation is None:
         lows += [keys.time_key(wanted.since)] if wanted.since else []
         highs += [keys.time_key(wanted.until)] if wanted.until else []
+        highs += [keys.time_key(wanted.as_of) + PAST] if wanted.as_of else []
     lows += [_place(scope, wanted.after) + b"\x00"] if wanted.after else []
     highs += [_place(scope, wanted.before)] if wanted.before else []
     return max(lows), min(highs)

@@ -5,7 +5,7 @@ from datetime import timedelta
 from msgspec import Struct
 
 from logmem_projections.format.events import Scope
-from logmem_projections.query.recall import Filter
+from logmem_projections.query.filters import Filter
 
 
 class Search(Struct):

@@ -15,7 +15,8 @@ none is a prefix of another, so a prefix scan can never run from `foo` into `foo
     CLEARS      namespace user agent conversation kind | partition       -> offset
     SET_ASIDE   partition offset                                         -> why
 
-The tables from OUTCOMES on are bookkeeping for writers and indexes: see outcomes.py, changes.py.
+Format 2's tables are described where they are folded: fold/versions.py, sources.py, feedback.py
+and assertions.py. Those with capital letters are bookkeeping, which batching and purging change.
 """
 
 from datetime import UTC, datetime, timedelta
@@ -36,6 +37,16 @@ VECTORS = b"v"
 NAMED = b"n"
 EXPIRING = b"e"
 CLEARS = b"c"
+VERSIONS = b"k"
+BOUNDARIES = b"b"
+SOURCES = b"s"
+FORGET_ALLS = b"d"
+REVISIONS = b"r"
+UPGRADES = b"g"
+CITATIONS = b"D"
+CITED_IDS = b"E"
+GONE = b"G"
+ORPHANS = b"F"
 OUTCOMES = b"O"
 INTENTS = b"I"
 RESULTS = b"R"
@@ -53,7 +64,7 @@ PAST = b"\xff"
 HASHED = 0xFE
 DIGEST_BYTES = 16
 # Generated ids stay readable, so they sort by time and fill pages in order.
-_INLINE_BYTES = 28
+INLINE_BYTES = 28
 KEY_HEAD_BYTES = 256
 
 OFFSET = Struct(">Q")
@@ -63,7 +74,7 @@ TIMED_POSITION = Struct(">QHQ")
 
 _YEAR_ONE = datetime.min.replace(tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
-_LENGTHS = [bytes([length]) for length in range(_INLINE_BYTES + 1)]
+_LENGTHS = [bytes([length]) for length in range(INLINE_BYTES + 1)]
 
 Pattern = tuple[bytes | None, ...]
 
@@ -72,9 +83,24 @@ def token(name: str | None) -> bytes:
     if name is None:
         return ABSENT
     raw = name.encode()
-    if len(raw) <= _INLINE_BYTES:
+    if len(raw) <= INLINE_BYTES:
         return _LENGTHS[len(raw)] + raw
     return b"\xfe" + blake2b(raw, digest_size=DIGEST_BYTES).digest()
+
+
+def past_tokens(key: bytes, start: int, count: int) -> int:
+    """Where the `count` tokens that begin at `start` end."""
+    for _ in range(count):
+        start += 1 + (DIGEST_BYTES if key[start] == HASHED else key[start])
+    return start
+
+
+def last_token(stream: bytes) -> bytes:
+    """Of a table's letter followed by tokens alone."""
+    start = 1
+    while (end := past_tokens(stream, start, 1)) < len(stream):
+        start = end
+    return stream[start:]
 
 
 def micros(moment: datetime) -> int:

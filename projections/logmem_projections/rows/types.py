@@ -1,5 +1,6 @@
 """What the projection stores, and what reads return. Rows decode straight into these types."""
 
+from logmem_projections.format.results import Result
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, TypeVar
@@ -13,12 +14,12 @@ from logmem_projections.format.events import Scope
 
 _Row = TypeVar("_Row")
 _BIG_INTEGER = 1
-_STORED_FIELDS = 15
+_FORMAT_1_FIELDS = 15
 
 CORE = "core"
 
 
-class Item(Struct, array_like=True):
+class Item(Result, array_like=True):
     """A memory. `partition` and `offset` say where the log holds it."""
 
     id: str
@@ -36,6 +37,10 @@ class Item(Struct, array_like=True):
     offset: int
     score: float | None = None
     explanation: dict[str, float] | None = None
+    key: str | None = None
+    valid_until: datetime | None = None
+    sources: list[str] = []
+    revision: int = 0
     passage: str | None = None
 
 
@@ -43,7 +48,7 @@ def scope_of(item: Item) -> Scope:
     return Scope(item.namespace, item.user, item.agent, item.conversation)
 
 
-class Entry(Struct, array_like=True):
+class Entry(Result, array_like=True):
     """A named value. `version` grows with each change, and `at` is when it last changed."""
 
     key: str
@@ -66,12 +71,14 @@ class NamedRow(Struct, array_like=True):
     scope: Scope
 
 
-class Feedback(Struct, array_like=True):
+class StoredFeedback(Struct, array_like=True, omit_defaults=True):
     id: str
     weight: float
     note: str | None
     at: datetime
     offset: int
+    giver: str | None = None
+    retracted: bool = False
 
 
 _pack = msgspec.msgpack.Encoder().encode
@@ -124,12 +131,12 @@ def unpacker(row_type: type[_Row], store: str = CORE) -> Callable[[bytes], _Row]
 
 
 def pack_item(item: Item) -> bytes:
-    """Without the fields that only a read fills in."""
-    return pack(msgspec.structs.astuple(item)[:_STORED_FIELDS])
+    """One that uses nothing of format 2 has the very bytes that the first release gave it."""
+    fields = msgspec.structs.astuple(item)
+    return pack(fields if item.key or item.sources or item.revision else fields[:_FORMAT_1_FIELDS])
 
 
 unpack_item = unpacker(Item)
 unpack_entry = unpacker(Entry)
 unpack_named = unpacker(NamedRow)
-unpack_feedback = unpacker(Feedback)
 unpack_any: Callable[[bytes], Any] = unpacker(Any)

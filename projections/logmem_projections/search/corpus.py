@@ -77,6 +77,10 @@ class Memories(Corpus, frozen=True):
     def streams(self, core: Transaction) -> list[Stream]:
         prefixes = streams(core.cursor(), *memories.index_for(self.scope, None))
         found = [Stream(prefix, self.scope.conversation is None) for prefix in prefixes]
+        # The indexes leave out superseded versions, whose words still lead to the current ones.
+        names = keys.tokens(self.scope)
+        keyed = streams(core.cursor(), keys.VERSIONS + names.namespace, names.wanted())
+        found += [Stream(prefix, True) for prefix in keyed if self.scope.conversation is None]
         others = [scope for scope in self.shared if not self.scope.covers(scope)]
         return found + [Stream(_exact_prefix(scope)) for scope in others]
 
@@ -122,7 +126,7 @@ class Memories(Corpus, frozen=True):
 
 def may_redirect(item: Item) -> bool:
     """Whether a match of this memory can lead to another, as a fact's old version does."""
-    return getattr(item, "key", None) is not None
+    return item.key is not None
 
 
 def fingerprint(row: bytes) -> int:

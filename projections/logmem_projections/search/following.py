@@ -12,7 +12,9 @@ from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
 from typing import TypeAlias, TypeVar
 
+from logmem_projections.fold import versions
 from logmem_projections.fold.projector import Cursors, Projector, reached
+from logmem_projections.rows import keys
 from logmem_projections.search.corpus import Corpus, Stream, fingerprint
 from logmem_projections.search.index import FINGERPRINT, Index
 from logmem_projections.storage.scans import Transaction, rows_under
@@ -124,7 +126,7 @@ def _compare_all(index: Index, corpus: Corpus, core: Projector, cursors: Cursors
 
 def _take(index: Index, corpus: Corpus, rows: list[_Row]) -> Steps[None]:
     added, gone = [], []
-    for key, row in rows:
+    for key, row in dict(rows).items():
         number = index.numbers.get(key)
         if number and row is not None and index.table[FINGERPRINT, number] == fingerprint(row):
             continue
@@ -143,6 +145,8 @@ def _take(index: Index, corpus: Corpus, rows: list[_Row]) -> Steps[None]:
 
 def _rows_from(txn: Transaction, stream: Stream, start: bytes) -> Iterator[tuple[bytes, _Row]]:
     for place, value in rows_under(txn, stream.prefix, start):
+        if stream.prefix.startswith(keys.VERSIONS):
+            value = versions.unpack_assertion(value).memory
         yield place, ((value, txn.get(value)) if stream.indirect else (place, value))
 
 

@@ -6,11 +6,12 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from logmem_projections.fold.memories import is_alive
-from logmem_projections.query.recall import Filter
+from logmem_projections.fold.versions import digest_of
+from logmem_projections.query.filters import Filter
+from logmem_projections.query.recall import shown_for
 from logmem_projections.query.search import Search
 from logmem_projections.rows.keys import micros
-from logmem_projections.rows.types import Item, pack, scope_of, unpack_item
+from logmem_projections.rows.types import Item, scope_of, unpack_item
 from logmem_projections.search import fields
 from logmem_projections.search.index import KIND, REDIRECTS, TIME, TRAITS, Index, name_code
 from logmem_projections.search.segment import COUNT_BITS, Mask
@@ -65,14 +66,18 @@ class MemorySelection(Selection[Item]):
     def result(self, core: Transaction, key: bytes) -> Item | None:
         """Every match of a memory passes through here, and nowhere else."""
         search, row = self._search, core.get(key)
-        item = None if row is None else unpack_item(row)
-        if item is None or not is_alive(item, self._now) or not search.filter.admits(item):
+        item = None if row is None else shown_for(core, unpack_item(row), search.filter, self._now)
+        if item is None:
             return None
         scope = scope_of(item)
         return item if search.scope.covers(scope) or scope in search.shared else None
 
     def identity(self, result: Item) -> Hashable:
-        return pack(result.content) if self._search.distinct else (result.partition, result.offset)
+        return (
+            digest_of(result.content)
+            if self._search.distinct
+            else (result.partition, result.offset)
+        )
 
     def prefers(self, result: Item, other: Item) -> bool:
         return (result.at, result.offset) > (other.at, other.offset)
@@ -82,12 +87,22 @@ class MemorySelection(Selection[Item]):
 
     def masks(self, index: Index) -> list[Mask]:
         wanted, masks = self._search.filter, super().masks(index)
-        if wanted.kind is not None:
-            kinds = [wanted.kind] if isinstance(wanted.kind, str) else wanted.kind
-            codes = np.array([name_code(kind) for kind in kinds], np.int64)
-            masks.append((index.column(KIND) == codes[:, None]).any(axis=0))
+        if wanted.kinds is not None:
+            masks.append(_has_kind(index, wanted.kinds))
+        if wanted.except_kinds:
+            masks.append(~_has_kind(index, wanted.except_kinds))
+        if wanted.keyed:
+            masks.append(index.column(TRAITS) & REDIRECTS > 0)
+        if wanted.as_of is not None:
+            masks.append(index.column(TIME) <= micros(wanted.as_of))
         if wanted.since is not None:
             masks.append(index.column(TIME) >= micros(wanted.since))
         if wanted.until is not None:
             masks.append(index.column(TIME) < micros(wanted.until))
         return masks
+
+
+def _has_kind(index: Index, kinds: tuple[str, ...]) -> Mask:
+    codes = np.array([name_code(kind) for kind in kinds], np.int64)
+    found: Mask = (index.column(KIND) == codes[:, None]).any(axis=0)
+    return found

@@ -1,0 +1,119 @@
+"""The assertions of each keyed memory in order, and which of them recall has to look at.
+
+    VERSIONS    namespace user agent conversation key | time offset   -> Assertion
+    BOUNDARIES  namespace user agent conversation key                 -> a VERSIONS key
+
+Every assertion is stored, and reads derive the versions. A *lasting* assertion has begun and will
+not expire, so nothing before the newest lasting change of content can be current again unless an
+event comes. That change is the key's boundary. Only the assertions after it are listed in the
+indexes that recall walks, so old versions cost a recall nothing.
+"""
+
+from collections.abc import Iterator
+from datetime import datetime
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from logmem_projections.format.events import Scope
+from logmem_projections.rows import keys
+from logmem_projections.rows.types import Item, pack, scope_of, unpacker
+from logmem_projections.storage.scans import Transaction, rows_before, rows_under
+
+RETIRED = b""
+# The MEMORIES keys to list in the indexes, or to take out of them.
+Listing = list[tuple[bytes, bool]]
+
+_PLACE_BYTES = 2 * keys.OFFSET.size
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+class Assertion(Struct, array_like=True, gc=False):
+    """`scheduled` means that its time was still to come when it was written."""
+
+    memory: bytes
+    digest: bytes
+    at: datetime
+    expires: datetime | None
+    scheduled: bool
+
+    @property
+    def lasting(self) -> bool:
+        return self.expires is None and not self.scheduled
+
+
+unpack_assertion = unpacker(Assertion)
+
+
+def digest_of(content: Any) -> bytes:
+    raw = b"\xff" + content if isinstance(content, bytes) else _canonical(content)
+    return blake2b(raw, digest_size=keys.DIGEST_BYTES).digest()
+
+
+def prefix_for(scope: Scope, key: str) -> bytes:
+    names = keys.tokens(scope)
+    return keys.VERSIONS + names.namespace + names.owner + keys.token(key)
+
+
+def place_of(item: Item) -> bytes:
+    prefix = prefix_for(scope_of(item), str(item.key))
+    return prefix + keys.time_key(item.at) + keys.OFFSET.pack(item.offset)
+
+
+def assertion_at(txn: Transaction, place: bytes) -> Assertion:
+    return unpack_assertion(txn.get(place, b""))
+
+
+def is_listed(txn: Transaction, place: bytes) -> bool:
+    return place > txn.get(_boundary_key(place), b"")
+
+
+def add(txn: Transaction, place: bytes, assertion: Assertion) -> Listing:
+    settled = not _could_move_boundary(txn, place, assertion)
+    txn.put(place, pack(assertion))
+    moved = [] if settled else _move_boundary(txn, place)
+    return [*moved, (assertion.memory, is_listed(txn, place))]
+
+
+def remove(txn: Transaction, place: bytes) -> Listing:
+    assertion = assertion_at(txn, place)
+    txn.delete(place)
+    return _move_boundary(txn, place) if _could_move_boundary(txn, place, assertion) else []
+
+
+def _could_move_boundary(txn: Transaction, place: bytes, assertion: Assertion) -> bool:
+    """Judged on the other assertions. It spares a much repeated fact a walk for each repeat."""
+    boundary = txn.get(_boundary_key(place), b"")
+    if not assertion.lasting or place <= boundary:
+        return place == boundary
+    newest = next(_lasting_backwards(txn, place), None)
+    return newest is None or newest[0] <= boundary or newest[1].digest != assertion.digest
+
+
+def _move_boundary(txn: Transaction, place: bytes) -> Listing:
+    row_key, lasting = _boundary_key(place), _lasting_backwards(txn, place)
+    old, newest = txn.get(row_key, b""), next(lasting, None)
+    new = next((at for at, each in lasting if newest and each.digest != newest[1].digest), b"")
+    if new:
+        txn.put(row_key, new)
+    else:
+        txn.delete(row_key)
+    prefix, moved = place[:-_PLACE_BYTES], []
+    for at, row in rows_under(txn, prefix, max(min(old, new) + b"\x00", prefix)):
+        if at > max(old, new):
+            break
+        moved.append((unpack_assertion(row).memory, at > new))
+    return moved
+
+
+def _lasting_backwards(txn: Transaction, place: bytes) -> Iterator[tuple[bytes, Assertion]]:
+    prefix = place[:-_PLACE_BYTES]
+    for at, row in rows_before(txn, prefix, prefix + keys.PAST):
+        if (assertion := unpack_assertion(row)).lasting:
+            yield at, assertion
+
+
+def _boundary_key(place: bytes) -> bytes:
+    return keys.BOUNDARIES + place[len(keys.VERSIONS) : -_PLACE_BYTES]

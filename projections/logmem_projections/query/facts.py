@@ -1,0 +1,154 @@
+"""Deriving a key's versions from its assertions.
+
+A version is a run of neighbouring assertions, alive and with the same content. It shows as the
+first of them, with the sources and the feedback of all. A retirement is a version that shows as
+nothing.
+"""
+
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import groupby
+from operator import attrgetter
+
+from msgspec import Struct
+
+from logmem_projections.fold import memories, versions
+from logmem_projections.fold.versions import RETIRED, Assertion, unpack_assertion
+from logmem_projections.format.events import Scope
+from logmem_projections.query.base import Now, Read
+from logmem_projections.rows import keys
+from logmem_projections.rows.types import Item, scope_of
+from logmem_projections.storage.scans import Budget, Transaction, rows_before, rows_under, streams
+
+
+class Version(Struct):
+    assertions: list[Assertion]
+    until: datetime | None
+
+    def item(self, txn: Transaction) -> Item | None:
+        if self.assertions[0].digest == RETIRED:
+            return None
+        item, *repeats = [memories.item_at(txn, each.memory) for each in self.assertions]
+        item.valid_until = self.until
+        for repeat in repeats:
+            item.sources += repeat.sources
+            item.feedback += repeat.feedback
+            item.expires = item.expires and repeat.expires and max(item.expires, repeat.expires)
+        if repeats:
+            item.sources = list(dict.fromkeys(item.sources))
+        return item
+
+
+class Timeline(Struct):
+    """One key's assertions that are alive at `now`."""
+
+    txn: Transaction
+    prefix: bytes
+    now: datetime
+    budget: Budget
+
+    @classmethod
+    def of(cls, txn: Transaction, item: Item, now: datetime, budget: Budget) -> "Timeline":
+        return cls(txn, versions.prefix_for(scope_of(item), str(item.key)), now, budget)
+
+    def at(self, moment: datetime | None) -> Version | None:
+        """The version that was valid then, or with None the current one."""
+        end = self.prefix + (keys.time_key(moment) if moment else b"") + keys.PAST
+        for place, assertion in self._alive(rows_before(self.txn, self.prefix, end)):
+            # Only a scheduled one waits for this host's clock, so a skewed clock hides no write.
+            if moment or not assertion.scheduled or assertion.at <= self.now:
+                return self.around(place, assertion)
+        return None
+
+    def around(self, place: bytes, assertion: Assertion) -> Version:
+        run = [assertion]
+        for _, earlier in self._alive(rows_before(self.txn, self.prefix, place)):
+            if earlier.digest != assertion.digest:
+                break
+            run.append(earlier)
+        run.reverse()
+        for _, later in self._alive(rows_under(self.txn, self.prefix, place + b"\x00")):
+            if later.digest != assertion.digest:
+                return Version(run, later.at)
+            run.append(later)
+        return Version(run, None)
+
+    def all(self) -> list[Version]:
+        alive = (each for _, each in self._alive(rows_under(self.txn, self.prefix)))
+        runs = [list(run) for _, run in groupby(alive, attrgetter("digest"))]
+        ends = [*(run[0].at for run in runs[1:]), None]
+        return list(map(Version, runs, ends))
+
+    def _alive(self, rows: Iterator[tuple[bytes, bytes]]) -> Iterator[tuple[bytes, Assertion]]:
+        for place, row in rows:
+            self.budget.spend(1)
+            assertion = unpack_assertion(row)
+            if assertion.expires is None or assertion.expires > self.now:
+                yield place, assertion
+
+
+class Current:
+    """For one read, each key's valid version, worked out once however many assertions it has."""
+
+    def __init__(
+        self, txn: Transaction, now: datetime, budget: Budget, as_of: datetime | None = None
+    ) -> None:
+        self._txn, self._now, self._budget, self._as_of = txn, now, budget, as_of
+        self._known: dict[bytes, Item | None] = {}
+
+    def of(self, item: Item) -> Item | None:
+        return self.under(versions.prefix_for(scope_of(item), str(item.key)))
+
+    def under(self, prefix: bytes) -> Item | None:
+        if prefix not in self._known:
+            version = Timeline(self._txn, prefix, self._now, self._budget).at(self._as_of)
+            self._known[prefix] = version.item(self._txn) if version else None
+        return self._known[prefix]
+
+    def throughout(self, scope: Scope) -> Iterator[Item]:
+        """Costs a seek for each key in the scope."""
+        names = keys.tokens(scope)
+        pattern = (*names.wanted(), None)
+        for prefix in streams(self._txn.cursor(), keys.VERSIONS + names.namespace, pattern):
+            if item := self.under(prefix):
+                yield item
+
+
+def version_of(txn: Transaction, item: Item, now: datetime, budget: Budget) -> Version:
+    """The version that a live keyed memory is an assertion of."""
+    place = versions.place_of(item)
+    return Timeline.of(txn, item, now, budget).around(place, versions.assertion_at(txn, place))
+
+
+def is_retirement(txn: Transaction, item: Item) -> bool:
+    return bool(item.key) and versions.assertion_at(txn, versions.place_of(item)).digest == RETIRED
+
+
+def as_got(txn: Transaction, item: Item, now: Now, budget: Budget) -> Item | None:
+    """A stored memory as `get` gives it: current or not, but not dead, and not a retirement."""
+    if item.expires is not None and not memories.is_alive(item, now()):
+        return None
+    if item.key is None:
+        return item
+    shown = version_of(txn, item, now(), budget).item(txn)
+    if shown is None or shown.offset == item.offset:
+        return shown
+    item.valid_until = shown.valid_until
+    return item
+
+
+class Versions(Read[list[Item]]):
+    key: str
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> list[Item]:
+        timeline = Timeline(txn, versions.prefix_for(self.scope, self.key), now(), budget)
+        return [item for version in timeline.all() if (item := version.item(txn))]
+
+
+class VersionAt(Read[Item | None]):
+    key: str
+    moment: datetime | None
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> Item | None:
+        prefix = versions.prefix_for(self.scope, self.key)
+        return Current(txn, now(), budget, self.moment).under(prefix)

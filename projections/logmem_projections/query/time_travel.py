@@ -1,0 +1,66 @@
+"""The log as a past store may show it: without what is gone, and with what was revised."""
+
+from datetime import datetime
+from operator import attrgetter
+
+from logmem_projections.fold import assertions, effects, memories, projector, sources
+from logmem_projections.format import codec
+from logmem_projections.format.events import Batch, Purging, Record, Remembered, Revised, Source
+from logmem_projections.format.values import json_and_binary
+from logmem_projections.query.base import Now, Query
+from logmem_projections.rows.keys import OFFSET, POSITION
+from logmem_projections.rows.types import Item, scope_of
+from logmem_projections.storage.scans import Budget, Transaction, rows_under
+
+
+def revised_from(item: Item, cited: list[Source], time: datetime, revision_id: str) -> Revised:
+    """The event that would make `item` as it stands."""
+    content, binary = json_and_binary(item.content)
+    return Revised(
+        2, time, scope_of(item), item.id, item.offset, item.revision, revision_id, item.at,
+        content, binary, item.kind, item.metadata or None, item.expires,
+        key=item.key, sources=cited,
+    )  # fmt: skip
+
+
+class WithRevisions(Query[Batch]):
+    """A batch in which each revised memory stands, as it now is, where it was first written."""
+
+    batch: Batch
+    partitions: int
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> Batch:
+        batch, first = self.batch, memories.revision_key(self.batch.partition, self.batch.start)
+        records = {record.offset: record for record in batch.records}
+        for key, row in budget.limit(rows_under(txn, first[: -OFFSET.size], first)):
+            if (offset := POSITION.unpack(key[-POSITION.size :])[1]) >= batch.end:
+                break
+            revision = assertions.unpack_revision(row)
+            item = memories.item_at(txn, revision.memory)
+            original = codec.decode(records[offset].value) if offset in records else None
+            time = original.time if isinstance(original, Remembered) else item.at
+            event = revised_from(item, sources.sources_at(txn, revision.memory), time, revision.id)
+            event.vector = memories.vector_at(txn, revision.memory)
+            records[offset] = Record(offset, codec.encode_json(event))
+        return batch._replace(records=sorted(records.values(), key=attrgetter("offset")))
+
+
+class StillShown(WithRevisions):
+    """And without the events that had no effect. Those whose content is gone have no value."""
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> Batch:
+        budget.spend(4 * len(self.batch.records))
+        batch, partition, moment = super().run(txn, now, budget), self.batch.partition, now()
+        cursor = (projector.stored_cursors(txn) or (0,) * self.partitions)[partition]
+        shown = []
+        for record, event in projector.events_in(batch, self.partitions):
+            if isinstance(event, Revised):
+                if event.target == record.offset:
+                    alive = event.expires is None or event.expires > moment
+                    shown.append(record if alive else Record(record.offset, b""))
+            elif isinstance(event, Purging):
+                shown.append(record)
+            elif not effects.had_no_effect(txn, event, partition, record.offset, cursor):
+                gone = effects.is_forgotten(txn, event, partition, record.offset, moment)
+                shown.append(Record(record.offset, b"") if gone else record)
+        return batch._replace(records=shown)
