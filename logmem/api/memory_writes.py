@@ -1,6 +1,5 @@
 """Writing memories and facts, correcting them, and giving feedback."""
 
-from logmem.api.scoped import ScopedHandle
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -11,6 +10,7 @@ from logmem.api import arguments
 from logmem.api.arguments import NOT_GIVEN, Duration
 from logmem.api.forgetting import Forgetting
 from logmem.api.memory_reads import no_such_memory
+from logmem.api.scoped import ScopedHandle
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.codec import pack_vector
 from logmem_projections.format.events import Event, Improved, Remembered, Retired, Retracted, Source
@@ -160,7 +160,13 @@ class MemoryWrites(Forgetting):
         await backend.append(events, None, atomic=True)
 
     async def improve(
-        self, id: str | Item, weight: float = 1.0, note: str | None = None, *, by: str | None = None, shared: Sequence[ScopedHandle] = ()
+        self,
+        id: str | Item,
+        weight: float = 1.0,
+        note: str | None = None,
+        *,
+        by: str | None = None,
+        shared: Sequence[ScopedHandle] = (),
     ) -> str:
         """Add feedback, which moves the memory up or down in ranked recall. Returns its id.
 
@@ -189,7 +195,9 @@ class MemoryWrites(Forgetting):
         )  # fmt: skip
         return await backend.append_one(event, name)
 
-    async def withdraw_feedback(self, id: str | Item, feedback_id: str, *, shared: Sequence[ScopedHandle] = ()) -> bool:
+    async def withdraw_feedback(
+        self, id: str | Item, feedback_id: str, *, shared: Sequence[ScopedHandle] = ()
+    ) -> bool:
         """Take back feedback that `improve` gave. Returns whether the memory had it."""
         backend, name = self._backend, check_name(feedback_id, "feedback_id")
         await backend.require_format_2("withdrawing feedback")

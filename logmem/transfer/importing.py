@@ -20,7 +20,7 @@ from logmem_projections.errors import InvalidInput
 from logmem_projections.format.codec import MAX_RECORD_BYTES
 from logmem_projections.format.events import Remembered, Scope
 from logmem_projections.query.export import Content
-from logmem_projections.query.recall import GetExact
+from logmem_projections.query.lookups import GetExact
 from logmem_projections.rows.types import scope_of
 
 

@@ -122,7 +122,7 @@ async def test_a_scope_only_narrows(embedded):
     assert ana.scope(user="ana", agent="a").agent == "a"
     with pytest.raises(logmem.ScopeError):
         ana.scope(user="bob")
-    for name in (None, "", 7, "x" * 1025):
+    for name in (None, "", 7.0, True, "x" * 1025):
         for error in (logmem.InvalidInput, logmem.ScopeError):
             with pytest.raises(error, match="agent"):
                 ana.scope(agent=name)

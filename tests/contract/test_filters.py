@@ -83,7 +83,9 @@ async def test_kinds_can_be_listed_or_left_out(mem):
     await mem.remember_many([NewMemory("word", kind=kind) for kind in ("a", "b", "c" * 40, None)])
     for kind, expected in [(["a", "c" * 40], 2), ({"$nin": ["a", "c" * 40]}, 2), ([], 0), ("b", 1)]:
         assert await mem.count(kind=kind) == expected
-        assert len(await mem.recall(kind=kind)) == len(await mem.recall("word", kind=kind)) == expected
+        assert (
+            len(await mem.recall(kind=kind)) == len(await mem.recall("word", kind=kind)) == expected
+        )
 
 
 async def test_forget_where_takes_every_match_in_its_scope_and_old_versions_too(mem):
@@ -138,7 +140,11 @@ async def test_models_go_in_as_json_and_bare_times_only_when_asked(mem):
     plain = {"trip": trip, "seats": [{"rows": [1, 2]}], "n": 3}
     item = await mem.get(await mem.remember(given, metadata=given["trip"]))
     assert (item.content, item.metadata) == (plain, trip)
-    assert (await mem.set_named("k", given)).value == (await mem.update_named("k", given)).value == plain
+    assert (
+        (await mem.set_named("k", given)).value
+        == (await mem.update_named("k", given)).value
+        == plain
+    )
     assert await mem.increment("k", ["n"], np.float32(0.5)) == 3.5
     with pytest.raises(logmem.InvalidInput, match=r"logmem\.jsonable"):
         await mem.remember("x", metadata={"when": when})

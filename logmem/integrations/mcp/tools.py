@@ -18,7 +18,7 @@ from logmem.integrations.mcp.arguments import (
     when,
 )
 from logmem.integrations.mcp.results import Reply
-from logmem_projections.query.recall import GetExact
+from logmem_projections.query.lookups import GetExact
 
 READS = {"recall", "get", "versions", "fetch_named", "list_named"}
 ADDS = {"remember", "improve"}

@@ -1,10 +1,8 @@
 """Events as users see them: only those that took effect, and no content that is now forgotten."""
 
-from logmem_projections.format.results import Result
+from msgspec import field
 from datetime import datetime
 from typing import Any, assert_never
-
-from msgspec import Struct
 
 from logmem_projections.fold import assertions, feedback, memories, named, outcomes, sources
 from logmem_projections.fold.outcomes import Verdict
@@ -36,6 +34,7 @@ from logmem_projections.format.events import (
     Unset,
     Upgraded,
 )
+from logmem_projections.format.results import Result
 from logmem_projections.format.subjects import subject_of
 from logmem_projections.storage.scans import Transaction
 
@@ -60,7 +59,7 @@ class Change(Result, kw_only=True):
     id: str | None = None
     key: str | None = None
     kind: str | None = None
-    data: dict[str, Any] = {}
+    data: dict[str, Any] = field(default_factory=dict)
     redacted: bool = False
     version: int | None = None
     value: Any = None

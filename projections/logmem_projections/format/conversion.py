@@ -1,6 +1,5 @@
 """The one rule by which Python values become JSON."""
 
-from logmem_projections.format.results import Result
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +7,11 @@ from typing import Any
 import msgspec
 
 from logmem_projections.errors import InvalidInput
+from logmem_projections.format.results import Result
+
+
+class Verbatim(str):
+    """Text that encodes something else, which a redactor would only break."""
 
 
 def jsonable(value: Any) -> Any:
@@ -27,7 +31,7 @@ def redacted(value: Any, redactor: Callable[[str], str]) -> Any:
         return {key: redacted(member, redactor) for key, member in value.items()}
     if isinstance(value, list):
         return [redacted(member, redactor) for member in value]
-    if not isinstance(value, str):
+    if not isinstance(value, str) or isinstance(value, Verbatim):
         return value
     if not isinstance(text := redactor(value), str):
         raise InvalidInput(f"the redactor must return a string, not {type(text).__name__}")

@@ -45,8 +45,7 @@ class MemoryPositions(Query[tuple[Rows, Resume | None]]):
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> tuple[Rows, Resume | None]:
         page, resume = walk(txn, self.scope, self.after, _PAGE_ROWS)
-        items = ((memories.item_at(txn, key), key) for key in page)
-        return [(POSITION.pack(item.partition, item.offset), key) for item, key in items], resume
+        return [(POSITION.pack(i.partition, i.offset), memories.key_of(i)) for i in page], resume
 
 
 class Page(Struct):

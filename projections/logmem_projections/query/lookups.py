@@ -1,14 +1,13 @@
 """Finding particular memories, and what a write about them has to know first."""
 
-from logmem_projections.format.results import Result
 from datetime import datetime
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from logmem_projections.errors import InvalidInput, NotFound, ScopeError
 from logmem_projections.fold import feedback, memories, projector, sources
 from logmem_projections.format.events import Scope, Source
+from logmem_projections.format.results import Result
 from logmem_projections.format.routing import memory_partition
 from logmem_projections.query.base import Now, Read
 from logmem_projections.query.facts import as_got, is_retirement, version_of
@@ -91,8 +90,7 @@ class Matching(Read[tuple[list[Source], Resume | None]]):
     most: int
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> tuple[list[Source], Resume | None]:
-        page, resume = walk(txn, self.scope, self.after, self.most)
-        items, moment = (memories.item_at(txn, key) for key in page), now()
+        (items, resume), moment = walk(txn, self.scope, self.after, self.most), now()
         found = [
             sources.reference_to(item)
             for item in items

@@ -124,16 +124,16 @@ def first_of_each(items: Iterator[Item]) -> Iterator[Item]:
 
 def walk(
     txn: Transaction, scope: Scope, after: Resume, most: int
-) -> tuple[list[bytes], Resume | None]:
-    """A page of a scope's MEMORIES keys, dead and superseded too, and where the next starts."""
+) -> tuple[list[Item], Resume | None]:
+    """A page of a scope's stored memories, dead and superseded too, and where the next starts."""
     table, last = after
     if table == 0:
         page = list(islice(rows_matching(txn, *_index_for(scope, None), last), most))
-        found = [row[0 if scope.conversation else 1] for row in page]
-        return found, (0, page[-1][0]) if page else None if scope.conversation else (1, b"")
+        items = (unpack_item(row if scope.conversation else txn.get(row, b"")) for _, row in page)
+        # Keyed ones come from their own table, since the indexes may change between pages.
+        return [item for item in items if not item.key], (0, page[-1][0]) if page else (1, b"")
     page = list(islice(memories.assertions_in(txn, scope, last), most))
-    found = [key for place, key in page if not versions.is_listed(txn, place)]
-    return found, (1, page[-1][0]) if page else None
+    return [memories.item_at(txn, key) for _, key in page], (1, page[-1][0]) if page else None
 
 
 def due(txn: Transaction, now: datetime) -> Iterator[bytes]:

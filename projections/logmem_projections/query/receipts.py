@@ -1,6 +1,5 @@
 """What a recall returned. It is kept as a reserved named key, with references and no copies."""
 
-from logmem_projections.format.results import Result
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +9,7 @@ from msgspec import Struct
 from logmem_projections.errors import ScopeError
 from logmem_projections.fold import sources
 from logmem_projections.format.events import RESERVED, Scope, Source
+from logmem_projections.format.results import Result
 from logmem_projections.query.base import Now, Read
 from logmem_projections.query.lookups import find
 from logmem_projections.rows import keys

@@ -1,6 +1,5 @@
 """What the projection stores, and what reads return. Rows decode straight into these types."""
 
-from logmem_projections.format.results import Result
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from msgspec.msgpack import Ext
 
 from logmem_projections.errors import Damaged
 from logmem_projections.format.events import Scope
+from logmem_projections.format.results import Result
 
 _Row = TypeVar("_Row")
 _BIG_INTEGER = 1
@@ -39,7 +39,7 @@ class Item(Result, array_like=True):
     explanation: dict[str, float] | None = None
     key: str | None = None
     valid_until: datetime | None = None
-    sources: list[str] = []
+    sources: list[str] = msgspec.field(default_factory=list)
     revision: int = 0
     passage: str | None = None
 
