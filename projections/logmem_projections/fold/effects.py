@@ -1,8 +1,9 @@
 """Events as users see them: only those that took effect, and no content that is now forgotten."""
 
-from msgspec import field
 from datetime import datetime
 from typing import Any, assert_never
+
+from msgspec import field
 
 from logmem_projections.fold import assertions, feedback, memories, named, outcomes, sources
 from logmem_projections.fold.outcomes import Verdict
