@@ -8,6 +8,7 @@ purge ends by switching generation, and drops whatever was written to the old on
 import asyncio
 import logging
 from functools import partial
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -20,10 +21,11 @@ from logmem_projections.search.corpus import Corpus
 from logmem_projections.search.following import Steps
 from logmem_projections.search.index import Index
 from logmem_projections.search.terms import analyzer_for
-from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.scans import Transaction
 
-KEPT_BYTES = 1280 * 2**20
+KEPT_BYTES = 2**30
+# So a process that has no vectors keeps half as much.
+_INDEX_WEIGHT = 2
 # Less than this is indexed again in a few milliseconds, so it is not worth storing.
 SAVED_DOCUMENTS, _SAVED_POSTINGS = 512, 30_000
 # A long build is stored as it goes, so that a process that ends early leaves its work behind.
@@ -45,7 +47,7 @@ class Cached:
         self.index = Index(analyzer_for(corpus.languages))
         self.spaces: dict[Any, Any] = {}
         # None until the index is loaded. The revision is that of the stored head, when last seen.
-        self.generation: Generation | None = None
+        self.generation: Path | None = None
         self.revision: bytes | None = None
 
     def replace(self, index: Index) -> None:
@@ -69,7 +71,7 @@ class IndexCache:
     def keep(self, cached: Cached) -> None:
         """Note that it was used, and what it weighs now."""
         vectors = sum([space.matrix.nbytes for space in list(cached.spaces.values())])
-        self._recent.put(cached.corpus, cached, cached.index.nbytes + vectors)
+        self._recent.put(cached.corpus, cached, _INDEX_WEIGHT * cached.index.nbytes + vectors)
 
     def catch_up(self, cached: Cached, now: int) -> Steps[None]:
         if cached.generation is None:
@@ -84,7 +86,7 @@ class IndexCache:
             if is_new and _is_unsaved(index, _CHECKPOINT_DOCUMENTS, _CHECKPOINT_POSTINGS):
                 yield from self._save(cached, generation, None)
         index.expire(now)
-        unknown = generation is not cached.generation or cached.revision is None
+        unknown = generation != cached.generation or cached.revision is None
         cached.generation = generation
         self.keep(cached)
         if wasteful or (unknown and index.numbers) or _is_unsaved(index):
@@ -105,7 +107,7 @@ class IndexCache:
         cached.replace(index)
         cached.generation = generation
 
-    def _save(self, cached: Cached, generation: Generation, cursors: Cursors | None) -> Steps[None]:
+    def _save(self, cached: Cached, generation: Path, cursors: Cursors | None) -> Steps[None]:
         index, name = cached.index, cached.name
         postings = sum([len(segment.postings) for segment in index.segments])
         is_large = len(index.numbers) >= SAVED_DOCUMENTS or postings >= _SAVED_POSTINGS
@@ -116,6 +118,8 @@ class IndexCache:
 
         theirs = self._store.read(partial(stored.head_at, name=name))
         seen, cached.revision = cached.revision, theirs.revision if theirs else None
+        if theirs is None and not index.numbers:
+            return  # A head would name a scope that may have been erased.
         if theirs is not None:
             # If another process is keeping the index stored, two would only undo each other.
             kept_by_another = theirs.cursors is not None and theirs.revision != seen
@@ -123,12 +127,12 @@ class IndexCache:
                 return
 
         def put_segment(key: bytes, row: bytes, txn: Transaction) -> None:
-            if self._store.generation() is generation:
+            if self._store.generation() == generation:
                 txn.put(key, row)
 
         def put_head(txn: Transaction) -> None:
             is_whole = wanted.keys() <= stored.segment_keys(txn, name)
-            if is_whole and self._store.generation() is generation:
+            if is_whole and self._store.generation() == generation:
                 stored.put_head(txn, name, head)
                 cached.revision = head.revision
 

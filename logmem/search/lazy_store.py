@@ -12,7 +12,6 @@ from logmem_projections.rows.types import CORE
 from logmem_projections.storage import registry
 from logmem_projections.storage.database import Database, discard
 from logmem_projections.storage.files import STORAGE_ERRORS, explained, store_name
-from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.scans import Transaction
 
 _T = TypeVar("_T")
@@ -41,9 +40,9 @@ class LazyStore:
             self._opened()
         return self.is_open
 
-    def generation(self) -> Generation:
+    def generation(self) -> Path:
         """Another one after each purge, replay or repair."""
-        return self.read(lambda _: self._opened().live)
+        return self.read(lambda _: self._opened().live.path)
 
     def read(self, work: Callable[[Transaction], _T]) -> _T:
         try:

@@ -18,7 +18,7 @@ Vectors: TypeAlias = NDArray[np.float32]
 
 # Up to this many numbers, a search compares them all as floats. Beyond, it compares them as bytes,
 # which are a quarter as much to read, and then only the nearest as floats.
-EXACT_UP_TO = 4_000_000
+EXACT_UP_TO = 2_000_000
 _RESCORED = 512
 _ROUNDED_AT_ONCE = 4096
 

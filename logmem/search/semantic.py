@@ -51,8 +51,9 @@ class Space:
         self.filling: asyncio.Task[None] | None = None
 
     def other_width(self) -> int | None:
-        live = self.index.live
-        return next((width for number, width in self.misfits.items() if live[number]), None)
+        # The search thread may be adding to both, so they are read in this order.
+        misfits, live = list(self.misfits.items()), self.index.live
+        return next((width for number, width in misfits if live[number]), None)
 
 
 class Spaces:

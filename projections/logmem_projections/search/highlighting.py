@@ -1,7 +1,7 @@
 """The passage of a long text that holds most of a query."""
 
 from logmem_projections.search.matching import Matches
-from logmem_projections.search.passages import passages_of
+from logmem_projections.search.passages import WHOLE_CHARACTERS, passages_of
 from logmem_projections.search.terms import Analyzer
 
 _WORDS = 3
@@ -11,6 +11,8 @@ _BEFORE, _AFTER = 200, 400
 
 def best_passage(text: str, matches: Matches, rows: list[int], analyzer: Analyzer) -> str:
     """`rows` are the clauses that the text matches, the weightiest first."""
+    if not rows:
+        return next(iter(passages_of(text[: 2 * WHOLE_CHARACTERS])), "")
     lower, shares = text.lower(), matches.shares
     # Analysing a text again would cost more than the search did, and most stems begin their words.
     needles = {}
@@ -35,5 +37,5 @@ def best_passage(text: str, matches: Matches, rows: list[int], analyzer: Analyze
 
 
 def _share(passage: str, matches: Matches, rows: list[int], analyzer: Analyzer) -> float:
-    terms = set(analyzer.terms(passage)) if rows else set()
+    terms = set(analyzer.terms(passage))
     return sum([matches.shares[row] for row in rows if not terms.isdisjoint(matches.words[row])])
