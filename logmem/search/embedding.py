@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from http import HTTPStatus
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ _SLOW_SHARE = 0.25
 _ASYNC_BATCHES = 4
 # In seconds. A batch waits out a few short rests, and leaves a longer one to a later search.
 _FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_WAIT = 0.25, 30.0, 1.0
+_FORGIVEN_AFTER = 5.0
 _MOST_WAITS = 3
 _STATUS_ATTRIBUTES = ("status_code", "status", "code")
 _INPUT_STATUSES = (400, 413, 422)
@@ -79,7 +81,7 @@ class Embedding:
         self._hook = Hook("embedder", timeout)
         self._name = _name_of(embedder)
         self._model: Model | None = None
-        self._backoff = _FIRST_BACKOFF
+        self._backoff, self._limited_at = _FIRST_BACKOFF, -inf
         self.batch_size = _FIRST_BATCH
         self.turns = asyncio.Semaphore(_ASYNC_BATCHES if is_async(embedder) else 1)
 
@@ -150,8 +152,7 @@ class Embedding:
             )
         except HookFailed as failure:
             if _is_rate_limit(failure.__cause__):
-                self._hook.rest(self._backoff, "the embedder is at its rate limit")
-                self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF)
+                self._back_off()
             raise
         if isinstance(answer, list) and not answer:
             raise HookFailed("the embedder returned no vectors")
@@ -162,9 +163,15 @@ class Embedding:
                 f"the embedder returned {len(vectors)} vectors of {vectors.shape[1]} numbers for "
                 f"{len(texts)} texts; it must return one for each text, always of length {width}"
             )
-        if deadline is None:
-            self._backoff = _FIRST_BACKOFF
         return vectors
+
+    def _back_off(self) -> None:
+        """Twice as long as last time, unless that was a while ago."""
+        if not self._hook.rest_left:
+            again = time.monotonic() - self._limited_at < self._backoff + _FORGIVEN_AFTER
+            self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF) if again else _FIRST_BACKOFF
+            self._limited_at = time.monotonic()
+            self._hook.rest(self._backoff, "the embedder is at its rate limit")
 
 
 def _status(error: BaseException | None) -> int | None:

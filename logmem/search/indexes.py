@@ -33,6 +33,7 @@ _CHECKPOINT_DOCUMENTS, _CHECKPOINT_POSTINGS = 65_536, 2_000_000
 # Storing an index can wait for another day, and a search should not wait for it.
 _LOCK_SECONDS = 0.1
 _LEAST_DEAD = 256
+_BRIEF_DOCUMENTS = 2000
 
 logger = logging.getLogger("logmem.search")
 
@@ -80,15 +81,18 @@ class IndexCache:
         if wasteful := cached.index.dead > max(len(cached.index.numbers), _LEAST_DEAD):
             cached.replace(Index(cached.index.analyzer))
         index, generation = cached.index, self._store.generation()
-        is_new = index.cursors is None and not index.numbers
+        is_new, size = index.cursors is None and not index.numbers, index.size
         for _ in following.catch_up(index, cached.corpus, self._core):
             yield
             if is_new and _is_unsaved(index, _CHECKPOINT_DOCUMENTS, _CHECKPOINT_POSTINGS):
                 yield from self._save(cached, generation, None)
+        if index.next_expiry <= now and index.size > _BRIEF_DOCUMENTS:
+            yield
         index.expire(now)
         unknown = generation != cached.generation or cached.revision is None
         cached.generation = generation
-        self.keep(cached)
+        if index.size != size or self._recent.get(cached.corpus) is None:
+            self.keep(cached)
         if wasteful or (unknown and index.numbers) or _is_unsaved(index):
             yield
             yield from self._save(cached, generation, index.cursors)

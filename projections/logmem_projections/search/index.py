@@ -234,6 +234,7 @@ def grown(array: "np.ndarray[Any, _D]", size: int) -> "np.ndarray[Any, _D]":
     return larger
 
 
+@lru_cache(maxsize=4096)
 def name_code(name: str | None) -> int:
     """A kind's or a speaker's number in the table, which is 0 for none."""
     return 0 if name is None else crc32(name.encode()) + 1

@@ -31,6 +31,7 @@ _SHORT_HASH = range(7, 13)
 _is_hash = re.compile(r"[0-9a-f]{7,}").fullmatch
 _RARE_MEMORIES = 3
 _POSTING_BYTES = 4
+_ZERO = np.zeros(1)
 # A term, how much a match by it is worth, and its postings.
 _Found = tuple[str, float, bytes]
 
@@ -69,8 +70,10 @@ def match(index: Index, query: Query) -> Matches:
     typos_left, postings_of = _TYPOS_PER_QUERY, index.postings_of
     for clause in query.clauses:
         found = [(term, 1.0, held) for term in clause.terms if (held := postings_of(term))]
-        others = [*clause.variants, *_hashes(index, clause.word)]
-        found += [(term, _VARIANT, held) for term in others if (held := postings_of(term))]
+        hashes = _hashes(index, clause.word) if _is_hash(clause.word) else ()
+        for term in (*clause.variants, *hashes):
+            if held := postings_of(term):
+                found.append((term, _VARIANT, held))
         if typos_left and _may_be_a_typo(clause, found):
             typos_left -= 1
             others = sorted(set(_near_spellings(index, clause)))
@@ -98,7 +101,7 @@ def match(index: Index, query: Query) -> Matches:
         strengths[starts[row] : starts[row + 1]] *= discount
 
     # A word that nobody used counts as the rarest, not as more: small scopes lack most words.
-    repeats = np.add.reduceat(np.append(counts, 0), starts).tolist()
+    repeats = np.add.reduceat(np.concatenate((counts, _ZERO)), starts).tolist()
     weights = [
         clause.weight * _rarity(live, size or 1) * (total / size if size else 1) ** BURSTINESS
         for clause, size, total in zip(clauses, sizes, repeats, strict=False)
@@ -152,8 +155,6 @@ def _near_spellings(index: Index, clause: Clause) -> Iterator[str]:
 
 def _hashes(index: Index, word: str) -> list[str]:
     """Hashes that begin with this word, or that it begins with. A number is no hash."""
-    if not _is_hash(word):
-        return []
     longer = [term for segment in index.segments for term in segment.terms_from(word)]
     shorter = [word[:length] for length in _SHORT_HASH]
     return [t for t in longer + shorter if t != word and _is_hash(t) and not (t + word).isdigit()]

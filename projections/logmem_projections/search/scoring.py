@@ -12,7 +12,7 @@ long one touches on many things, so its matches say less, about itself and about
 
 from functools import lru_cache, reduce
 from math import expm1
-from operator import or_
+from operator import add, or_
 from typing import NamedTuple
 
 import numpy as np
@@ -142,7 +142,7 @@ class Scorer:
         candidates, evidence = candidates[kept], evidence[kept]
         order = best_first(self._index, candidates, evidence)
         scores = self._score(evidence[order])
-        enough = int(np.count_nonzero(scores >= self._min_score))
+        enough = int(np.count_nonzero(scores >= self._min_score)) if self._min_score else None
         complete = complete or -expm1(-self._stretch * 4 * lowest) < self._min_score
         return Scored(candidates[order[:enough]].tolist(), scores[:enough].tolist(), complete)
 
@@ -184,7 +184,9 @@ class Scorer:
             estimates += self._exact.take(hits)
         for factor in self._factors(hits).values():
             estimates *= factor
-        lowest = float(np.partition(estimates, -count)[-count])
+        ordered = estimates.copy()
+        ordered.partition(-count)
+        lowest = float(ordered[-count])
         best = (estimates >= lowest).nonzero()[0]
         if len(best) > count:
             best = best[best_first(self._index, hits[best], estimates[best])[:count]]
@@ -197,8 +199,8 @@ class Scorer:
             return np.concatenate([self._evidence(piece) for piece in pieces])
         parts = self._parts(numbers)
         # Sharing a conversation with a match is not enough to be found.
-        evidence = sum(parts.values(), np.zeros(len(numbers)))
-        evidence *= parts["neighbours"] + self._own.take(numbers) > 0
+        found = parts["neighbours"] + parts.get("date", 0.0) > 0
+        evidence: Floats = reduce(add, parts.values()) * found
         for factor in self._factors(numbers).values():
             evidence *= factor
         return evidence
@@ -246,8 +248,8 @@ class Scorer:
         if not self._context:
             return np.ones(around.shape)
         lengths = self._index.table[LENGTH].take(around)
-        lent = LONG / np.maximum(lengths, LONG) * (SHORT / np.maximum(lengths[0], SHORT))
-        weights: Floats = lent * NEIGHBOURS[:, None]
+        borrowed = NEIGHBOURS[:, None] * (LONG * SHORT) / np.maximum(lengths[0], SHORT)
+        weights: Floats = borrowed / np.maximum(lengths, LONG)
         asks = self._index.table[TRAITS].take(around[:2]) & ASKS
         weights[0] = np.where(asks[0] * around[3], _KEPT_BY_QUESTION, 1.0)
         weights[1] *= np.where(asks[1], _FROM_QUESTION, 1.0)
