@@ -402,3 +402,16 @@ async def test_closing_during_a_search_gives_a_clear_error():
     finish.set()
     with pytest.raises(logmem.Unavailable, match="closed"):
         await search
+
+
+async def test_a_revised_memory_loses_its_old_terms_and_vector(site):
+    model = Synonyms()
+    async with site.open(embedder=model) as mem:
+        said = await mem.remember("swordfish dog")
+        assert await mem.recall("puppy", min_score=0.3)
+        await mem.revise(said, "car")
+        await admin.purge(mem)
+        assert not is_stored(mem, "swordfish")
+        assert not [key for key, _ in await rows_of_vectors(mem) if key.startswith(b"v")]
+        assert await mem.recall("puppy swordfish", min_score=0.3) == []
+        assert await contents(mem, "vehicle", min_score=0.3) == ["car"]

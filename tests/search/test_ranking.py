@@ -196,3 +196,34 @@ async def test_a_distinct_search_gives_the_newest_of_each_content(either):
     search = Search(either._scope, "likes", Filter(), 5, distinct=True)
     coffee, tea = await either._backend.search(search, None)
     assert (coffee.id, tea.content) == (ids[-1], "likes jasmine tea")
+
+
+async def test_a_facts_old_versions_are_not_read_one_by_one(embedded, monkeypatch):
+    for version in range(50):
+        facts = [logmem.NewMemory(f"setting {key} is {version}", key=key) for key in "abc"]
+        await embedded.remember_many(facts)
+    reads, result = [], MemorySelection.result
+    monkeypatch.setattr(MemorySelection, "result", lambda *a: reads.append(a) or result(*a))
+    assert sorted(await contents(embedded, "setting")) == [fact.content for fact in facts]
+    assert len(reads) == 3
+
+
+async def test_a_withdrawn_version_does_not_hide_the_one_that_stands(embedded):
+    said = await embedded.scope(conversation="c").remember("hello")
+    await embedded.remember("Lives in the old town of Berlin", key="home")
+    await embedded.remember("Lives", key="home", sources=[said])
+    await embedded.forget(said)
+    assert await contents(embedded, "lives") == ["Lives in the old town of Berlin"]
+
+
+async def test_a_filter_of_a_number_against_text_warns_in_a_search_too(embedded):
+    await embedded.remember("dog", metadata={"priority": "2"})
+    with pytest.warns(UserWarning, match="number with a text"):
+        assert await embedded.recall("dog", where={"priority": 2}) == []
+
+
+async def test_a_rare_range_finds_its_few(embedded):
+    await embedded.remember("a dog, once", metadata={"n": 9, "tags": ["x"]})
+    await embedded.remember_many([logmem.NewMemory("dog", metadata={"n": 1})] * 1000)
+    for where in ({"n": {"$gte": 5}}, {"tags": {"$contains": "x"}}, {"$not": {"n": 1}}):
+        assert await contents(embedded, "dog", where=where) == ["a dog, once"]

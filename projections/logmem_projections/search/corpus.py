@@ -14,9 +14,9 @@ from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.events import Scope
 from logmem_projections.rows import keys
 from logmem_projections.rows.keys import ABSENT, DIGEST_BYTES, HASHED, OFFSET
-from logmem_projections.rows.types import Item, pack, unpack_item
+from logmem_projections.rows.types import pack, unpack_item
 from logmem_projections.search import fields
-from logmem_projections.search.index import NEVER, REDIRECTS, Document, name_code
+from logmem_projections.search.index import NEVER, Document, name_code
 from logmem_projections.search.passages import passages_of
 from logmem_projections.search.text import EXPERIENCE_KIND, searched_text
 from logmem_projections.storage.scans import Transaction, streams
@@ -109,12 +109,13 @@ class Memories(Corpus, frozen=True):
             keys.micros(item.at),
             expiry(item.expires),
             item.partition << _OFFSET_BITS | item.offset,
-            _conversation(item.namespace, item.user, item.conversation) if is_turn else 0,
+            _code(item.namespace, item.user, item.conversation) if is_turn else 0,
             name_code(item.kind),
             round(max(-_MAX_FEEDBACK, min(item.feedback, _MAX_FEEDBACK)) * FEEDBACK_UNIT),
         )
         terms = list(fields.held_terms(item.metadata)) if item.metadata else []
-        return Document(key, text, terms, columns, REDIRECTS if may_redirect(item) else 0)
+        names = item.namespace, item.user, item.agent, item.conversation, item.key
+        return Document(key, text, terms, columns, 0 if item.key is None else _code(*names))
 
     def passages(self, row: bytes) -> list[str]:
         return passages_of(searched_text(unpack_item(row).content))
@@ -122,11 +123,6 @@ class Memories(Corpus, frozen=True):
     def own_vectors(self, core: Transaction, key: bytes) -> list[Any]:
         vector = memories.vector_at(core, key)
         return [vector] if vector else []
-
-
-def may_redirect(item: Item) -> bool:
-    """Whether a match of this memory can lead to another, as a fact's old version does."""
-    return item.key is not None
 
 
 def fingerprint(row: bytes) -> int:
@@ -169,7 +165,7 @@ def _owner(key: bytes) -> tuple[bytes, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _conversation(*names: str | None) -> int:
+def _code(*names: str | None) -> int:
     return fingerprint(b"".join(map(keys.token, names))) | 1
 
 

@@ -3,6 +3,7 @@
 They only narrow: whatever passes a filter has all of its terms, and the filter itself decides.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from zlib import crc32
@@ -11,6 +12,7 @@ from logmem_projections.search.terms import FIELD
 
 # A field must be present to pass one of these.
 _NEED_THE_FIELD = frozenset({"$gt", "$gte", "$lt", "$lte", "$contains"})
+_is_number = re.compile(r"-?[0-9]{1,15}(?:\.[0-9]{1,15})?").fullmatch
 
 
 def held_terms(fields: Mapping[str, Any], parent: str = "") -> Iterator[str]:
@@ -37,6 +39,9 @@ def needed_terms(wanted: Mapping[str, Any], parent: str = "") -> Iterator[str]:
 
 
 def _value_term(path: str, value: str | float) -> str:
+    # A number kept as text must reach the filter, which warns of that.
+    if isinstance(value, str) and _is_number(value):
+        value = float(value)
     # Numbers that are equal have one hash, in every process.
     return _term(path, f"={value}" if isinstance(value, str) else f"#{hash(value)}")
 

@@ -9,8 +9,8 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from hashlib import blake2b
 from typing import Any, NamedTuple, TypeVar
-from zlib import crc32
 
 import numpy as np
 
@@ -24,7 +24,7 @@ _D = TypeVar("_D", bound=np.dtype[Any])
 
 # The table's columns. Those before BEFORE are stored, and the rest are derived from them.
 FINGERPRINT, TIME, EXPIRES, PLACE, CONVERSATION, KIND, FEEDBACK = range(7)
-SPEAKER, TRAITS, LENGTH, BEFORE, AFTER, THREAD = range(7, 13)
+FACT, SPEAKER, TRAITS, LENGTH, BEFORE, AFTER, THREAD, GROUP = range(7, 15)
 STORED_COLUMNS = BEFORE
 # The flags in TRAITS. No filter may judge a document that REDIRECTS by its own columns.
 ASKS, TELLS_TIME, REDIRECTS = 1, 2, 4
@@ -40,13 +40,16 @@ _BYTES_WHEN_EMPTY = 4096
 
 
 class Document(NamedTuple):
-    """`columns` are those before SPEAKER. `fields` are the terms that narrow a filter."""
+    """`columns` are those before FACT. `fields` are the terms that narrow a filter.
+
+    The versions of a fact share a `fact` other than 0, and a match of any leads to the same one.
+    """
 
     key: bytes
     text: str
     fields: list[str]
     columns: tuple[int, ...]
-    traits: int = 0
+    fact: int = 0
 
 
 class Index:
@@ -57,7 +60,7 @@ class Index:
         self.segments: list[Segment] = []
         self.keys = [b""]
         self.numbers: dict[bytes, int] = {}
-        self.table: Numbers = np.zeros((THREAD + 1, 1), np.int64)
+        self.table: Numbers = np.zeros((GROUP + 1, 1), np.int64)
         self.live: Mask = np.zeros(1, np.bool_)
         self.total_length = 0
         self.speakers = Counter[int]()
@@ -67,6 +70,8 @@ class Index:
         self.unsaved_documents = self.unsaved_postings = 0
         # For the latest filters that the postings cannot answer, which documents pass.
         self.verdicts: dict[str, Mask] = {}
+        # The number that stands for all of a fact's versions in GROUP.
+        self._groups: dict[int, int] = {}
         # Each conversation's last turn. None while the turns need linking again.
         self._last_turns: dict[int, int] | None = {}
 
@@ -105,11 +110,11 @@ class Index:
         chunks = [[*chunks_of(document.text), *document.fields] for document in documents]
         built = segment.build(self.size, chunks, analyzer, _time_terms(analyzer))
         rows = [
-            (*columns, _speaker(speaker_of(text), analyzer), traits | _asks(text), 0)
-            for _, text, _, columns, traits in documents
+            (*columns, fact, _speaker(speaker_of(text), analyzer), _asks(text), 0)
+            for _, text, _, columns, fact in documents
         ]
         table = np.array(rows, np.int64).T
-        table[TRAITS] |= built.marked * TELLS_TIME
+        table[TRAITS] |= built.marked * TELLS_TIME | (table[FACT] != 0) * REDIRECTS
         table[LENGTH] = built.lengths
         self.append(built.segment, [document.key for document in documents], table)
         self.unsaved_documents += len(documents)
@@ -125,7 +130,10 @@ class Index:
         self.keys += keys
         self.live[first:end] = live
         self.table[:STORED_COLUMNS, first:end] = table
-        self.table[THREAD, first:end] = np.arange(first, end)
+        self.table[THREAD : GROUP + 1, first:end] = np.arange(first, end)
+        for place in table[FACT].nonzero()[0].tolist():
+            group = self._groups.setdefault(int(table[FACT, place]), first + place)
+            self.table[GROUP, first + place] = group
         table = table[:, live]
         self.total_length += int(table[LENGTH].sum())
         self.speakers.update(table[SPEAKER].tolist())
@@ -237,7 +245,9 @@ def grown(array: "np.ndarray[Any, _D]", size: int) -> "np.ndarray[Any, _D]":
 @lru_cache(maxsize=4096)
 def name_code(name: str | None) -> int:
     """A kind's or a speaker's number in the table, which is 0 for none."""
-    return 0 if name is None else crc32(name.encode()) + 1
+    if name is None:
+        return 0
+    return int.from_bytes(blake2b(name.encode(), digest_size=7).digest()) + 1
 
 
 @lru_cache(maxsize=1024)

@@ -13,14 +13,15 @@ from numpy.typing import NDArray
 
 from logmem_projections.fold.projector import Projector
 from logmem_projections.search.following import Steps
-from logmem_projections.search.index import Index
+from logmem_projections.search.index import FACT, Index
 from logmem_projections.search.scoring import Scored, best_first
 from logmem_projections.search.segment import Mask, Numbers
 from logmem_projections.search.selection import Selection
 
 _T = TypeVar("_T")
-# Given how many matches to begin from, and which documents are allowed.
-Ranker = Callable[[int, Mask | None], Scored]
+# Given how many matches to begin from, which documents are allowed, and whether one version of a
+# fact may stand for all.
+Ranker = Callable[[int, Mask | None, bool], Scored]
 
 _SEEDS = 20
 _GROWTH = 8
@@ -43,13 +44,14 @@ def rank(
     limit = len(index.numbers) if limit is None else min(limit, len(index.numbers))
     count, rejected = max(_SEEDS, 2 * limit), 0
     results: dict[int, _T | None] = {}
+    one_per_fact = index.redirects
     while True:
         if count > _BRIEF_READS:
             yield
         verdicts = None
         if selection.where and (rejected > _BRIEF_READS or repr(selection.where) in index.verdicts):
             verdicts = yield from _verdicts(index, core, selection)
-        scored = best(count, selection.allowed(index, verdicts))
+        scored = best(count, selection.allowed(index, verdicts), one_per_fact)
         page: dict[Hashable, Hit[_T]] = {}
         for start in range(0, len(scored.numbers), _BRIEF_READS):
             if start:
@@ -65,14 +67,19 @@ def rank(
                         if first is not hit and selection.prefers(result, first.result):
                             first.result = result
                         if len(page) == limit:
-                            return list(page.values())
-        if scored.complete:
+                            break
+            if len(page) == limit:
+                break
+        if one_per_fact and any(index.table[FACT, n] for n, r in results.items() if r is None):
+            one_per_fact = False  # That version may be withdrawn, while another still leads on.
+        elif scored.complete or len(page) == limit:
             return list(page.values())
-        count *= _GROWTH
+        else:
+            count *= _GROWTH
 
 
 def highest(
-    index: Index, numbers: Numbers, values: NDArray[Any], count: int, allowed: Mask | None
+    index: Index, numbers: Numbers, values: NDArray[Any], count: int, allowed: Mask | None, _: bool
 ) -> Scored:
     """A `Ranker` for documents that have their scores already."""
     if allowed is not None:

@@ -25,6 +25,7 @@ from logmem_projections.search.index import (
     ASKS,
     BEFORE,
     FEEDBACK,
+    GROUP,
     LENGTH,
     PLACE,
     SPEAKER,
@@ -120,9 +121,11 @@ class Scorer:
             self._exact[list(found.exact)] = worth * np.array(list(found.exact.values()))
         self._own = own
 
-    def best(self, count: int, allowed: Mask | None) -> Scored:
+    def best(self, count: int, allowed: Mask | None, one_per_fact: bool) -> Scored:
         """Scores the `count` best direct matches, and the turns around them, in full."""
         hits, lowest = self._hits, 0.0
+        if one_per_fact:
+            hits = self._best_versions(hits)
         if allowed is not None and np.count_nonzero(allowed) <= _FEW_ALLOWED:
             candidates, complete = allowed.nonzero()[0], True
         else:
@@ -175,15 +178,28 @@ class Scorer:
     def _score(self, evidence: Floats) -> Floats:
         return -np.expm1(-self._stretch * evidence)
 
-    def _seeds(self, hits: Numbers, count: int) -> tuple[Numbers, float]:
-        """The best by a quick estimate, and the estimate that none of the rest is above."""
-        if len(hits) <= count:
-            return hits, 0.0
+    def _estimates(self, hits: Numbers) -> Floats:
         estimates = self._own.take(hits) * self._focus(hits)
         if self._exact is not None:
             estimates += self._exact.take(hits)
         for factor in self._factors(hits).values():
             estimates *= factor
+        return estimates
+
+    def _best_versions(self, hits: Numbers) -> Numbers:
+        """Of each fact, only the version that matches best, since all lead to one result."""
+        groups, estimates = self._index.table[GROUP].take(hits), self._estimates(hits)
+        most, winners = np.zeros(self._index.size), np.zeros(self._index.size, np.int64)
+        np.maximum.at(most, groups, estimates)
+        best = estimates == most.take(groups)
+        winners[groups[best]] = hits[best]
+        return winners[winners > 0]
+
+    def _seeds(self, hits: Numbers, count: int) -> tuple[Numbers, float]:
+        """The best by a quick estimate, and the estimate that none of the rest is above."""
+        if len(hits) <= count:
+            return hits, 0.0
+        estimates = self._estimates(hits)
         ordered = estimates.copy()
         ordered.partition(-count)
         lowest = float(ordered[-count])

@@ -28,7 +28,6 @@ from logmem_projections.search.segment import COUNT_BITS, MAX_COUNT, Numbers, Se
 from logmem_projections.storage.scans import Transaction, rows_under
 
 NAME = "keywords"
-VERSION = 2
 HEADS = b"h"
 SEGMENTS = b"s"
 

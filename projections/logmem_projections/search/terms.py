@@ -1,6 +1,6 @@
 """Text to terms. Memories and queries pass through the same steps, so they always agree.
 
-Any change to what a text yields needs a new `stored.VERSION`, which rebuilds stored indexes.
+Any change to what a text yields needs a new name for the folder of stored indexes.
 """
 
 import re
