@@ -1,11 +1,20 @@
 """The keys here are random letters in each service's shape."""
 
+import io
 import random
+import re
 import string
 
 import pytest
 
+import logmem
+from logmem.agents import Consolidator, Tasks
+from logmem.integrations.langgraph import LogmemSaver
 from logmem.redaction import Secrets
+from logmem.transfer import export_to, import_file
+from tests.agents.models import moves
+from tests.integrations import graphs
+from tests.support.raw import files_holding
 
 DICE = random.Random(1)
 
@@ -59,3 +68,38 @@ def test_each_part_of_a_credential_goes_each_time(redact):
 )
 def test_ordinary_text_is_left_alone(redact, text):
     assert redact(text) == text
+
+
+async def test_no_layer_logs_a_key(redact, tmp_path):
+    key = KEYS["github"]
+    async with logmem.open(tmp_path, redactor=redact) as mem:
+        tasks = Tasks(mem)
+        await mem.session("c").add_messages([key])
+        await tasks.distil(await tasks.complete(await tasks.create(key, metadata={"a": key}), key))
+        await tasks.fail(await tasks.create("job"), ValueError(key))
+        await import_file(mem, io.BytesIO(f"content,other\n{key},{key}\n".encode()))
+        assert files_holding("REDACTED", tmp_path) and not files_holding(key, tmp_path)
+
+
+async def test_a_greedy_redactor_breaks_no_layer_and_no_retry():
+    def greedy(text):
+        return re.sub(r"\d", "[0]", text)
+
+    async with logmem.open(redactor=greedy) as mem, logmem.open(redactor=greedy) as copy:
+        ana = mem.scope(user="ana")
+        for _ in range(2):
+            await ana.session("c").add_message(
+                {"role": "user", "content": "I live in 7", "id": "a"}
+            )
+            await Tasks(ana).create("call 555", id="t1")
+        await Tasks(ana).claim("w1")
+        assert [m["content"] for m in await ana.session("c").messages()] == ["I live in [0]"]
+        assert (await Consolidator(mem, moves).run()).added == 1
+        await graphs.booking(ana).ainvoke({"messages": "Book 1"}, graphs.thread("t"))
+        await export_to(mem, out := io.StringIO())
+        await import_file(copy, io.BytesIO(out.getvalue().encode()))
+        for each in (mem, copy):
+            assert (await Tasks(each.scope(user="ana")).get("t1")).attempts == 1
+            saved = await LogmemSaver(each.scope(user="ana")).aget_tuple(graphs.thread("t"))
+            assert saved.pending_writes
+            assert (await Consolidator(each, moves).run()).messages == 0

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 from msgspec import MsgspecError, Struct, msgpack
 from msgspec.structs import replace
 
-from logmem.api.calls import for_each
+from logmem.api.calls import for_each, verbatim
 from logmem.api.handle import Handle
 from logmem_projections.rows.types import Entry
 
@@ -101,7 +101,8 @@ async def put_writes(
     chunks = _Chunks(mem, _key(_CHUNKS, place.thread))
     call = _Writes(task, path, [(n, channel, chunks.split(value)) for n, channel, value in values])
     await chunks.write()
-    await mem.append_at(_key(_WRITES, *place) + _token(task), (), b64encode(_pack(call)).decode())
+    packed = verbatim(b64encode(_pack(call)).decode())
+    await mem.append_at(_key(_WRITES, *place) + _token(task), (), packed)
 
 
 async def get(mem: Handle, place: Place) -> Loaded | None:
@@ -266,7 +267,7 @@ class _Chunks:
 
 
 async def _set_all(mem: Handle, values: list[tuple[str, object]]) -> None:
-    await for_each(lambda pair: mem.set_named(*pair), values)
+    await for_each(lambda pair: mem.set_named(pair[0], verbatim(pair[1])), values)
 
 
 def _names(values: Iterable[_Value]) -> set[bytes]:

@@ -7,10 +7,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from logmem.agents import retrieval
+from logmem.agents.profile import current_facts, profile_of
 from logmem.agents.retrieval import Retriever, Snippet
 from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
 from logmem.api.handle import Handle
+from logmem.api.scoped import ScopedHandle, backend_of
 from logmem.api.sessions import windows
 from logmem.api.sessions.clipping import clipped
 from logmem.api.sessions.listing import items_of
@@ -27,6 +29,7 @@ from logmem.api.sessions.session import Session, Sessions
 from logmem.api.sessions.tokens import counting_with, tokens_in
 from logmem.api.sessions.windows import Block
 from logmem_projections.errors import InvalidInput
+from logmem_projections.rows.types import Item
 
 _MESSAGES_TO_FIND_THE_USER = 64
 
@@ -39,17 +42,21 @@ class _Draft(Struct):
     snippets: list[Snippet]
     input: Message
     steps: list[Block]
+    profile: str = ""
 
     def messages(self) -> list[Message]:
         # As the user's, since a system message would lend the snippets its authority.
         data = [{"role": "user", "content": retrieval.quoted(self.snippets)}]
+        # The profile comes before all that changes, so that a provider can cache it.
+        opening = [*self.system, *[{"role": "user", "content": self.profile}] * bool(self.profile)]
         return windows.joined(
-            [self.system, *self.earlier, data if self.snippets else [], [self.input], *self.steps]
+            [opening, *self.earlier, data if self.snippets else [], [self.input], *self.steps]
         )
 
     def text(self) -> str:
         sections = [
             "".join(map(said_in, self.system)),
+            self.profile,
             retrieval.quoted(self.snippets) if self.snippets else "",
             _lines(windows.joined([*self.earlier, [self.input], *self.steps])),
         ]
@@ -77,6 +84,8 @@ class PromptContext:
         cleaner: Callable[[list[Message]], list[Message]] | None = without_tool_noise,
         counter: Any = None,
         clip: bool = False,
+        profile_tokens: int = 0,
+        shared: Sequence[ScopedHandle] = (),
     ) -> None:
         if not isinstance(system, str | None):
             raise InvalidInput(f"system must be a string, not {type(system).__name__}")
@@ -95,6 +104,18 @@ class PromptContext:
         self._cleaner = list if cleaner is None else calls.checked_function(cleaner, "cleaner")
         self._count = counting_with(counter)
         self._clip = clip
+        self._profile_tokens = arguments.checked_size(profile_tokens, "profile_tokens")
+        if not isinstance(shared, list | tuple) or not all(
+            isinstance(each, ScopedHandle) and backend_of(each).clock is backend_of(mem).clock
+            for each in shared
+        ):
+            raise InvalidInput("shared must be a list of handles of the same open store")
+        self._shared = shared
+
+    async def profile(self, max_tokens: int = 1000) -> str:
+        """The current facts as one block, or "". It stays the same until a fact changes."""
+        facts = await current_facts(self._mem, self._shared)
+        return profile_of(facts, arguments.checked_size(max_tokens, "max_tokens"), self._count)[0]
 
     async def messages(
         self, input: Message | str | None = None, *, session: Session | str | None = None
@@ -137,6 +158,8 @@ class PromptContext:
         earlier, asked, steps = await self._history(given, session, size)
         system = [{"role": "system", "content": self._system}] if self._system else []
         draft = _Draft(system, [], [], asked, steps[-1:])
+        facts = await current_facts(searched, self._shared) if self._profile_tokens else []
+        draft.profile, facts = profile_of(facts, self._profile_tokens, self._count)
         if self._clip:
             draft.input, *step = clipped(
                 [asked, *windows.joined(steps[-1:])],
@@ -147,14 +170,16 @@ class PromptContext:
             steps[-1:] = draft.steps = [step] if step else []
         if (needed := total(draft)) > self._max_tokens:
             raise InvalidInput(
-                f"the system text, the input and any newest tool result take {needed:,} tokens, "
-                f"and max_tokens is {self._max_tokens:,}; raise it, or pass clip=True"
+                f"the system text, the profile, the input and any newest tool result take "
+                f"{needed:,} tokens, and max_tokens is {self._max_tokens:,}; "
+                "raise it, or pass clip=True"
             )
         room, optional = self._max_tokens - needed, earlier + steps[:-1]
         # Snippets may take half of the room, or whatever more the history has no use for.
         assured = windows.joined(windows.newest_within(optional, room // 2, size))
         allowance = self._max_tokens - min(room // 2, sum(map(size, windows.joined(optional))))
-        for snippet in await self._retrieve(searched, asked, [*assured, *windows.joined(steps)]):
+        shown = [*assured, *windows.joined(steps), asked]
+        for snippet in await self._retrieve(searched, asked, shown, facts):
             draft.snippets.append(snippet)
             if total(draft) > allowance:
                 draft.snippets.pop()
@@ -171,7 +196,7 @@ class PromptContext:
         if session is None:
             return self._mem
         user = session.user
-        if user is None and self._search_memory:
+        if user is None and (self._search_memory or self._profile_tokens):
             recent = await items_of(session.memory, _MESSAGES_TO_FIND_THE_USER)
             user = next((item.user for item in reversed(recent) if item.user), None)
         return self._mem if user is None else self._mem.scope(user=user)
@@ -212,10 +237,14 @@ class PromptContext:
             )
         return messages
 
-    async def _retrieve(self, mem: Handle, asked: Message, shown: list[Message]) -> list[Snippet]:
+    async def _retrieve(
+        self, mem: Handle, asked: Message, shown: list[Message], facts: list[Item]
+    ) -> list[Snippet]:
         retrievers = list(self._retrievers)
         if self._search_memory:
-            retrievers.append(retrieval.memory_retriever(mem, self._min_score, [*shown, asked]))
+            retrievers.append(
+                retrieval.memory_retriever(mem, self._shared, self._min_score, shown, facts)
+            )
         if not (query := said_in(asked).strip()) or not self._top:
             return []
         return await retrieval.retrieve(

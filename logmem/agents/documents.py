@@ -8,6 +8,8 @@ from logmem.api import arguments
 from logmem.api.arguments import Duration
 from logmem.api.handle import Handle
 from logmem_projections.errors import InvalidInput, NotFound
+from logmem_projections.format.conversion import jsonable
+from logmem_projections.query.filters import matches
 from logmem_projections.rows.types import Entry
 
 _Document = TypeVar("_Document")
@@ -64,12 +66,14 @@ class DocumentStore(Generic[_Document]):
     async def find(
         self, where: dict[str, Any] | None = None, *, limit: int | None = None
     ) -> dict[str, _Document]:
-        """The documents whose fields equal those in `where`, by id and in the ids' order."""
+        """The documents that match `where`, by id and in the ids' order."""
         arguments.check_count(limit, "limit")
         if not isinstance(where, dict | None):
             raise InvalidInput(f"where must be a dict of fields, not {type(where).__name__}")
-        wanted = where or {}
-        self._schema.check(wanted)
+        equal = {f: value for f, value in (where or {}).items() if not _is_filter(f, value)}
+        self._schema.check(equal)
+        rest = {f: value for f, value in (where or {}).items() if f not in equal}
+        self._check_fields(rest := arguments.where_of(jsonable(rest)))
         found: dict[str, _Document] = {}
         async for page in self._keys.pages():
             for entry in page:
@@ -77,7 +81,9 @@ class DocumentStore(Generic[_Document]):
                     return found
                 # Compared once decoded, so that a field newer than the document has its default.
                 document = self._schema.document(entry.value, id := self._keys.name_of(entry))
-                if all(getattr(document, field) == value for field, value in wanted.items()):
+                if all(getattr(document, field) == value for field, value in equal.items()) and (
+                    not rest or matches(self._schema.stored(document, id), rest)
+                ):
                     found[id] = document
         return found
 
@@ -91,5 +97,18 @@ class DocumentStore(Generic[_Document]):
         """Returns how many went."""
         return await self._keys.clear()
 
+    def _check_fields(self, where: dict[str, Any]) -> None:
+        for name, wanted in where.items():
+            if name not in ("$and", "$or", "$not"):
+                self._schema.type_of(name.partition(".")[0])
+            for clause in wanted if name in ("$and", "$or") else [wanted] * (name == "$not"):
+                self._check_fields(clause)
+
     def _not_found(self, id: str) -> NotFound:
         return NotFound(f"this store has no document {id!r:.80}; create it with put")
+
+
+def _is_filter(field: object, wanted: object) -> bool:
+    """Anything else is compared as the field's own type."""
+    has_operator = isinstance(wanted, dict) and any(str(name)[:1] == "$" for name in wanted)
+    return has_operator or str(field)[:1] == "$" or "." in str(field)

@@ -4,17 +4,17 @@ from datetime import datetime
 from hashlib import blake2b
 from typing import Any
 
-from msgspec import Struct
-
 from logmem.agents.task_records import Task
 from logmem.api.sessions.messages import as_text
+from logmem_projections.format.conversion import Verbatim
+from logmem_projections.format.results import Result
 from logmem_projections.rows.types import Item
 
 _LONGEST_INPUT = 2000
 _LONGEST_OUTCOME = 800
 
 
-class Experience(Struct):
+class Experience(Result):
     """`input` is the task's, as text, and `lesson` is what the distiller made of the task."""
 
     id: str
@@ -47,7 +47,7 @@ def content_of(task: Task, lesson: Any) -> dict[str, Any]:
 
 
 def metadata_of(task: Task) -> dict[str, Any]:
-    return task.metadata | {"task_id": task.id, "succeeded": task.status == "completed"}
+    return task.metadata | {"task_id": Verbatim(task.id), "succeeded": task.status == "completed"}
 
 
 def experience_of(item: Item) -> Experience:

@@ -1,6 +1,8 @@
 """A layer's share of one scope's named keys: those under a prefix."""
 
 from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
 
 from logmem.api import calls
 from logmem.api.handle import Handle
@@ -25,10 +27,13 @@ class KeyPrefix:
     def name_of(self, entry: Entry) -> str:
         return entry.key.removeprefix(self.prefix)
 
-    async def pages(self, prefix: str = "") -> AsyncIterator[list[Entry]]:
+    async def pages(
+        self, prefix: str = "", where: dict[str, Any] | None = None
+    ) -> AsyncIterator[list[Entry]]:
         start, after = self.prefix if prefix == "" else self.key(prefix, "prefix"), None
+        read = self.mem.list_named if where is None else partial(self.mem.find_named, where)
         while True:
-            page = await self.mem.list_named(start, limit=calls.PAGE, after=after)
+            page = await read(prefix=start, limit=calls.PAGE, after=after)
             yield page
             if len(page) < calls.PAGE:
                 return

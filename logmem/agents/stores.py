@@ -35,8 +35,10 @@ class KeyValueStore:
     async def keys(self, prefix: str = "") -> list[str]:
         return await self._keys.names(prefix)
 
-    async def items(self, prefix: str = "") -> list[tuple[str, Any]]:
-        pages = self._keys.pages(prefix)
+    async def items(
+        self, prefix: str = "", *, where: dict[str, Any] | None = None
+    ) -> list[tuple[str, Any]]:
+        pages = self._keys.pages(prefix, where)
         return [(self._keys.name_of(entry), entry.value) async for page in pages for entry in page]
 
     async def count(self) -> int:

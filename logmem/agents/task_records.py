@@ -8,10 +8,11 @@ from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
 import msgspec
-from msgspec import Struct
 
+from logmem.api.calls import verbatim
 from logmem_projections.errors import InvalidInput
 from logmem_projections.fold.effects import Change
+from logmem_projections.format.results import Result
 from logmem_projections.rows.types import Entry
 from logmem_projections.search.text import EXPERIENCE_KIND
 
@@ -20,7 +21,7 @@ Status: TypeAlias = Literal["open", "claimed", "completed", "failed"]
 TASK_PREFIX = "task/"
 
 
-class Task(Struct, kw_only=True):
+class Task(Result, kw_only=True):
     """A task as it stood when it was read. `attempts` counts its claims, and tells them apart."""
 
     id: str
@@ -28,7 +29,7 @@ class Task(Struct, kw_only=True):
     status: Status = "open"
     output: Any = None
     error: str | None = None
-    metadata: dict[str, Any] = {}
+    metadata: dict[str, Any] = msgspec.field(default_factory=dict)
     worker: str | None = None
     attempts: int = 0
     lease_ends: datetime | None = None
@@ -39,7 +40,7 @@ class Task(Struct, kw_only=True):
     reopened: int = 0
 
 
-class TaskEvent(Struct):
+class TaskEvent(Result):
     """A step in a task's life. docs/tasks.md lists the types. Only a claim names its `worker`."""
 
     type: str
@@ -60,7 +61,9 @@ def stored_form(task: Task) -> dict[str, Any]:
     value: dict[str, Any] = msgspec.structs.asdict(task)
     for field in ("lease_ends", "created_at", "finished_at", "not_before"):
         value[field] = value[field] and value[field].isoformat()
-    return value | {"finished": task.finished_at is not None}
+    # What the user gave was redacted when it was given.
+    record: dict[str, Any] = verbatim(value)
+    return record | {"finished": task.finished_at is not None}
 
 
 def task_of(entry: Entry, now: datetime) -> Task:

@@ -30,7 +30,12 @@ from logmem.runtime.callbacks import call_hook
 from logmem.runtime.timing import deadline_in, seconds_until
 from logmem_projections.errors import Conflict, InvalidInput, NotFound, Unavailable
 from logmem_projections.format.codec import encode_json
-from logmem_projections.format.values import MAX_EVENT_BYTES, check_json, check_metadata, check_name
+from logmem_projections.format.values import (
+    MAX_EVENT_BYTES,
+    as_json,
+    check_name,
+)
+from logmem_projections.query.filters import matches
 from logmem_projections.query.progress import Bookmark, ClearedSince
 from logmem_projections.rows.types import Entry
 from logmem_projections.search.text import EXPERIENCE_KIND, text_of
@@ -71,8 +76,10 @@ class Tasks:
         """Repeating an `id` with the same input returns that task, so a retry never duplicates."""
         if type(priority) is not int or abs(priority) >= 2**63:
             raise InvalidInput(f"priority must be a whole number, not {priority!r:.60}")
-        check_json(input, "input")
-        check_metadata(metadata := {} if metadata is None else metadata)
+        input = calls.as_stored(self._mem, input, "input")
+        metadata = arguments.metadata_of(
+            {} if metadata is None else metadata, backend_of(self._mem).redact
+        )
         name = calls.new_id(self._mem) if id is None else id
         key = self._keys.key(name, "id")
         task = Task(id=name, input=input, metadata=metadata, created_at=calls.now(self._mem))
@@ -98,14 +105,25 @@ class Tasks:
         entry = await self._mem.fetch_entry(self._keys.key(id, "id"))
         return None if entry is None else self._task(entry)
 
-    async def find(self, *, status: Status | None = None, limit: int | None = None) -> list[Task]:
-        """In the order of their ids, which is oldest first for generated ones."""
+    async def find(
+        self,
+        *,
+        status: Status | None = None,
+        where: dict[str, Any] | None = None,
+        limit: int | None = None,
+    ) -> list[Task]:
+        """By id, which is oldest first for generated ones. `where` filters their metadata."""
+        where = {} if where is None else arguments.where_of(where)
         arguments.check_count(limit, "limit")
         if status not in (None, *get_args(Status)):
             raise InvalidInput(f"status must be one of {get_args(Status)}, not {status!r:.60}")
         found: list[Task] = []
         async for page in self._keys.pages():
-            found += [task for task in map(self._task, page) if status in (None, task.status)]
+            found += [
+                t
+                for t in map(self._task, page)
+                if status in (None, t.status) and matches(t.metadata, where)
+            ]
             if limit is not None and len(found) >= limit:
                 break
         return found[:limit]
@@ -164,7 +182,7 @@ class Tasks:
 
     async def complete(self, task: Task | str, output: Any = None) -> Task:
         """Record the output. Raises `Conflict` if it has finished, or was claimed since."""
-        check_json(output, "output")
+        output = calls.as_stored(self._mem, output, "output")
         return await self._finish(task, status="completed", output=output)
 
     async def fail(self, task: Task | str, error: str | BaseException) -> Task:
@@ -172,7 +190,7 @@ class Tasks:
         reason = f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else error
         if not isinstance(reason, str):
             raise InvalidInput(f"error must be text or an exception, not {type(error).__name__}")
-        check_json(reason, "error")
+        reason = calls.as_stored(self._mem, reason, "error")
         return await self._finish(task, status="failed", error=reason)
 
     async def distil(self, task: Task | str) -> Experience | None:
@@ -208,7 +226,7 @@ class Tasks:
         lesson = await call_hook(self._distiller, finished)
         if lesson is None:
             return None
-        check_json(lesson, "the distiller's result")
+        lesson = as_json(lesson, "the distiller's result")
         # A distiller is slow, and its task's owner may have been forgotten meanwhile.
         if self._task(await self._entry(task)).created_at != finished.created_at:
             raise NotFound(
@@ -228,8 +246,7 @@ class Tasks:
     ) -> list[Experience]:
         """Experiences of tasks like this input, best first, from this scope and below."""
         input = input.input if isinstance(input, Task) else input
-        check_json(input, "input")
-        query = text_of(input)
+        query = text_of(as_json(input, "input"))
         items = await self._mem.recall(
             query, kind=EXPERIENCE_KIND, limit=limit, min_score=min_score
         )
@@ -299,7 +316,7 @@ class Tasks:
                 queue.drop(key, version)
 
     async def _patch(self, entry: Entry, patch: dict[str, Any]) -> Task:
-        write = self._mem.update_named(entry.key, patch, if_version=entry.version)
+        write = self._mem.update_named(entry.key, calls.verbatim(patch), if_version=entry.version)
         return await calls.then(write, self._written)
 
     async def _written(self, entry: Entry) -> Task:

@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of
 from logmem_projections.errors import InvalidInput, LogmemError, OutcomeUnknown
+from logmem_projections.format.conversion import Verbatim, redacted
+from logmem_projections.format.values import as_json
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -54,6 +56,16 @@ def now(mem: Handle) -> datetime:
 def new_id(mem: Handle) -> str:
     """Sorts by time. Unlike the clock's ids, one cannot be guessed from another."""
     return f"{round(now(mem).timestamp() * 1e6):014x}{secrets.token_hex(7)}"
+
+
+def verbatim(value: Any) -> Any:
+    """A layer's own times, ids and encodings, which a redactor could take for secrets."""
+    return redacted(value, Verbatim)
+
+
+def as_stored(mem: Handle, value: Any, what: str) -> Any:
+    """A user's value, converted and redacted as a write would."""
+    return backend_of(mem).redact(as_json(value, what))
 
 
 async def then(write: Awaitable[_T], finish: Callable[[_T], Awaitable[_R]]) -> _R:

@@ -5,12 +5,25 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from typing import Any
 
 import click
 from click.shell_completion import get_completion_class
 
-from logmem.cli import changes, daemon, files, mcp, memories, operations, output, state, tasks
+from logmem.cli import (
+    changes,
+    daemon,
+    facts,
+    feedback,
+    files,
+    mcp,
+    memories,
+    operations,
+    output,
+    state,
+    tasks,
+)
 from logmem.cli.command import Command
 from logmem_projections.errors import LogmemError
 
@@ -53,6 +66,7 @@ def _prepare_streams() -> None:
         # Programs get UTF-8 whatever the locale, and a terminal what it can show.
         encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    warnings.showwarning = lambda message, *_: output.remark(f"Warning: {message}")
     if os.environ.get(_DEBUG):
         logging.basicConfig()
         logging.getLogger("logmem").setLevel(logging.DEBUG)
@@ -107,24 +121,12 @@ def completion(shell: str) -> None:
 
 
 for _command in (
-    *(memories.remember, memories.recall, memories.get, memories.count),
-    *(
-        memories.improve,
-        memories.forget,
-        state.state,
-        tasks.task,
-        files.import_,
-        files.export,
-        changes.tail,
-    ),
+    *(memories.remember, memories.recall, memories.get, memories.count, memories.scopes),
+    *(facts.revise, facts.versions, facts.retire, facts.profile, facts.receipt, facts.consolidate),
+    *(feedback.improve, feedback.feedback, memories.forget, state.state, tasks.task),
+    *(files.import_, files.export, changes.tail),
     *(operations.status, operations.replay, operations.verify, operations.purge),
-    *(
-        operations.snapshot,
-        operations.restore,
-        operations.set_aside,
-        daemon.daemon,
-        mcp.mcp,
-        completion,
-    ),
+    *(operations.snapshot, operations.restore, operations.upgrade, operations.set_aside),
+    *(daemon.daemon, mcp.mcp, completion),
 ):
     main.add_command(_command)

@@ -1,10 +1,11 @@
 """daemon."""
 
 import asyncio
+from typing import Any
 
 import click
 
-from logmem.cli import arguments
+from logmem.cli import arguments, models
 from logmem.cli.arguments import Setting
 from logmem.cli.command import command
 from logmem.cli.target import EMBEDDER, PROJECTION, Target
@@ -35,6 +36,15 @@ def address(text: str) -> tuple[str, int]:
     help="Purge on starting, and then this often.",
     type=arguments.duration,
 )
+@models.options
+@click.option(
+    "--consolidate-every",
+    cls=Setting,
+    help="With a model, the pause between consolidations.",
+    type=arguments.duration,
+    default="1m",
+    show_default=True,
+)
 @click.option(
     "--verbosity",
     cls=Setting,
@@ -43,7 +53,12 @@ def address(text: str) -> tuple[str, int]:
     default="info",
 )
 def daemon(
-    target: Target, listen: tuple[str, int], purge_every: float | None, verbosity: str
+    target: Target,
+    listen: tuple[str, int],
+    purge_every: float | None,
+    consolidate_every: float,
+    verbosity: str,
+    **chosen: Any,
 ) -> None:
     """Follow the log, and serve /healthz, /readyz and /metrics.
 
@@ -56,6 +71,8 @@ def daemon(
     # Other commands start sooner without the HTTP server and the Prometheus client.
     from logmem.daemon import logs, service
 
+    model = models.chosen(**chosen)
+    schedule = service.Schedule(purge_every, model, consolidate_every)
     logs.log_as_json(verbosity)
-    if not asyncio.run(service.run(target.path, target.options(), listen, purge_every)):
+    if not asyncio.run(service.run(target.path, target.options(), listen, schedule)):
         raise click.exceptions.Exit(1)

@@ -136,6 +136,8 @@ def _contents(reading: Reading) -> str:
     parts = [output.counted(reading.memories, "memory", "memories")]
     if reading.feedback:
         parts.append(output.counted(reading.feedback, "piece of feedback", "pieces of feedback"))
+    if reading.retirements:
+        parts.append(output.counted(reading.retirements, "retirement"))
     if reading.keys:
         parts.append(output.counted(reading.keys, "named key"))
     return ", ".join(parts)

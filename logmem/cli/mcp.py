@@ -1,10 +1,10 @@
 """mcp."""
 
 from logmem.cli.command import command
-from logmem.cli.target import EMBEDDER, SCOPE, Target
+from logmem.cli.target import EMBEDDER, SCOPE, SHARED, Target
 
 
-@command(*SCOPE, EMBEDDER)
+@command(*SCOPE, SHARED, EMBEDDER)
 async def mcp(target: Target) -> None:
     """Serve memory to an MCP client, on standard input and output.
 
@@ -17,4 +17,4 @@ async def mcp(target: Target) -> None:
     from logmem.integrations.mcp import serve
 
     async with target.open(create=True) as scope:
-        await serve(scope)
+        await serve(scope, shared=target.shared_with(scope))

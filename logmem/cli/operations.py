@@ -1,4 +1,4 @@
-"""status, replay, verify, purge, snapshot and restore."""
+"""status, replay, verify, purge, snapshot, restore, upgrade and set-aside."""
 
 from contextlib import suppress
 from datetime import datetime
@@ -51,6 +51,7 @@ def _show_status(found: admin.Status) -> None:
         {
             "log": found.location,
             "id": found.log_id,
+            "format": found.format,
             "partitions": found.partitions,
             "offsets": None if found.ends is None else f"{sum(found.ends):,}",
             "unreachable": found.log_error,
@@ -89,7 +90,7 @@ async def replay(target: Target, until: datetime | None, into: str | None, as_js
     """Rebuild the projection from the log.
 
     Workers may keep running. With --until and --into, make a read-only store as it stood at an
-    earlier time instead.
+    earlier time instead, less what has been forgotten since.
 
     Examples:
       logmem replay
@@ -108,7 +109,9 @@ async def replay(target: Target, until: datetime | None, into: str | None, as_js
         as_json,
         _fields(done) | {"events_per_second": rate},
         f"Replayed {output.counted(done.events, 'event')}{f' into {into}' if into else ''} "
-        f"in {done.seconds:.2f} s ({rate:,} a second).",
+        f"in {done.seconds:.2f} s ({rate:,} a second)."
+        + f" Left out, because they are now forgotten: {done.left_out:,}."
+        * bool(done.left_out),
     )
 
 
@@ -189,6 +192,27 @@ async def restore(target: Target, snapshot: str, as_json: bool) -> None:
         snapshot, target.path, log=target.log, timeout=target.timeout, **target.security
     )
     output.result(as_json, {"path": target.path}, f"Restored {snapshot} to {target.path}.")
+
+
+@command()
+@click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
+@json_option
+async def upgrade(target: Target, dry_run: bool, as_json: bool) -> None:
+    """Let a log of format 1 hold keys, sources, revisions and receipts.
+
+    First replace every host that runs logmem 0.1: those stop reading at the upgrade. It cannot be
+    undone.
+
+    Examples:
+      logmem upgrade --dry-run
+    """
+    async with target.open() as mem:
+        done = await admin.upgrade(mem, dry_run=dry_run)
+    move = f"the log from format {done.from_format} to {done.to_format}"
+    said = f"Upgraded {move}." if done.applied else f"Would upgrade {move}. Nothing was changed."
+    lines = [*(f"- {change}" for change in done.changes), said]
+    up_to_date = f"The log is of format {done.to_format} already."
+    output.result(as_json, _fields(done), "\n".join(lines) if done.changes else up_to_date)
 
 
 @command(name="set-aside")

@@ -1,4 +1,4 @@
-"""Embedders and projections, named as `module:attribute`."""
+"""Embedders, redactors, models and projections, named as `module:attribute`."""
 
 import os
 import pkgutil
@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from logmem.embedders import Local
+from logmem.redaction import Secrets
 from logmem_projections.errors import InvalidInput
 
 
@@ -14,6 +15,18 @@ def embedder(which: str) -> Any:
     if source == "local":
         return Local(model) if model else Local()
     return _load(which, "--embedder", "local, local:MODEL or module:function")
+
+
+def redactor(which: str) -> Any:
+    return (
+        Secrets()
+        if which == "secrets"
+        else _load(which, "--redactor", "secrets or module:function")
+    )
+
+
+def function(which: str, flag: str) -> Any:
+    return _load(which, flag, "module:function")
 
 
 def projection(which: str) -> Any:

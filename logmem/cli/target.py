@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 import logmem
+from logmem.api.scoped import backend_of
 from logmem.cli import arguments, output, plugins
 from logmem.cli.arguments import Setting
 from logmem.engine.options import Consistency
@@ -46,6 +48,11 @@ LOCATION = (
         default="10s",
         show_default=True,
     ),
+    Setting(
+        ["--redactor"],
+        help="Runs on text before it is logged: 'secrets' or your own 'module:function'.",
+        metavar="WHICH",
+    ),
 )
 SCOPE = tuple(
     click.Option([f"--{field}"], type=arguments.name, help=f"Narrow the scope to one {field}.")
@@ -56,6 +63,11 @@ CONSISTENCY = click.Option(
     type=click.Choice(["fresh", "local"]),
     default="fresh",
     help="'local' reads what is folded already, and works while the broker is down.",
+)
+SHARED = click.Option(
+    ["--shared"],
+    is_flag=True,
+    help="Also read the memories that belong to the same scope without its --agent.",
 )
 EMBEDDER = Setting(
     ["--embedder"],
@@ -84,11 +96,19 @@ class Target:
     conversation: str | None = None
     consistency: Consistency = "fresh"
     embedder: str | None = None
+    redactor: str | None = None
+    shared: bool = False
     projection: Sequence[str] = ()
 
     @property
     def scope(self) -> Scope:
         return Scope(self.namespace, self.user, self.agent, self.conversation)
+
+    def shared_with(self, scope: logmem.Memory) -> list[logmem.Memory]:
+        if self.shared and self.agent is None:
+            raise click.UsageError("--shared needs --agent")
+        team = replace(self.scope, agent=None)
+        return [logmem.Memory(backend_of(scope), team)] if self.shared else []
 
     def open_fields(self, owned: object) -> dict[str, str | None]:
         """Whose a memory or a change is, as far as the scope does not say so already."""
@@ -104,6 +124,7 @@ class Target:
             "timeout": self.timeout,
             "consistency": self.consistency,
             "embedder": None if self.embedder is None else plugins.embedder(self.embedder),
+            "redactor": None if self.redactor is None else plugins.redactor(self.redactor),
             "projections": [plugins.projection(each) for each in self.projection],
             **self.security,
         }

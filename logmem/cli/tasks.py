@@ -10,7 +10,7 @@ from logmem.agents import Task, Tasks
 from logmem.agents.task_records import Status
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
-from logmem.cli.memories import metadata_option
+from logmem.cli.memories import metadata_option, where_option
 from logmem.cli.target import CONSISTENCY, SCOPE, Target
 
 _id = click.argument("id", type=arguments.name)
@@ -59,6 +59,7 @@ async def add(target: Target, input: str, form: str | None, as_json: bool, **how
 
 @command(*SCOPE, CONSISTENCY, name="list")
 @click.option("--status", type=click.Choice(get_args(Status)), help="Only tasks in this state.")
+@where_option
 @click.option("--limit", "-n", type=click.IntRange(min=0), metavar="N", help="At most this many.")
 @json_option
 async def list_(target: Target, as_json: bool, **how: Any) -> None:

@@ -21,8 +21,9 @@ class Health:
         self.folded = 0
         self.fold_rate = 0.0
         self.purged_events = 0
+        self.unconsolidated = 0
         self.last_purge = 0.0
-        self.failures = dict.fromkeys(("open", "status", "index", "purge"), 0)
+        self.failures = dict.fromkeys(("open", "status", "index", "purge", "consolidate"), 0)
 
     def beat(self) -> None:
         self._beat = self._clock()

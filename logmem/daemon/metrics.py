@@ -35,6 +35,9 @@ class Metrics(Collector):
             "When a purge last ended well.",
             health.last_purge,
         )
+        yield Gauge(
+            "logmem_unconsolidated", "Conversations that wait for the model.", health.unconsolidated
+        )
         failures = Counter("logmem_failures", "Attempts that failed.", labels=["job"])
         for job, count in health.failures.items():
             failures.add_metric([job], count)

@@ -1,4 +1,4 @@
-"""The daemon's life. Its handle follows the log; the jobs here watch, index and purge.
+"""The daemon's life. Its handle follows the log; the jobs here watch, index, consolidate and purge.
 
 A job that fails is tried again. Only what waiting cannot mend ends the daemon.
 """
@@ -8,10 +8,14 @@ import logging
 import signal
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict
 
 import logmem
 from logmem import Corrupt, LogmemError, LogMismatch, Memory, Unavailable, admin
+from logmem.agents import Consolidator
 from logmem.daemon.endpoints import serve
 from logmem.daemon.health import Health
 from logmem.daemon.metrics import Metrics
@@ -22,8 +26,14 @@ _PURGE_RETRY_SECONDS = 60.0
 _logger = logging.getLogger("logmem.daemon")
 
 
+class Schedule(NamedTuple):
+    purge_every: float | None = None
+    model: Callable[..., Any] | None = None
+    consolidate_every: float = 60
+
+
 async def run(
-    path: str, options: dict[str, Any], listen: tuple[str, int], purge_every: float | None
+    path: str, options: dict[str, Any], listen: tuple[str, int], schedule: Schedule
 ) -> bool:
     """Serve until SIGTERM or SIGINT. Returns False, having logged why, if it could not go on."""
     health = Health()
@@ -35,7 +45,7 @@ async def run(
     try:
         with serve(listen, pages) as address:
             _log(logging.INFO, "listening", address=address)
-            jobs = _Jobs(health, purge_every)
+            jobs = _Jobs(health, schedule)
             await _until_one_ends(stopping.wait(), jobs.beat(), jobs.work(path, options))
     except Exception as error:
         _log(logging.ERROR, "cannot go on", **_described(error))
@@ -45,9 +55,9 @@ async def run(
 
 
 class _Jobs:
-    def __init__(self, health: Health, purge_every: float | None) -> None:
+    def __init__(self, health: Health, schedule: Schedule) -> None:
         self._health = health
-        self._purge_every = purge_every
+        self._schedule = schedule
         self._failing: set[str] = set()
         self._set_aside = 0
 
@@ -64,8 +74,13 @@ class _Jobs:
                 self._repeat("status", lambda: self._observe(mem, declared), _TICK_SECONDS),
                 self._repeat("index", lambda: admin.refresh_indexes(mem), _TICK_SECONDS),
             ]
-            if self._purge_every is not None:
-                jobs.append(self._repeat("purge", lambda: self._purge(mem), self._purge_every))
+            if self._schedule.purge_every is not None:
+                jobs.append(
+                    self._repeat("purge", lambda: self._purge(mem), self._schedule.purge_every)
+                )
+            if self._schedule.model is not None:
+                job = partial(self._consolidate, Consolidator(mem, self._schedule.model))
+                jobs.append(self._repeat("consolidate", job, self._schedule.consolidate_every))
             await _until_one_ends(*jobs)
         finally:
             self._health.not_ready = "stopping"
@@ -130,6 +145,14 @@ class _Jobs:
         self._health.last_purge = time.time()
         seconds = round(done.seconds, 3)
         _log(logging.INFO, "purged", removed=done.removed, deferred=done.deferred, seconds=seconds)
+
+    async def _consolidate(self, consolidator: Consolidator) -> None:
+        counts = asdict(await consolidator.run())
+        error, self._health.unconsolidated = counts.pop("error"), counts["waiting"]
+        if counts["messages"]:
+            _log(logging.INFO, "consolidated", **counts)
+        if error is not None:
+            raise Unavailable(error)
 
     def _failed(self, job: str, error: Exception) -> None:
         """An outage is one line in the log, however long it lasts."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from logmem import InvalidInput, Item, Memory, OutcomeUnknown
 from logmem.api.sessions.messages import MESSAGE_KIND
+from logmem.api.sessions.replacing import replace_run
 from logmem.integrations.bridge import Bridge, Handle
 from logmem.integrations.names import fitted
 from logmem.runtime.extras import require
@@ -66,11 +67,7 @@ class LogmemSession(SessionABC):
     _windowed_get_items = get_items
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
-        try:
-            plain = json.loads(json.dumps(list(items)))
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidInput(f"items must be JSON, and these are not: {error}") from None
-        if plain:
+        if plain := _plain(items):
             await self._change(
                 lambda mem: self._in(mem).remember_many(plain, kind=self._kind, atomic=True)
             )
@@ -84,6 +81,37 @@ class LogmemSession(SessionABC):
 
     def close(self) -> None:
         """Does nothing, since the handle is its owner's to close. `SQLiteSession` has one."""
+
+    async def _get_compaction_snapshot(self, limit: int, **_: object) -> Any:
+        """The SDK's hook, without which it compacts by clearing the session and adding to it."""
+        from agents.memory.session import _CompactionSnapshot
+
+        def newest(mem: Memory) -> Awaitable[list[Item]]:
+            return self._in(mem).recall(kind=self._kind, limit=limit + 1, consistency="fresh")
+
+        found = await self._bridge.run(newest)
+        items = found[:limit][::-1]
+
+        async def replace(mem: Memory, start: int, output: list[Any]) -> bool:
+            run = items[start:]
+            # As in SQLite, the compaction is skipped if another worker has written since.
+            if not run or (await newest(mem))[: len(run)] != run[::-1]:
+                return False
+            await replace_run(self._in(mem), self._kind, run, [], _plain(output))
+            return True
+
+        async def replace_suffix(start: int, output: list[Any]) -> bool:
+            return bool(await self._change(lambda mem: replace(mem, start, output)))
+
+        return _CompactionSnapshot([i.content for i in items], len(found) <= limit, replace_suffix)
+
+    async def _atomic_replace_items(self, items: list[TResponseInputItem]) -> bool:
+        """For a compaction that is asked for by hand. A clear would withdraw derived facts."""
+        plain = _plain(items)
+        await self._change(
+            lambda mem: self._in(mem).remember_many(plain, kind=self._kind, replace=True)
+        )
+        return True
 
     def _in(self, mem: Memory) -> Memory:
         return mem.scope(conversation=self._conversation)
@@ -109,3 +137,10 @@ class LogmemSession(SessionABC):
                 unknown.resume = unknown.resume and partial(self._pop, mem, (item, unknown.resume))
                 raise
             claim = None
+
+
+def _plain(items: list[Any]) -> list[Any]:
+    try:
+        return list(json.loads(json.dumps(list(items))))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInput(f"items must be JSON, and these are not: {error}") from None

@@ -2,10 +2,18 @@
 
 from logmem.sync import admin, transfer
 from logmem.sync.background import OutcomeUnknown
-from logmem.sync.layers import DocumentStore, KeyValueStore, PromptContext, StateStore, Tasks
+from logmem.sync.layers import (
+    Consolidator,
+    DocumentStore,
+    KeyValueStore,
+    PromptContext,
+    StateStore,
+    Tasks,
+)
 from logmem.sync.memory import Memory, Projected, Session, Sessions, open
 
 __all__ = [
+    "Consolidator",
     "DocumentStore",
     "KeyValueStore",
     "Memory",

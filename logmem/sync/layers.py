@@ -36,6 +36,13 @@ class Tasks(Blocking, of=agents.Tasks):
     watch = stream(agents.Tasks.watch)
 
 
+class Consolidator(Blocking, of=agents.Consolidator):
+    @constructor(agents.Consolidator)
+    def __init__(self) -> None: ...
+
+    run = method(agents.Consolidator.run)
+
+
 class KeyValueStore(Blocking, of=agents.KeyValueStore):
     @constructor(agents.KeyValueStore)
     def __init__(self) -> None: ...
@@ -77,6 +84,8 @@ class PromptContext(Blocking, of=agents.PromptContext):
         self, input: Message | str | None = None, *, session: Session | str | None = None
     ) -> str:
         return cast(str, wait(agents.PromptContext.text, self, input, session=session))
+
+    profile = method(agents.PromptContext.profile)
 
 
 class DocumentStore(Blocking, Generic[_Document], of=agents.DocumentStore):

@@ -94,6 +94,13 @@ def vector(value: object) -> list[float]:
     return [number(each, _LARGEST_FLOAT32) for each in parsed]
 
 
+def objects(value: object) -> list[dict[str, Any]]:
+    parsed = embedded_json(value)
+    if not isinstance(parsed, list) or not all(isinstance(each, dict) for each in parsed):
+        raise InvalidInput("it must be a list of objects")
+    return parsed
+
+
 def binary(value: object) -> bytes:
     try:
         if isinstance(value, str):

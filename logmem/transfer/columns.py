@@ -14,9 +14,10 @@ SCOPE_FIELDS = ("user", "agent", "conversation")
 COLUMNS_OF = {
     "memory": (
         *("id", *SCOPE_FIELDS, "at", "kind", "content", "content_json", "content_base64"),
-        *("metadata", "expires", "vector"),
+        *("metadata", "expires", "vector", "key", "sources"),
     ),
-    "feedback": ("id", *SCOPE_FIELDS, "at", "feedback_id", "weight", "note"),
+    "retirement": ("id", *SCOPE_FIELDS, "at", "kind", "key", "sources"),
+    "feedback": ("id", *SCOPE_FIELDS, "at", "feedback_id", "weight", "note", "giver"),
     "state": (*SCOPE_FIELDS, "at", "key", "value", "value_json", "value_base64", "expires"),
 }
 
@@ -37,7 +38,10 @@ SPELLINGS = {
     "role": (),
     "content_json": (),
     "content_base64": (),
+    "key": (),
 }
+# A column called "key" is usually a ticket's or a row's, and must not hide other rows.
+_ONLY_IF_MAPPED = ("key",)
 CONTENT_FIELDS = ("content", "content_json", "content_base64")
 
 
@@ -47,7 +51,12 @@ def plain(column: str) -> str:
     return re.sub(r"[\s_\-\ufeff]", "", unicodedata.normalize("NFKC", column)).casefold()
 
 
-_FIELD_OF = {plain(name): field for field, more in SPELLINGS.items() for name in (field, *more)}
+_FIELD_OF = {
+    plain(name): field
+    for field, more in SPELLINGS.items()
+    for name in (field, *more)
+    if field not in _ONLY_IF_MAPPED
+}
 
 
 class Layout(NamedTuple):

@@ -13,12 +13,16 @@ from logmem.transfer.columns import COLUMNS_OF, MARKER, SCOPE_FIELDS
 from logmem.transfer.escapes import guard_cell, json_text
 from logmem.transfer.readable import readable_cell
 from logmem_projections.errors import InvalidInput
-from logmem_projections.format.events import Improved, Remembered, Set
+from logmem_projections.format.events import Improved, Remembered, Retired, Set, Source
 from logmem_projections.query.export import Content
 
 ExportFormat = Literal["jsonl", "csv"]
 
-_CSV_COLUMNS = [MARKER, *dict.fromkeys(name for names in COLUMNS_OF.values() for name in names)]
+_CSV_COLUMNS = [
+    *(MARKER, "id", *SCOPE_FIELDS, "at", "kind", "content", "content_json", "content_base64"),
+    *("metadata", "expires", "vector", "feedback_id", "weight", "note"),
+    *("key", "value", "value_json", "value_base64", "sources", "giver"),
+]
 
 
 async def export_to(
@@ -78,6 +82,8 @@ def row_of(event: Content, *, typed: bool = True) -> dict[str, Any]:
         case Remembered():
             content = event.content if event.binary is None else event.binary
             what, cells = "memory", payload_cell("content", content, typed=typed)
+        case Retired():
+            what, cells = "retirement", {}
         case Improved():
             what, cells = "feedback", {}
         case Set():
@@ -87,7 +93,26 @@ def row_of(event: Content, *, typed: bool = True) -> dict[str, Any]:
     cells["at"] = (event.at or event.time).isoformat()
     if expires := getattr(event, "expires", None):
         cells["expires"] = expires.isoformat()
-    for name in ("id", "kind", "metadata", "vector", "feedback_id", "weight", "note", "key"):
+    for name in (
+        "id",
+        "kind",
+        "metadata",
+        "vector",
+        "feedback_id",
+        "weight",
+        "note",
+        "key",
+        "giver",
+    ):
         cells[name] = getattr(event, name, None)
+    if isinstance(event, Remembered | Retired) and event.sources:
+        cells["sources"] = [*map(_source_cell, event.sources)]
     filled = {name: cells[name] for name in COLUMNS_OF[what] if cells.get(name) is not None}
     return {MARKER: what, **filled}
+
+
+def _source_cell(source: Source) -> dict[str, str]:
+    """Without its offset, which means nothing in another log."""
+    cell = {"id": source.id, "kind": source.kind}
+    cell |= {name: getattr(source.scope, name) for name in SCOPE_FIELDS}
+    return {name: value for name, value in cell.items() if value is not None}

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from logmem import Item, Memory
 from logmem.admin.dump import load
+from logmem.agents.task_records import TASK_PREFIX
 from logmem.api import calls
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.engine.options import Progress
@@ -18,7 +19,7 @@ from logmem.transfer.notes import NOTE_KIND, Folder
 from logmem.transfer.reading import CheckedFile, File, Reading, ReadOptions, check_file
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.codec import MAX_RECORD_BYTES
-from logmem_projections.format.events import Remembered, Scope
+from logmem_projections.format.events import Remembered, Scope, Set
 from logmem_projections.query.export import Content
 from logmem_projections.query.lookups import GetExact
 from logmem_projections.rows.types import scope_of
@@ -48,6 +49,8 @@ async def import_file(
 
 async def write_checked(memory: Memory, checked: CheckedFile, progress: Progress | None) -> None:
     checked.check_fits(backend_of(memory).event_limit(MAX_RECORD_BYTES))
+    if checked.needs_format_2:
+        await backend_of(memory).require_format_2("a file with keys, sources or givers")
     reading, done = checked.reading, 0
     stale = await _stored_notes(memory, checked.folder) if checked.folder else {}
     before, batches = await memory.count(), checked.batches()
@@ -60,11 +63,25 @@ async def write_checked(memory: Memory, checked: CheckedFile, progress: Progress
             batch = [await _under_unused_id(memory, each) for each in new]
         elif checked.is_chat_export:
             batch = await _unseen(memory, batch)
-        await load(memory, batch)
+        await load(memory, [_sparing_own_text(event) for event in batch])
     # Other writers move the count too, so it is kept within what the file can account for.
     reading.added = min(max(await memory.count() - before, 0), reading.memories)
     # Last, so that an interruption leaves both texts and never neither.
     reading.removed = await calls.for_each(memory.forget, [*stale.values()])
+
+
+def _sparing_own_text(event: Content) -> Content:
+    """A redactor must not mangle the encodings, ids and times that the layers keep."""
+    if isinstance(event, Set) and event.key.startswith(("langgraph.writes.", "consolidation/")):
+        event.value = calls.verbatim(event.value)
+    elif (
+        isinstance(event, Set)
+        and event.key.startswith(TASK_PREFIX)
+        and isinstance(event.value, dict)
+    ):
+        own = event.value.keys() & {"id", "created_at", "finished_at", "lease_ends", "not_before"}
+        event.value |= {field: calls.verbatim(event.value[field]) for field in own}
+    return event
 
 
 async def _unseen(memory: Memory, batch: list[Content]) -> list[Content]:

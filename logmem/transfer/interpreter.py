@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from uuid import uuid4
 
 from logmem.api.sessions.messages import MESSAGE_KIND
@@ -12,7 +12,7 @@ from logmem.transfer.columns import COLUMNS_OF, CONTENT_FIELDS, MARKER, SCOPE_FI
 from logmem.transfer.identities import Identities, fingerprint
 from logmem.transfer.times import Times
 from logmem_projections.errors import InvalidInput
-from logmem_projections.format.events import Improved, Remembered, Scope, Set
+from logmem_projections.format.events import Improved, Remembered, Retired, Scope, Set, Source
 from logmem_projections.format.values import MAX_WEIGHT, check_json, check_metadata
 from logmem_projections.query.export import Content
 
@@ -182,6 +182,8 @@ class Interpreter:
         others.pop("readable", None)  # It is for people, and repeats the value.
         if others:
             raise InvalidInput(f"a {what} row has no column {next(iter(others))!r:.40}; remove it")
+        if what == "retirement":
+            return self._retirement(line, fields)
         return self._feedback(line, fields) if what == "feedback" else self._state(line, fields)
 
     def _memory(
@@ -198,7 +200,9 @@ class Interpreter:
         expires, vector = self._expiry(fields), fields.get("vector", cells.vector)
         weight = fields.get("feedback", lambda value: self._numbers.read(value, MAX_WEIGHT))
 
-        row = fingerprint(content, binary, kind, metadata, at)
+        key, sources = fields.name("key"), self._sources(fields, scope)
+
+        row = fingerprint(content, binary, kind, metadata, at, *[key] if key else [])
         if (memory_id := fields.name("id")) is None:
             derive = self._identities.derive_in_turn if in_turn else self._identities.derive
             memory_id = derive(scope, row)
@@ -208,8 +212,8 @@ class Interpreter:
                 return []
         events: list[Content] = [
             Remembered(
-                1, self._now, scope, memory_id, content, binary, kind, metadata or None,
-                at=at, expires=expires, vector=vector,
+                2 if key or sources else 1, self._now, scope, memory_id, content, binary, kind,
+                metadata or None, at=at, expires=expires, vector=vector, key=key, sources=sources,
             )
         ]  # fmt: skip
         if weight:
@@ -227,7 +231,34 @@ class Interpreter:
         row, name = fingerprint(weight, note, at), f"{feedback_id} on {memory_id}"
         if not self._identities.claim("feedback", scope, name, row, line):
             return []
-        return [Improved(1, self._now, scope, memory_id, feedback_id, weight, note, at)]
+        giver = fields.name("giver")
+        v: Literal[1, 2] = 2 if giver else 1
+        return [
+            Improved(v, self._now, scope, memory_id, feedback_id, weight, note, at, giver=giver)
+        ]
+
+    def _retirement(self, line: int, fields: _Fields) -> list[Content]:
+        scope, name = self._scope_of(fields), fields.required_name("id")
+        key, at = fields.required_name("key"), fields.get("at", self._times.read)
+        kind, sources = fields.name("kind"), self._sources(fields, scope)
+        if not self._identities.claim("id", scope, name, fingerprint(key, at), line):
+            return []
+        return [Retired(2, self._now, scope, name, key, kind, at, sources)]
+
+    def _sources(self, fields: _Fields, scope: Scope) -> list[Source]:
+        """Their places in the log are filled in when they are written."""
+        sources = []
+        for cell in fields.get("sources", cells.objects) or ():
+            named = _Fields(cell, {name: name for name in cell}, exported=True)
+            source = Source(
+                self._scope_of(named), named.required_name("id"), 0, 0, named.name("kind")
+            )
+            if not scope.covers(source.scope):
+                raise InvalidInput(
+                    f"the source {source.id!r:.60} is outside the row's scope; remove it"
+                )
+            sources.append(source)
+        return sources
 
     def _state(self, line: int, fields: _Fields) -> list[Content]:
         scope, key = self._scope_of(fields), fields.required_name("key")

@@ -23,7 +23,7 @@ from logmem.transfer.source import Source, open_sources
 from logmem.transfer.times import AmbiguousDate, Dates, Times
 from logmem_projections.errors import InvalidInput, Unavailable
 from logmem_projections.format import codec
-from logmem_projections.format.events import Improved, Remembered, Scope
+from logmem_projections.format.events import Improved, Remembered, Retired, Scope
 from logmem_projections.format.values import MAX_EVENT_BYTES
 from logmem_projections.query.export import Content
 
@@ -69,11 +69,12 @@ class Reading:
     added: int = 0
     notes: list[str] = field(default_factory=list)
     removed: int = 0
+    retirements: int = 0
     skipped: dict[str, int] = field(default_factory=dict)
 
     @property
     def events(self) -> int:
-        return self.memories + self.feedback + self.keys
+        return self.memories + self.feedback + self.keys + self.retirements
 
 
 class _Largest(NamedTuple):
@@ -104,7 +105,7 @@ class CheckedFile:
     def __init__(self, spool: IO[bytes]) -> None:
         self.reading = Reading("", "")
         self.folder: Folder | None = None
-        self.is_chat_export = False
+        self.is_chat_export = self.needs_format_2 = False
         self._spool = spool
         self._largest = _Largest()
         spool.seek(0)
@@ -121,8 +122,11 @@ class CheckedFile:
             self.reading.memories += 1
         elif isinstance(event, Improved):
             self.reading.feedback += 1
+        elif isinstance(event, Retired):
+            self.reading.retirements += 1
         else:
             self.reading.keys += 1
+        self.needs_format_2 |= event.v == 2
 
     def check_fits(self, limit: int) -> None:
         """A topic's own limit is known only once the store is open."""

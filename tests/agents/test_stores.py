@@ -241,3 +241,17 @@ async def test_a_pydantic_model_is_a_schema_and_its_validators_apply(embedded):
         with pytest.raises(logmem.InvalidInput, match=problem):
             await call
     assert await stops.get("s") == porto
+
+
+async def test_the_stores_take_the_filter_language(embedded):
+    journeys, values = DocumentStore(embedded, Stop), KeyValueStore(embedded)
+    for day, city in enumerate(("Faro", "Porto", "Braga"), 1):
+        arrives = datetime(2025, 3, day, tzinfo=UTC)
+        await journeys.put(city, {"city": city, "nights": day, "arrives": arrives})
+        await values.put(city, {"stay": {"nights": day}})
+    later = {"arrives": {"$gt": datetime(2025, 3, 1, tzinfo=UTC)}}
+    assert [*await journeys.find(later)] == ["Braga", "Porto"]
+    assert [*await journeys.find({"$or": [{"nights": 1}, later], "city": "Faro"})] == ["Faro"]
+    assert [key for key, _ in await values.items(where={"stay.nights": {"$lt": 2}})] == ["Faro"]
+    with pytest.raises(logmem.InvalidInput, match="no field 'town'"):
+        await journeys.find({"$or": [{"town": "Faro"}]})

@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import logmem
 from scripts.local_kafka import SASL_USER, Cluster
+from tests.agents.models import stand_in_server
 from tests.support.brokers import require_local_kafka
 
 PLUGINS = """
@@ -209,3 +210,15 @@ async def test_it_rides_out_a_restart_of_a_broker_with_tls_and_sasl(start, tmp_p
         daemon.stop()
     assert run("count", "--path", "host", "--consistency", "local") == (0, "2\n")
     assert cluster.password not in daemon.output
+
+
+async def test_it_consolidates_and_rides_out_a_model_that_fails(start, tmp_path):
+    async with logmem.open(tmp_path / "store") as mem:
+        await mem.scope(user="ana").session("c").add_message("I live in Walnut Creek")
+        with stand_in_server([401]) as (url, _):
+            model = ["--model", "small", "--model-url", url, "--consolidate-every", "0.1"]
+            daemon = start("--path", "store", *model)
+            assert (await daemon.logs("consolidated"))["added"] == 1
+            assert daemon.metric("logmem_failures_total", job="consolidate") == [1]
+            daemon.stop()
+        assert await mem.count(keyed=True) == 1 and "Walnut" not in daemon.output

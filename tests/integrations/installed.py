@@ -25,7 +25,7 @@ async def write():
 assert projections.MINE
 assert Path(logmem.__file__).is_relative_to(sys.prefix)
 assert not {"aiokafka", "click", "numpy", "Stemmer"} & sys.modules.keys()
-for name in ("logmem/py.typed", "logmem/sync/__init__.pyi", "logmem_projections/py.typed"):
+for name in ("logmem/py.typed", "logmem_projections/py.typed"):
     package, _, path = name.partition("/")
     assert (files(package) / path).is_file(), name
 
@@ -36,12 +36,16 @@ with logmem.sync.open(".logmem") as mem:
 assert "Prefers window seats" in cli("recall", "seat", "--user", "ana").stdout
 assert cli("replay").returncode == cli("verify").returncode == 0
 import_module("logmem.logs.kafka.log")
+Path("note.md").write_text("# Ports\nUse 5433")
+assert cli("import", "note.md").returncode == 0
+assert "[redaction]" in cli("remember", "x", "--redactor", "secrets").stderr
+assert "[consolidation]" in cli("consolidate", "--model", "any").stderr
 
-assert "pip install 'logmem[mcp]'" in cli("mcp").stderr
+assert "[mcp]" in cli("mcp").stderr
 for extra in ("langgraph", "openai-agents", "otel"):
     try:
         import_module(f"logmem.integrations.{extra.replace('-', '_')}")
     except ImportError as error:
-        assert f"pip install 'logmem[{extra}]'" in str(error)
+        assert f"[{extra}]" in str(error) and f"install 'logmem[{extra}]'" not in str(error)
     else:
         raise AssertionError(f"{extra} is part of the core install")

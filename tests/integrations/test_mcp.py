@@ -8,8 +8,10 @@ from functools import partial
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
 
+import logmem
 from logmem.agents import count_tokens
 from logmem.integrations.mcp import server
+from tests.search.support import Synonyms
 
 
 async def call(client, tool, **arguments):
@@ -155,7 +157,8 @@ async def test_results_keep_to_their_budget_and_the_rest_can_be_read(embedded):
         assert count_tokens(json.dumps(found)) < 1200
         assert len(found["memories"]) + found["left_out"] == 201
         [first] = (await call(client, "recall", query="puppies"))["memories"]
-        assert first["truncated"] and count_tokens(first["content"]) < 4000
+        assert first["truncated"] and "had puppies" in first["content"][-1000:]
+        assert len(first["content"]) < 1000
         end = await call(client, "get", id=name, start=len(long) - 8)
         assert end["content"] == "puppies." and "next_start" not in end
         listed = await call(client, "list_named", max_tokens=600)
@@ -167,3 +170,53 @@ async def test_results_keep_to_their_budget_and_the_rest_can_be_read(embedded):
             )
             text += part["value_text"]
         assert json.loads(text) == {"text": long[:20_000]}
+
+
+async def test_a_model_can_supersede_correct_and_retire(mem):
+    async with Client(server(mem.scope(user="ana"))) as client:
+
+        async def known(**arguments):
+            found = await call(client, "recall", query="where does she live?", **arguments)
+            return [(each["key"], each["content"]) for each in found["memories"]]
+
+        said = await call(client, "remember", content="I moved")
+        await call(client, "remember", content="Lives in Berlin", key="home")
+        moved = await call(client, "remember", content="In Lisbn", key="home", sources=said["id"])
+        await call(client, "correct", **moved, content="In Lisbon")
+        assert await known() == [("home", "In Lisbon")] and await known(as_of="2020") == []
+        _, old = (await call(client, "versions", key="home"))["memories"]
+        assert old["content"] == "Lives in Berlin" and old["valid_until"]
+        await call(client, "forget", **said)
+        assert await known() == [("home", "Lives in Berlin")]
+        assert "recall shows the keys" in await refusal(client, "retire", key="hom")
+        assert await call(client, "retire", key="home") == {"retired": True}
+        assert await known() == []
+
+
+async def test_shared_memories_can_be_read_and_rated_but_not_changed(embedded):
+    repo = embedded.scope(user="repo")
+    rule = await repo.remember("Never deploy on Friday")
+    private = await repo.scope(agent="w2").remember("My Friday deploy notes")
+    async with Client(server(repo.scope(agent="w1"), shared=[repo])) as client:
+        found = await call(client, "recall", query="deploy")
+        assert [each["id"] for each in found["memories"]] == [rule]
+        await call(client, "get", id=rule)
+        await call(client, "improve", id=rule)
+        await refusal(client, "get", id=private)
+        await refusal(client, "improve", id=private)
+        await refusal(client, "correct", id=rule, content="Always deploy")
+        assert await call(client, "forget", id=rule) == {"forgotten": False}
+    assert [each.giver for each in await repo.list_feedback(rule)] == ["w1"]
+
+
+async def test_nonsense_finds_nothing_though_it_has_nearest_memories():
+    def embed(texts):
+        return [[*Synonyms().vector(text), 0.05 * len(text) ** 0.5] for text in texts]
+
+    async with logmem.open(embedder=embed) as mem, Client(server(mem)) as client:
+        await mem.remember_many(["has a dog", "drives a car to work each day", "likes tea"])
+        assert await mem.recall("xqzv flurb")
+        assert await call(client, "recall", query="xqzv flurb") == {"memories": []}
+        assert (await call(client, "recall", query="xqzv flurb", min_score=0))["memories"]
+        [found] = (await call(client, "recall", query="puppy"))["memories"]
+        assert found["content"] == "has a dog"

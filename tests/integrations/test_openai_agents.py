@@ -1,8 +1,9 @@
 import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
-from agents import Agent, Runner, SQLiteSession, function_tool
+from agents import Agent, OpenAIResponsesCompactionSession, Runner, SQLiteSession, function_tool
 from agents.testing import ScriptedModel, assistant_message, function_call
 
 import logmem
@@ -108,3 +109,54 @@ async def test_retrying_a_pop_of_unknown_outcome_returns_its_item(blocking, land
         await session.pop_item()
     assert await raised.value.retry() == said("last")
     assert await session.get_items() == [said("first")]
+
+
+def compacting(session, during=None, **options):
+    """Its client is a stand-in that summarises, while another worker may write."""
+
+    async def compact(**request):
+        if during:
+            await session.add_items([said(during)])
+        return SimpleNamespace(output=[said("Summary")], usage=None)
+
+    client = SimpleNamespace(responses=SimpleNamespace(compact=compact))
+    return OpenAIResponsesCompactionSession(
+        "s", session, client=client, compaction_mode="input", **options
+    )
+
+
+async def test_a_limit_leaves_no_orphaned_result_inside_a_compaction_session(embedded):
+    async def second_prompt(session):
+        lookup = function_call("fare", {"city": "Lisbon"}, call_id="call-1")
+        model = ScriptedModel(
+            [[lookup], [assistant_message("90", item_id="a")], [assistant_message("Bye")]]
+        )
+        for text in ("How much?", "Thanks"):
+            await Runner.run(
+                Agent("desk", model=model, tools=[fare]), text, session=compacting(session)
+            )
+        return model.calls[-1].input
+
+    ours = await second_prompt(LogmemSession("s", embedded, session_settings={"limit": 2}))
+    assert ours == await second_prompt(SQLiteSession("s", session_settings={"limit": 2}))
+    assert "function_call_output" not in str(ours)
+
+
+@pytest.mark.parametrize("during", [None, "Another worker's"])
+async def test_compaction_keeps_a_message_that_arrives_meanwhile(mem, during):
+    async def story(session):
+        model = ScriptedModel([[assistant_message("Hello", item_id="a")]])
+        wrapped = compacting(session, during, should_trigger_compaction=lambda context: True)
+        await Runner.run(Agent("desk", model=model), "Hi", session=wrapped)
+        return await session.get_items()
+
+    ours = await story(LogmemSession("s", mem))
+    assert ours == await story(SQLiteSession("s")) and ours[-1] == said(during or "Summary")
+
+
+async def test_compacting_by_hand_keeps_the_facts_drawn_from_the_messages(embedded):
+    session = LogmemSession("s", embedded)
+    await session.add_items([said("I live in Porto")])
+    await embedded.remember("Lives in Porto", key="home", sources=await embedded.recall())
+    await compacting(session).run_compaction({"force": True})
+    assert await session.get_items() == [said("Summary")] and await embedded.versions("home")

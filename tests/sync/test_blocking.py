@@ -86,6 +86,7 @@ def test_the_layers(ana):
 
 def test_every_async_class_of_the_layers_has_a_blocking_one():
     layers = [getattr(agents, name) for name in agents.__all__]
+    layers.remove(agents.OpenAICompatible)  # Only a Consolidator calls it.
     waiting = [
         each for each in layers if any(map(asyncio.iscoroutinefunction, vars(each).values()))
     ]

@@ -152,3 +152,42 @@ async def test_anything_that_can_be_read_is_imported(embedded):
         read = io.BytesIO(b"content\nx\n").read
 
     assert (await import_file(embedded, Body())).added == 1
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv"])
+async def test_facts_move_with_their_versions_sources_and_givers(embedded, mem, format):
+    ana = embedded.scope(user="ana")
+    await ana.remember("Lives in Berlin", key="=home", at=EARLIER)
+    for name in "abcd":
+        said = await ana.session(name).add_message(f"I moved to {name}", id=f"said {name}")
+        await ana.improve(await ana.remember(name, key="=home", sources=[said]), by="w1")
+    await ana.session("c").replace(["summary"])
+    await ana.retire("=home", sources=[await ana.session("e").add_message("I left")])
+    text = await exported(embedded, format)
+    for _ in range(2):
+        assert (await import_file(mem, io.BytesIO(text.encode()))).retirements == 1
+    assert sorted((await exported(mem, format)).split("\n")) == sorted(text.split("\n"))
+    copy, current = mem.scope(user="ana"), []
+    for name in "edcba":
+        await copy.session(name).delete()
+        current += [item.content for item in await copy.recall(keyed=True)]
+    assert current == ["d", "c", "b", "a", "Lives in Berlin"]
+
+
+async def test_a_source_cannot_lie_in_another_users_scope(embedded):
+    row = {
+        "logmem_row": "memory",
+        "user": "ana",
+        "content": "x",
+        "sources": [{"id": "a", "user": "bo"}],
+    }
+    with pytest.raises(logmem.InvalidInput, match="outside the row's scope"):
+        await import_file(embedded, io.BytesIO(json.dumps(row).encode()))
+
+
+async def test_a_column_makes_keys_only_when_it_is_mapped(embedded):
+    rows = b"key,content,at\nhome,Lisbon,2025-06-01\nhome,Berlin,2025-01-01\n"
+    await import_file(embedded.scope(user="plain"), io.BytesIO(rows))
+    await import_file(embedded.scope(user="ana"), io.BytesIO(rows), columns={"key": "key"})
+    assert await embedded.scope(user="plain").count(where={"key": "home"}) == 2
+    assert [item.content for item in await embedded.scope(user="ana").recall()] == ["Lisbon"]

@@ -1,6 +1,7 @@
 """Ending sessions that have been idle too long, or are too many. A `chat` is a session's scope."""
 
 from datetime import datetime
+from functools import partial
 
 from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
@@ -66,7 +67,7 @@ class Limits:
         if not items or items[-1].at > newest.at:
             return False
         try:
-            await calls.for_each(chat.forget, items)
+            await calls.for_each(partial(chat.forget, keep_derived=True), items)
         except OutcomeUnknown as unknown:
             # Its retry would not finish the caller's own write, which has not begun.
             raise Unavailable(

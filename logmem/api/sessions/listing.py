@@ -2,9 +2,10 @@
 
 from operator import attrgetter
 
-from logmem.api import calls
 from logmem.api.handle import Handle
+from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.api.sessions.messages import MESSAGE_KIND
+from logmem_projections.query.conversations import NewestOfEach
 from logmem_projections.rows.types import Item
 
 PLACEHOLDER_KIND = "session"
@@ -18,19 +19,5 @@ async def items_of(chat: Handle, limit: int | None) -> list[Item]:
 
 
 async def newest_of_each(mem: Handle, limit: int | None) -> list[Item]:
-    """Each session's newest memory, newest first. This reads back until it has met `limit`."""
-    newest: dict[tuple[str | None, str], Item] = {}
-    for kind in KINDS:
-        met: set[tuple[str | None, str]] = set()
-        before, size = None, min(limit or calls.PAGE, calls.PAGE)
-        while limit is None or len(met) < limit:
-            page = await mem.recall(kind=kind, limit=size, before=before)
-            for item in page:
-                if item.conversation is not None:
-                    met.add(key := (item.user, item.conversation))
-                    if key not in newest or item.at > newest[key].at:
-                        newest[key] = item
-            if len(page) < size:
-                break
-            before, size = page[-1], 4 * calls.PAGE
-    return sorted(newest.values(), key=attrgetter("at"), reverse=True)[:limit]
+    """Each session's newest memory, newest first."""
+    return await backend_of(mem).read(NewestOfEach(scope_of_handle(mem), KINDS, limit), None)

@@ -5,7 +5,9 @@ SDKs give every message the same one. An id of None has one generated.
 """
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
+from logmem.api.calls import verbatim
 from logmem.api.handle import Handle
 from logmem.api.memory_writes import NewMemory
 from logmem.api.scoped import backend_of, scope_of_handle
@@ -17,7 +19,8 @@ from logmem_projections.query.lookups import GetExact
 from logmem_projections.rows.types import Item
 
 
-def batch_of(messages: Iterable[Message | str]) -> list[NewMemory]:
+def batch_of(chat: Handle, messages: Iterable[Any]) -> list[NewMemory]:
+    """Redacted, so that each can be compared with what is stored."""
     if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
         raise InvalidInput(
             f"messages must be a list, not {type(messages).__name__}; use add_message for one"
@@ -30,9 +33,14 @@ def batch_of(messages: Iterable[Message | str]) -> list[NewMemory]:
         except InvalidInput as error:
             raise InvalidInput(f"item {index}: {error}") from None
         own = own_id(message)
-        batch.append(NewMemory(message, None if own in taken else own))
+        batch.append(NewMemory(as_stored(chat, message), None if own in taken else own))
         taken.add(own)
     return batch
+
+
+def as_stored(chat: Handle, message: Message) -> Any:
+    redacted = backend_of(chat).redact(message)
+    return message if redacted is message else verbatim(redacted)  # Or it is redacted twice.
 
 
 def own_id(message: Message) -> str | None:

@@ -9,7 +9,10 @@ from typing import Any
 from logmem.api.sessions.shapes import Message as Message
 from logmem.api.sessions.shapes import common_form, is_pydantic_ai, langchain_body, objects_in
 from logmem_projections.errors import InvalidInput
-from logmem_projections.format.values import check_json
+from logmem_projections.format.conversion import is_model
+from logmem_projections.format.values import as_json
+from logmem_projections.rows.types import Item
+from logmem_projections.search.text import text_of
 
 MESSAGE_KIND = "message"
 
@@ -19,9 +22,15 @@ _NOISY_PARTS = ("tool_use", "tool_result", "thinking", "tool_call", "function_ca
 _SPOKEN_PARTS = ("user-prompt", "system-prompt", "text", "file")
 
 
-def checked_message(message: Message | str, role: str = "user") -> Message:
+def checked_message(message: Any, role: str = "user") -> Message:
+    """A text, a dict, or a library's message object, as a dict of plain JSON."""
     if isinstance(message, str):
         message = {"role": role, "content": message}
+    if hasattr(message, "model_dump") and hasattr(message, "to_dict"):
+        # OpenAI's and Anthropic's. Their APIs refuse some of the nulls that a full dump has.
+        message = message.to_dict(mode="json")
+    if isinstance(message, dict) or is_model(message):
+        message = as_json(message, "message")
     if not isinstance(message, dict):
         raise InvalidInput(f"a message must be a dict or a string, not {type(message).__name__}")
     label = message.get("role", message.get("type"))
@@ -30,8 +39,13 @@ def checked_message(message: Message | str, role: str = "user") -> Message:
             'a message needs a "role", as in {"role": "user", "content": "hi"}, '
             'or a "type" if it is LangChain\'s or an OpenAI Responses item'
         )
-    check_json(message, "message")
     return message
+
+
+def message_of(item: Item) -> Message:
+    """`remember` and `import` can give the kind to what is not a dict."""
+    content = item.content
+    return content if isinstance(content, dict) else {"role": "user", "content": text_of(content)}
 
 
 def as_text(value: Any) -> str:

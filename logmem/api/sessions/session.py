@@ -13,18 +13,23 @@ from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
 from logmem.api.handle import Handle
 from logmem.api.memory_writes import NewMemory
-from logmem.api.sessions import message_ids, windows
+from logmem.api.sessions import message_ids, replacing, windows
 from logmem.api.sessions.clipping import clipped
 from logmem.api.sessions.limits import Limits
 from logmem.api.sessions.listing import KINDS, PLACEHOLDER_KIND, newest_of_each
-from logmem.api.sessions.messages import MESSAGE_KIND, Message, checked_message, is_from_user
+from logmem.api.sessions.messages import (
+    MESSAGE_KIND,
+    Message,
+    checked_message,
+    is_from_user,
+    message_of,
+)
 from logmem.api.sessions.tokens import counting_with, tokens_in
 from logmem_projections.errors import (
     NotFound,
     ScopeError,
 )
 from logmem_projections.rows.types import Item
-from logmem_projections.search.text import text_of
 
 # How many messages back a window looks for the question.
 _LONGEST_TURN = 4096
@@ -75,7 +80,7 @@ class Sessions:
         """The sessions in this scope and below, the most recently written first."""
         arguments.check_count(limit, "limit")
         newest = await newest_of_each(self._mem, limit)
-        return [self._session_of(item) for item in newest if not self.limits.is_idle(item.at)]
+        return [self._session_of(item) for item in newest if not await self._has_ended(item)]
 
     async def latest(self) -> "Session | None":
         return next(iter(await self.find(limit=1)), None)
@@ -84,6 +89,10 @@ class Sessions:
         """Forget the messages of idle sessions in this scope and below. Returns how many ended."""
         newest = await newest_of_each(self._mem, None)
         return sum([await self.limits.end(item) for item in newest if self.limits.is_idle(item.at)])
+
+    async def _has_ended(self, newest: Item) -> bool:
+        limits = self.limits
+        return limits.is_idle(newest.at) and await limits.has_expired(limits.chat_of(newest))
 
     def _session_of(self, item: Item) -> "Session":
         return Session(self.limits.chat_of(item), self)
@@ -104,16 +113,16 @@ class Session:
     def __repr__(self) -> str:
         return f"<logmem.Session id={self.id!r} user={self.user!r} agent={self.agent!r}>"
 
-    async def add_message(
-        self, message: Message | str, *, role: str = "user", id: str | None = None
-    ) -> str:
+    async def add_message(self, message: Any, *, role: str = "user", id: str | None = None) -> str:
         """Store a message, or a text said by `role`, and return its id.
 
         Repeating an `id` does nothing, so a retry never duplicates.
         """
         message = checked_message(message, role)
         if id is None:
-            new = NewMemory(message, message_ids.own_id(message))
+            new = NewMemory(
+                message_ids.as_stored(self.memory, message), message_ids.own_id(message)
+            )
             return await calls.then(self._add([new]), _only)
         starts = await self._limits.before_write(self.memory)
 
@@ -123,14 +132,20 @@ class Session:
 
         return await calls.then(self.memory.remember(message, id=id, kind=MESSAGE_KIND), added)
 
-    async def add_messages(self, messages: Iterable[Message | str]) -> list[str]:
+    async def add_messages(self, messages: Iterable[Any]) -> list[str]:
         """Store all of them or none, with no other writer's in between. Returns their ids."""
-        batch = message_ids.batch_of(messages)
+        batch = message_ids.batch_of(self.memory, messages)
         return await self._add(batch) if batch else []
 
-    async def replace(self, messages: Iterable[Message | str]) -> list[str]:
-        """Swap the whole history for these in one step. Returns their ids."""
-        batch = message_ids.batch_of(messages)
+    async def replace(
+        self, messages: Iterable[Any], *, read: Iterable[Any] | None = None
+    ) -> list[str]:
+        """Swap the whole history for these in one step, or only what was `read`. Returns ids."""
+        batch = message_ids.batch_of(self.memory, messages)
+        if read is not None:
+            return await self._replace_run(
+                [new.content for new in message_ids.batch_of(self.memory, read)], batch
+            )
         if not batch:
             await self.clear()
             return []
@@ -172,7 +187,7 @@ class Session:
         if await self._limits.has_expired(self.memory):
             return []
         items = await self.memory.recall(kind=MESSAGE_KIND, limit=limit)
-        return [_message_of(item) for item in reversed(items)]
+        return [message_of(item) for item in reversed(items)]
 
     async def window(
         self, max_tokens: int = 2048, *, counter: Any = None, clip: bool = False
@@ -195,6 +210,23 @@ class Session:
                 break
         kept = windows.joined(windows.window_of(blocks, max_tokens, size))
         return clipped(kept, lambda cut: sum(map(size, cut)) <= max_tokens) if clip else kept
+
+    async def _replace_run(self, read: list[Message], batch: list[NewMemory]) -> list[str]:
+        own = await self._of_one_user()
+        await self._limits.before_write(own)
+        history = (await own.recall(kind=MESSAGE_KIND, limit=None, consistency="fresh"))[::-1]
+        start = replacing.place_of(read, history)
+        run, later = history[start : start + len(read)], history[start + len(read) :]
+        if not (batch or start or later):
+            await own.remember({}, kind=PLACEHOLDER_KIND)
+
+        async def written(ids: list[str]) -> list[str]:
+            return ids[: len(batch)]
+
+        messages = [new.content for new in batch]
+        return await calls.then(
+            replacing.replace_run(own, MESSAGE_KIND, run, later, messages), written
+        )
 
     async def _add(self, batch: list[NewMemory]) -> list[str]:
         starts = await self._limits.before_write(self.memory)
@@ -239,9 +271,3 @@ class Session:
 
 async def _only(ids: list[str]) -> str:
     return ids[0]
-
-
-def _message_of(item: Item) -> Message:
-    """`remember` and `import` can give the kind to what is not a dict."""
-    content = item.content
-    return content if isinstance(content, dict) else {"role": "user", "content": text_of(content)}

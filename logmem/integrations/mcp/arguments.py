@@ -38,6 +38,12 @@ def _time(value: Any) -> Any:
     return value if re.search(r"\d:\d\d", text) else time_meant(text)
 
 
+def _listed(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return parse_json(value) if value.lstrip().startswith("[") else [value]
+
+
 def _duration(value: Any) -> Any:
     return seconds_in(value.strip()) if isinstance(value, str) else value
 
@@ -49,6 +55,7 @@ Text = Annotated[str, _checked(_said)]
 NOT_BOOL = _checked(lambda value: value)
 Seconds = Annotated[float, _checked(_duration)]
 Object = Annotated[dict[str, Any], _checked(lambda v: parse_json(v) if isinstance(v, str) else v)]
+Ids = Annotated[list[str], _checked(_listed)]
 Time = Annotated[AwareDatetime, _checked(_time), WithJsonSchema({"type": "string"})]
 _ANY_TYPE = ["string", "number", "boolean", "object", "array", "null"]
 Value = Annotated[Any, WithJsonSchema({"type": _ANY_TYPE, "description": "Any JSON value."})]

@@ -11,7 +11,7 @@ from logmem.transfer.exporting import payload_cell
 
 Reply: TypeAlias = dict[str, Any]
 
-_EXTRAS = ("kind", "metadata", "user", "agent", "conversation", "feedback", "score")
+_EXTRAS = ("key", "kind", "metadata", "user", "agent", "conversation", "feedback", "score")
 # Less than this says too little to be worth returning.
 _SMALLEST_SHARE = 150
 _MOST_CHARACTERS_IN_A_TOKEN = 16
@@ -31,6 +31,8 @@ def memories(items: Sequence[Item], budget: int) -> Reply:
 def memory(item: Item, budget: int, passage: str | None = None, start: int = 0) -> Reply:
     row = {"id": item.id, "at": item.at.isoformat()}
     row |= {name: value for name in _EXTRAS if (value := getattr(item, name))}
+    if item.valid_until:
+        row["valid_until"] = item.valid_until.isoformat()
     if _size(row, budget) > budget // 2:
         row.pop("metadata", None)
     return _with(row, "content", item.content, budget, passage, start)

@@ -9,6 +9,7 @@ from logmem.api.scoped import ScopedHandle, backend_of, scope_of_handle
 from logmem.integrations.mcp import results
 from logmem.integrations.mcp.arguments import (
     NOT_BOOL,
+    Ids,
     Object,
     Seconds,
     Text,
@@ -24,6 +25,8 @@ READS = {"recall", "get", "versions", "fetch_named", "list_named"}
 ADDS = {"remember", "improve"}
 
 _BUDGET = 4000
+# With `Local()`, nonsense scores up to about 0.25.
+_NEAR_ENOUGH = 0.27
 
 _Id = Annotated[str, about("An id that remember or recall returned.")]
 _Content = Annotated[Text, about("One statement that makes sense by itself.")]
@@ -37,6 +40,10 @@ _Ttl = Annotated[Seconds | None, about("Seconds after which it expires. Leave it
 _Version = Annotated[
     int | None, about("Only if the key is at this version; 0 means if absent."), NOT_BOOL
 ]
+_KEY = (
+    "For a fact that can change: its subject, such as 'home' or 'employer'. "
+    "It replaces the fact that had this key."
+)
 _WHERE = 'Metadata to match, such as {"topic": "food"} or {"priority": {"$gte": 2}}.'
 
 
@@ -49,13 +56,17 @@ class Tools:
         self,
         *,
         content: _Content,
+        key: Annotated[str | None, about(_KEY)] = None,
         kind: _Kind = None,
         metadata: Annotated[Object | None, about("Fields to filter by later.")] = None,
         id: Annotated[str | None, about("Rarely needed. Each can be used only once.")] = None,
         ttl: _Ttl = None,
+        sources: Annotated[Ids | None, about("Ids of memories that it is drawn from.")] = None,
     ) -> Reply:
         """Use when you learn something that will matter in later conversations. Returns its id."""
-        name = await self._mem.remember(content, id=id, kind=kind, metadata=metadata, ttl=ttl)
+        name = await self._mem.remember(
+            content, id=id, kind=kind, metadata=metadata, ttl=ttl, key=key, sources=sources
+        )
         if id is not None:
             await self._check_stored(id, content)
         return {"id": name}
@@ -69,6 +80,7 @@ class Tools:
         where: Annotated[Object | None, about(_WHERE)] = None,
         since: Annotated[Time | None, when("From this time on")] = None,
         until: Annotated[Time | None, when("Before this time")] = None,
+        as_of: Annotated[Time | None, when("What was true then, and not now")] = None,
         min_score: Annotated[float | None, about("From 0 to 1.", ge=0, le=1), NOT_BOOL] = None,
         max_tokens: _Budget = _BUDGET,
     ) -> Reply:
@@ -76,13 +88,32 @@ class Tools:
         memories for a query, or the newest without one. Of a long memory it gives the passage that
         matches, and get reads the rest."""
         how: dict[str, Any] = {"kind": kind, "where": where, "since": since, "until": until}
+        how |= {"as_of": as_of, "shared": self._shared}
         if query and re.search(r"\w|[^\x00-\x7f\s]", query):
-            how |= {"query": query.strip(), "min_score": min_score}
-        return results.memories(await self._mem.recall(limit=limit, **how), max_tokens)
+            how |= {"query": query.strip(), "min_score": min_score, "explain": True}
+        found = await self._mem.recall(limit=limit, **how)
+        wanted = [item for item in found if min_score is not None or not _is_only_nearest(item)]
+        return results.memories(wanted, max_tokens)
 
     async def get(self, *, id: _Id, start: _Start = 0, max_tokens: _Budget = _BUDGET) -> Reply:
         """Use to read all of a memory that recall truncated."""
         return results.memory(await self._item(id), max_tokens, start=start)
+
+    async def correct(self, *, id: _Id, content: _Content) -> Reply:
+        """Use when a memory was wrong from the start. Its text is replaced for good. If it was true
+        and has changed, call remember with its key instead."""
+        await self._mem.revise(id, content)
+        return {"id": id, "corrected": True}
+
+    async def retire(self, *, key: _FactKey) -> Reply:
+        """Use when a fact with a key is no longer true, and nothing takes its place."""
+        if not await self._mem.versions(key):
+            raise NotFound(f"no fact of yours has the key {key!r:.80}; recall shows the keys")
+        return {"retired": await self._mem.retire(key)}
+
+    async def versions(self, *, key: _FactKey, max_tokens: _Budget = _BUDGET) -> Reply:
+        """Use to see how a fact has changed. The newest comes first."""
+        return results.memories((await self._mem.versions(key))[::-1], max_tokens)
 
     async def improve(
         self,
@@ -95,7 +126,7 @@ class Tools:
     ) -> Reply:
         """Use to move a memory up or down in later searches. For one that is wrong or out of date,
         use correct or retire instead."""
-        return {"feedback_id": await self._mem.improve(id, weight, note)}
+        return {"feedback_id": await self._mem.improve(id, weight, note, shared=self._shared)}
 
     async def forget(self, *, id: _Id) -> Reply:
         """Use when the user asks you to forget something. It cannot be undone, and takes the facts
@@ -151,7 +182,10 @@ class Tools:
         return {"forgotten": await self._mem.forget_named(key, if_version=if_version)}
 
     async def _item(self, id: str) -> Item:
-        if (item := await self._mem.get(id)) is None:
+        item = await self._mem.get(id)
+        for scope in map(scope_of_handle, self._shared):
+            item = item or (await backend_of(self._mem).read(GetExact(scope, [id]), None)).get(id)
+        if item is None:
             raise NotFound(f"there is no memory {id!r:.80}; recall gives the ids")
         return item
 
@@ -164,8 +198,15 @@ class Tools:
                 f"nothing was stored: the id {id!r:.80} is that of a memory that is gone; "
                 "call remember again without an id"
             )
-        if held.content != content:
+        if held.content != backend.redact(content):
             raise Conflict(
                 f"nothing was stored: another memory has the id {id!r:.80}; use correct to change "
                 "that one, or call remember again without an id"
             )
+
+
+def _is_only_nearest(item: Item) -> bool:
+    """With an embedder, even nonsense has nearest memories."""
+    parts = item.explanation or {}
+    by_meaning_alone = parts.get("meaning") and not (parts.get("keywords") or parts.get("date"))
+    return bool(by_meaning_alone) and (item.score or 0) < _NEAR_ENOUGH

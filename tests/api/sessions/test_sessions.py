@@ -8,6 +8,7 @@ import pytest
 
 import logmem
 from logmem.agents import Sessions, StateStore, Tasks
+from logmem_projections.query import conversations, recall
 from tests.agents.shapes import SHAPES, assistant, user
 from tests.support.processes import race
 from tests.support.raw import doubtful_appends
@@ -339,3 +340,65 @@ async def test_a_session_reached_from_a_wide_handle_stays_its_users(embedded):
     assert await ana.session("c1").messages() == [user("summary")]
     await ana.forget_all()
     assert await embedded.count() == 0
+
+
+async def test_replacing_what_was_read_keeps_what_came_since(mem):
+    session = mem.scope(user="ana").session("c")
+    await session.add_messages(["kept", "one", "two"])
+    read = await session.messages(limit=2)
+    await mem.scope(user="ana").session("c").add_message("meanwhile")
+    [summary] = await session.replace(["summary"], read=read)
+    assert await session.messages() == [*map(user, ["kept", "summary", "meanwhile"])]
+    assert (await mem.get(summary)).content == user("summary")
+    with pytest.raises(logmem.Conflict, match="read it again"):
+        await session.replace(["a second summary"], read=read)
+    await session.replace([], read=await session.messages())
+    assert (await session.exists(), await session.count()) == (True, 0)
+
+
+async def test_a_message_that_lands_inside_a_replacement_is_kept(embedded, monkeypatch):
+    session, real = embedded.session("c"), logmem.Memory.remember_many
+    await session.add_message("old")
+
+    async def overtaken(self, *arguments, **options):
+        await self.remember(user("raced"), kind="message")
+        return await real(self, *arguments, **options)
+
+    monkeypatch.setattr(logmem.Memory, "remember_many", overtaken)
+    await session.replace(["summary"], read=["old"])
+    assert await session.messages() == [user("raced"), user("summary")]
+
+
+@pytest.mark.parametrize("how", ["replace", "replace read", "clear", "idle", "cap"])
+async def test_only_deleting_a_session_withdraws_its_facts(embedded, clock, how):
+    ana = embedded.scope(user="ana")
+    sessions = Sessions(ana, idle_ttl=60, max_sessions=1)
+    session = sessions.session("c")
+    await ana.remember("Lives in Porto", key="home", sources=[await session.add_message("Porto")])
+    clock.advance(61 * (how == "idle"))
+    await {
+        "replace": lambda: session.replace(["summary"]),
+        "replace read": lambda: session.replace(["summary"], read=["Porto"]),
+        "clear": session.clear,
+        "idle": sessions.sweep,
+        "cap": lambda: sessions.create("next"),
+    }[how]()
+    assert user("Porto") not in await ana.session("c").messages()
+    assert await ana.versions("home")
+    await session.delete()
+    assert await ana.versions("home") == []
+
+
+async def test_listing_reads_about_one_row_for_each_session(embedded, monkeypatch):
+    for name, size in (("ana", 3), ("bo", 3000), ("cy", 3000)):
+        await embedded.scope(user=name).session("c").add_messages(["hi"] * size)
+    decoded = []
+    for module in (conversations, recall):
+        real = module.unpack_item
+        monkeypatch.setattr(
+            module, "unpack_item", lambda row, real=real: decoded.append(1) or real(row)
+        )
+    assert [each.user for each in await embedded.list_sessions()] == ["cy", "bo", "ana"]
+    assert [each.user for each in await embedded.list_sessions(limit=2)] == ["cy", "bo"]
+    assert ids(await embedded.scope(user="bo").list_sessions()) == ["c"]
+    assert 0 < len(decoded) < 2000

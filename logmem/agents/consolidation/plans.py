@@ -1,0 +1,124 @@
+"""Applying a model's decisions exactly once, with any number of workers and crashes.
+
+A model may answer differently each time, so its decisions are first logged as a plan, and only then
+applied. A user's plans take turns, numbered by the version of one named key:
+
+1. A worker reads the turn, then the facts and the messages, and asks the model.
+2. It remembers its plan under the turn's id. An id is used once, so the first plan wins.
+3. Whoever finds a plan applies it. Its writes have ids of their own, so a repeat adds nothing.
+4. It moves the conversation's cursor and the turn on, by compare-and-set, and forgets the plan.
+
+A plan is a memory with its messages as sources, so it is withdrawn and purged with them.
+"""
+
+from contextlib import suppress
+from datetime import datetime
+
+from msgspec import Struct, json, to_builtins
+
+from logmem.api.calls import verbatim
+from logmem.api.handle import Handle
+from logmem.api.scoped import backend_of, scope_of_handle
+from logmem_projections.errors import Conflict, NotFound
+from logmem_projections.query.lookups import GetExact
+from logmem_projections.rows.types import Item
+
+FACT_KIND = "fact"
+PLAN_KIND = "consolidation"
+CURSOR_KEY = "consolidation/cursor"
+_TURN_KEY = "consolidation/turn"
+
+
+class Cursor(Struct):
+    """The last message that was read, and those to ask about again. Offsets are `log`'s own."""
+
+    log: str = ""
+    offset: int = -1
+    id: str = ""
+    deferred: list[str] = []
+
+
+class Step(Struct):
+    """With no `text` it retires the key. `sources` are places in the plan's `messages`."""
+
+    id: str
+    key: str
+    text: str | None
+    at: datetime
+    sources: list[int]
+
+
+class Plan(Struct):
+    conversation: str
+    cursor: Cursor
+    cursor_version: int
+    messages: list[Item]
+    steps: list[Step]
+
+
+class Turn:
+    def __init__(self, user: Handle, version: int) -> None:
+        self._user = user
+        self._version = version
+        self._id = f"consolidation-{version}"
+
+    @classmethod
+    async def begin(cls, user: Handle) -> "Turn":
+        """The next free turn, once whatever an earlier worker left has been finished."""
+        while True:
+            entry = await user.fetch_entry(_TURN_KEY, consistency="fresh")
+            turn = cls(user, entry.version if entry else 0)
+            if entry is not None:
+                await _forget_own(user, entry.value)
+            if not await turn._finish():
+                return turn
+
+    async def take(self, plan: Plan, sources: list[Item]) -> bool:
+        """Whether this plan was the one to be applied."""
+        # As bytes, which no search or prompt reads.
+        packed = json.encode(plan)
+        try:
+            await self._user.remember(packed, id=self._id, kind=PLAN_KIND, sources=sources)
+        except NotFound:  # A message was forgotten while the model was reading it.
+            return False
+        return await self._finish() == packed
+
+    async def _finish(self) -> bytes | bool:
+        """The plan that held this turn, True if that is gone, or False if the turn is free."""
+        held = await _own(self._user, self._id)
+        if not held:
+            return False
+        if item := held[self._id]:
+            await self._apply(json.decode(item.content, type=Plan))
+        with suppress(Conflict):
+            await self._user.set_named(_TURN_KEY, verbatim(self._id), if_version=self._version)
+        await _forget_own(self._user, self._id)
+        return item.content if item else True
+
+    async def _apply(self, plan: Plan) -> None:
+        for step in plan.steps:
+            sources = [plan.messages[place] for place in step.sources]
+            with suppress(NotFound):
+                if step.text is None:
+                    await self._user.retire(step.key, id=step.id, at=step.at, sources=sources)
+                else:
+                    await self._user.remember(
+                        step.text,
+                        id=step.id,
+                        key=step.key,
+                        kind=FACT_KIND,
+                        at=step.at,
+                        sources=sources,
+                    )
+        chat, cursor = self._user.scope(conversation=plan.conversation), to_builtins(plan.cursor)
+        with suppress(Conflict):
+            await chat.set_named(CURSOR_KEY, verbatim(cursor), if_version=plan.cursor_version)
+
+
+async def _own(user: Handle, id: str) -> dict[str, Item | None]:
+    return await backend_of(user).read(GetExact(scope_of_handle(user), [id]), "fresh")
+
+
+async def _forget_own(user: Handle, id: str) -> None:
+    if item := (await _own(user, id)).get(id):
+        await user.forget(item)

@@ -1,0 +1,140 @@
+"""revise, versions, retire, profile, receipt and consolidate."""
+
+from datetime import datetime
+from typing import Any
+
+import click
+import msgspec
+
+from logmem import NotFound, Unavailable
+from logmem.agents import Consolidator, PromptContext
+from logmem.cli import arguments, models, output
+from logmem.cli.command import command, json_option
+from logmem.cli.memories import for_people, for_programs, form_option, source_option
+from logmem.cli.target import CONSISTENCY, EMBEDDER, SCOPE, SHARED, Target
+
+_key = click.argument("key", type=arguments.name)
+
+
+@command(*SCOPE)
+@click.argument("id", type=arguments.name)
+@click.argument("text")
+@form_option
+@json_option
+async def revise(target: Target, id: str, text: str, form: str, as_json: bool) -> None:
+    """Correct a memory in place. `logmem purge` erases the old text.
+
+    Examples:
+      logmem revise ana-seat "Prefers aisle seats" --user ana
+    """
+    content = arguments.payload(text, form)
+    async with target.open() as scope:
+        await scope.revise(id, content)
+    output.result(as_json, {"id": id, "revised": True}, f"Revised {output.cell(id)}.")
+
+
+@command(*SCOPE, CONSISTENCY)
+@_key
+@json_option
+async def versions(target: Target, key: str, as_json: bool) -> None:
+    """List what has been true of a key, oldest first.
+
+    Examples:
+      logmem versions home --user ana
+    """
+    async with target.open() as scope:
+        found = await scope.versions(key)
+    if as_json:
+        for item in found:
+            output.say_json(for_programs(item))
+    else:
+        rows = [
+            {"id": i.id, "from": i.at, "until": i.valid_until or "now", "content": i.content}
+            for i in found
+        ]
+        output.table(rows, "This exact scope has no versions of that key.")
+
+
+@command(*SCOPE)
+@_key
+@click.option("--at", type=arguments.time, help="When it stopped being true, if not now.")
+@source_option
+@json_option
+async def retire(target: Target, key: str, as_json: bool, **how: Any) -> None:
+    """Say that a key's fact is no longer true. Its versions stay.
+
+    Examples:
+      logmem retire home --user ana
+    """
+    async with target.open() as scope:
+        if not await scope.versions(key):
+            raise NotFound(f"this exact scope has no fact with the key {key!r}; check the scope")
+        ended = await scope.retire(key, **how)
+    said = f"Retired {output.cell(key)}." if ended else "It had no valid version at that time."
+    output.result(as_json, {"key": key, "retired": ended}, said)
+
+
+@command(*SCOPE, SHARED, CONSISTENCY)
+@click.option(
+    "--max-tokens", type=click.IntRange(min=1), default=1000, metavar="N", help="The budget."
+)
+@json_option
+async def profile(target: Target, max_tokens: int, as_json: bool) -> None:
+    """Print exactly this scope's current facts, as a block for a prompt.
+
+    Examples:
+      logmem profile --user ana --max-tokens 500
+    """
+    async with target.open() as scope:
+        text = await PromptContext(scope, shared=target.shared_with(scope)).profile(max_tokens)
+    output.result(as_json, {"profile": text}, text)
+
+
+@command(*SCOPE, SHARED, CONSISTENCY)
+@click.argument("id", type=arguments.name)
+@json_option
+async def receipt(target: Target, id: str, as_json: bool) -> None:
+    """Show what a recall returned, less what is now forgotten.
+
+    Examples:
+      logmem receipt request-42 --user ana
+    """
+    async with target.open() as scope:
+        if (found := await scope.receipt(id, shared=target.shared_with(scope))) is None:
+            raise NotFound(f"this scope has no receipt {id!r}; it may have expired")
+    about = {"id": found.id, "query": found.query, "at": found.at}
+    if as_json:
+        items = [for_programs(item) | {"revised": item.revised} for item in found.items]
+        output.say_json(about | {"items": items})
+    else:
+        output.fields(about)
+        rows = [{"revised": i.revised or None} | for_people(i, target) for i in found.items]
+        output.table(rows, "It holds no memory that is still there.")
+
+
+@command(*SCOPE[:2], EMBEDDER)
+@models.options
+@click.option("--since", type=arguments.time, help="Pass over earlier messages, for good.")
+@json_option
+async def consolidate(target: Target, since: datetime | None, as_json: bool, **chosen: Any) -> None:
+    """Have a model turn new messages into facts.
+
+    Fails if some have to wait for another run.
+
+    Examples:
+      logmem consolidate --model qwen3:8b --model-url http://localhost:11434/v1
+      logmem consolidate --user ana --model-function my_models:extract
+    """
+    if (model := models.chosen(**chosen)) is None:
+        raise click.UsageError("name a model with --model or --model-function")
+    async with target.open() as scope:
+        done = await Consolidator(scope, model, since=since).run()
+    output.result(
+        as_json,
+        msgspec.structs.asdict(done),
+        f"Read {output.counted(done.messages, 'message')}. Facts added: {done.added:,}; "
+        f"superseded: {done.superseded:,}; retired: {done.retired:,}.",
+    )
+    if done.waiting:
+        left = output.counted(done.waiting, "conversation")
+        raise Unavailable(f"left for another run: {left}; {done.error or 'run it again'}")

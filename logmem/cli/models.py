@@ -1,0 +1,39 @@
+"""The options that choose a model for consolidation. No flag takes its API key."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from logmem.agents.consolidation.openai import API_KEY_VARIABLE, OpenAICompatible
+from logmem.cli import plugins
+from logmem.cli.arguments import Setting
+
+_HELP = {
+    "--model": ("NAME", f"The model that consolidates. Its key is in {API_KEY_VARIABLE}."),
+    "--model-url": ("URL", "Its OpenAI-compatible server, if not OpenAI's own."),
+    "--model-function": ("MODULE:FUNCTION", "A function of your own, in place of those."),
+}
+
+
+def options(function: Callable[..., Any]) -> Callable[..., Any]:
+    no_schema = "For a server that cannot hold a model to one."
+    function = click.option("--no-json-schema", is_flag=True, help=no_schema)(function)
+    for flag, (metavar, help) in reversed(_HELP.items()):
+        function = click.option(flag, cls=Setting, metavar=metavar, help=help)(function)
+    return function
+
+
+def chosen(
+    model: str | None, model_url: str | None, model_function: str | None, no_json_schema: bool
+) -> Any:
+    if model_function is not None:
+        return plugins.function(model_function, "--model-function")
+    if model is None:
+        if model_url is not None:
+            raise click.UsageError("--model-url needs --model")
+        return None
+    settings: dict[str, Any] = {} if model_url is None else {"url": model_url}
+    if no_json_schema:
+        settings["response_format"] = None
+    return OpenAICompatible(model, **settings)
