@@ -32,7 +32,11 @@ def openai_responses(result):
         ),
         {"type": "function_call_output", "call_id": "c", "output": result},
         responses.ResponseOutputMessage(
-            id=uuid.uuid4().hex, type="message", role="assistant", status="completed", content=[text]
+            id=uuid.uuid4().hex,
+            type="message",
+            role="assistant",
+            status="completed",
+            content=[text],
         ),
     ]
 
