@@ -180,8 +180,10 @@ class PromptContext:
         allowance = self._max_tokens - min(room // 2, sum(map(size, windows.joined(optional))))
         shown = [*assured, *windows.joined(steps), asked]
         for snippet in await self._retrieve(searched, asked, shown, facts):
-            draft.snippets.append(snippet)
-            if total(draft) > allowance:
+            for form in retrieval.forms_of(snippet):
+                draft.snippets.append(form)
+                if total(draft) <= allowance:
+                    break
                 draft.snippets.pop()
         kept = len(windows.newest_within(optional, self._max_tokens - total(draft), size))
         for start in range(len(optional) - kept, len(optional) + 1):

@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from logmem.agents import profile
 from logmem.api import calls
@@ -55,6 +56,7 @@ class _Found(Snippet):
     """Facts with a key come first, and lines of chat last."""
 
     rank: int = 1
+    passage: str | None = None
 
 
 def memory_retriever(
@@ -115,6 +117,12 @@ async def retrieve(
     return list(best.values())[:limit]
 
 
+def forms_of(snippet: Snippet) -> list[Snippet]:
+    """The whole of it, and then the passage that matched, for when that does not fit."""
+    passage = snippet.passage if isinstance(snippet, _Found) else None
+    return [snippet, replace(snippet, text=passage)] if passage else [snippet]
+
+
 def quoted(snippets: list[Snippet]) -> str:
     """Angle brackets are escaped, so that no snippet can close a tag or open one."""
     lines = []
@@ -154,7 +162,10 @@ def _snippet_of(found: Any, *, clean: bool = False) -> _Found:
     if isinstance(found, Item):
         score = 1.0 if found.score is None else found.score
         rank = 0 if found.key and not found.valid_until else 2 if _is_message(found) else 1
-        return _Found(_text_of(found, clean), score, found.kind or "memory", found.at, rank)
+        passage = found.passage and f"[…] {found.passage} […]"
+        return _Found(
+            _text_of(found, clean), score, found.kind or "memory", found.at, rank, passage
+        )
     if isinstance(found, Snippet) and isinstance(found.text, str) and _is_score(found.score):
         found.text.encode()  # Half a character would make the model's API refuse the prompt.
         at = found.at if isinstance(found.at, datetime) else None

@@ -2,15 +2,15 @@
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, suppress
 from datetime import datetime, timedelta
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from msgspec.structs import replace
 
 from logmem.agents import experiences
-from logmem.agents.experiences import Experience, experience_of
+from logmem.agents.experiences import Experience, Experiences, experience_of
 from logmem.agents.key_prefix import KeyPrefix
 from logmem.agents.task_queue import queue_of
 from logmem.agents.task_records import (
@@ -26,9 +26,9 @@ from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
 from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of, scope_of_handle
-from logmem.runtime.callbacks import call_hook
 from logmem.runtime.timing import deadline_in, seconds_until
 from logmem_projections.errors import Conflict, InvalidInput, NotFound, Unavailable
+from logmem_projections.fold.effects import Change
 from logmem_projections.format.codec import encode_json
 from logmem_projections.format.values import (
     MAX_EVENT_BYTES,
@@ -36,7 +36,6 @@ from logmem_projections.format.values import (
     check_name,
 )
 from logmem_projections.query.filters import matches
-from logmem_projections.query.progress import Bookmark, ClearedSince
 from logmem_projections.rows.types import Entry
 from logmem_projections.search.text import EXPERIENCE_KIND, text_of
 
@@ -60,9 +59,8 @@ class Tasks:
     ) -> None:
         self._keys = KeyPrefix(mem, TASK_PREFIX)
         self._mem = mem
-        self._distiller = calls.checked_function(distiller, "distiller")
+        self._experiences = Experiences(mem, distiller, max_experiences)
         self._max_tasks = calls.checked_cap(max_tasks, "max_tasks")
-        self._max_experiences = calls.checked_cap(max_experiences, "max_experiences")
 
     async def create(
         self,
@@ -139,20 +137,21 @@ class Tasks:
         worker = None if worker is None else check_name(worker, "worker")
         span = arguments.duration(lease, "lease")
         deadline = deadline_in(_pause(wait, "wait").total_seconds())
+        if not wait:
+            return await self._claim_first(worker, span)
         while True:
             # Begun before the look, so that a task made just after it is not slept through.
-            changes = self._mem.watch() if wait else None
-            task = await self._claim_first(worker, span)
-            if task or changes is None or seconds_until(deadline) <= 0:
-                return task
-            sleep = min(seconds_until(deadline), _LONGEST_SLEEP)
-            if opening := queue_of(self._mem).next_opening():
-                sleep = min(sleep, (opening - calls.now(self._mem)).total_seconds())
-            with suppress(TimeoutError):
-                async with asyncio.timeout(sleep):
-                    async for change in changes:
-                        if (change.key or "").startswith(TASK_PREFIX):
-                            break
+            async with aclosing(cast(AsyncGenerator[Change, None], self._mem.watch())) as changes:
+                task = await self._claim_first(worker, span)
+                if task or seconds_until(deadline) <= 0:
+                    return task
+                sleep = min(seconds_until(deadline), _LONGEST_SLEEP)
+                if opening := queue_of(self._mem).next_opening():
+                    sleep = min(sleep, (opening - calls.now(self._mem)).total_seconds())
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(sleep):
+                        while not str((await anext(changes)).key).startswith(TASK_PREFIX):
+                            pass
 
     async def renew(self, task: Task, *, lease: Duration = 60) -> Task:
         """Keep a claim for `lease` seconds from now."""
@@ -195,51 +194,11 @@ class Tasks:
 
     async def distil(self, task: Task | str) -> Experience | None:
         """Store a finished task's experience, once. None if the distiller returns None."""
-        backend, scope = backend_of(self._mem), scope_of_handle(self._mem)
-        began = await backend.read(Bookmark(scope), "fresh")
-        finished = self._task(await self._entry(task))
-        if finished.finished_at is None:
-            raise InvalidInput(
-                f"the task {finished.id!r:.80} is not finished; call complete or fail first"
-            )
-        name = experiences.memory_id(finished)
 
-        async def stored() -> Experience | None:
-            item = await self._mem.get(name, consistency="fresh")
-            return None if item is None else experience_of(item)
+        async def read() -> Task:
+            return self._task(await self._entry(task))
 
-        async def kept() -> Experience | None:
-            # No write can depend on another key, so one that followed `forget_all` is undone.
-            if await backend.read(ClearedSince(scope, began), "fresh"):
-                await self._mem.forget(name)
-                return None
-            return await stored()
-
-        async def distilled(_: str) -> Experience | None:
-            experience = await calls.finishing(kept)
-            with calls.tidying("remove old experiences"):
-                await self._cap_experiences()
-            return experience
-
-        if earlier := await stored():
-            return earlier
-        lesson = await call_hook(self._distiller, finished)
-        if lesson is None:
-            return None
-        lesson = as_json(lesson, "the distiller's result")
-        # A distiller is slow, and its task's owner may have been forgotten meanwhile.
-        if self._task(await self._entry(task)).created_at != finished.created_at:
-            raise NotFound(
-                f"the task {finished.id!r:.80} was removed meanwhile, and another has its id; "
-                "distil that one once it has finished"
-            )
-        write = self._mem.remember(
-            experiences.content_of(finished, lesson),
-            id=name,
-            kind=EXPERIENCE_KIND,
-            metadata=experiences.metadata_of(finished),
-        )
-        return await calls.then(write, distilled)
+        return await self._experiences.distil(read)
 
     async def similar(
         self, input: Any, *, limit: int = 5, min_score: float | None = None
@@ -360,17 +319,6 @@ class Tasks:
     async def _evict(self, entry: Entry) -> None:
         with suppress(Conflict):
             await self._mem.forget_named(entry.key, if_version=entry.version)
-
-    async def _cap_experiences(self) -> None:
-        if self._max_experiences is None:
-            return
-        mem = self._mem
-        own = [
-            item
-            for item in await mem.recall(kind=EXPERIENCE_KIND, limit=None)
-            if (item.user, item.agent, item.conversation) == (mem.user, mem.agent, mem.conversation)
-        ]
-        await calls.for_each(mem.forget, own[self._max_experiences :])
 
 
 def _pause(value: Duration | None, what: str) -> timedelta:

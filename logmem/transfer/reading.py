@@ -19,7 +19,7 @@ from logmem.transfer.csv_rows import CsvRows
 from logmem.transfer.interpreter import Interpreter
 from logmem.transfer.json_rows import JsonRows
 from logmem.transfer.notes import MARKDOWN, Folder, NoteRows
-from logmem.transfer.source import Source, open_sources
+from logmem.transfer.source import Source, conversations_at, open_sources
 from logmem.transfer.times import AmbiguousDate, Dates, Times
 from logmem_projections.errors import InvalidInput, Unavailable
 from logmem_projections.format import codec
@@ -198,7 +198,8 @@ def _notes_at(file: File, format: Format | None) -> Path | None:
     if not isinstance(file, str | os.PathLike) or not os.path.exists(file):
         return None
     path = Path(file)
-    by_itself = format is None and (path.is_dir() or path.suffix.lower() in MARKDOWN)
+    holds_notes = not conversations_at(path) if path.is_dir() else path.suffix.lower() in MARKDOWN
+    by_itself = format is None and holds_notes
     return path if by_itself or format == "notes" else None
 
 

@@ -12,7 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import IO, Any, NamedTuple, TextIO, cast
 
 from logmem_projections.errors import InvalidInput
@@ -121,8 +121,11 @@ class Source:
 def open_sources(
     file: str | os.PathLike[str] | IO[bytes], encoding: str | None
 ) -> Iterator[list[Source]]:
-    """The file itself, or the conversations in it if it is a chat export's zip."""
+    """The file itself, or the conversations in it if it is a chat export's zip or folder."""
     with ExitStack() as stack:
+        if isinstance(file, str | os.PathLike) and (parts := conversations_at(file)):
+            yield [each for p in parts for each in stack.enter_context(open_sources(p, encoding))]
+            return
         if isinstance(file, str | os.PathLike):
             name = os.fspath(file)
             try:
@@ -177,6 +180,12 @@ def lines_of(text: TextIO, marks: str = ",:[{") -> Iterator[str]:
 
 def too_many_blanks(line: int) -> InvalidInput:
     return InvalidInput(f"line {line}: over {MOST_BLANK_LINES:,} blank lines in a row; remove them")
+
+
+def conversations_at(folder: str | os.PathLike[str]) -> list[Path]:
+    """Browsers often unpack the zip."""
+    files = Path(folder).glob("conversations*.json") if os.path.isdir(folder) else ()
+    return sorted(file for file in files if _CONVERSATIONS.fullmatch(file.name))
 
 
 def _conversations_in(raw: IO[bytes]) -> list[str]:

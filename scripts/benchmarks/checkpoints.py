@@ -20,7 +20,7 @@ from langsmith import tracing_context
 import logmem.sync
 from logmem.integrations.langgraph import LogmemSaver
 
-TURNS = [10, 50, 200]
+TURNS = [10, 50, 500]
 
 _LETTERS = random.Random(0)
 _WORDS = [

@@ -217,3 +217,16 @@ async def test_a_model_that_is_down_is_not_asked_about_every_user(embedded):
         await embedded.scope(user=str(number)).session("c").add_message("I live in Berlin")
     done = await Consolidator(embedded, lambda prompt: calls.append(1) / 0, concurrency=1).run()
     assert (len(calls), done.waiting) == (3, 20)
+
+
+async def test_what_a_users_tools_write_under_its_keys_and_ids_stops_nothing(embedded):
+    ana = embedded.scope(user="ana")
+    await embedded.set_named("consolidation/position", "nonsense")
+    await ana.scope(conversation="c").set_named("consolidation/cursor", {"offset": "x"})
+    await ana.remember("Mine", id="consolidation-0")
+    await ana.session("c").add_message("I live in Berlin")
+    assert (await Consolidator(embedded, moves).run()).added == 1
+    await ana.set_named("consolidation/turn", [1])
+    await ana.session("c").add_message("I live in Lisbon")
+    assert (await Consolidator(embedded, moves).run()).superseded == 1
+    assert (await ana.get("consolidation-0")).content == "Mine"

@@ -369,3 +369,11 @@ async def test_the_profile_leads_the_prompt_and_is_not_retrieved_again(embedded,
     context = PromptContext(embedded, system="Be brief.", search_memory=True, profile_tokens=200)
     _, profile, *rest = await context.messages("seat?", session="c")
     assert (profile, rest) == (user(await PromptContext(ana).profile()), [*turn(1), user("seat?")])
+
+
+async def test_a_memory_that_is_too_long_gives_its_passage(ana):
+    await ana.remember("The budget was discussed. " * 2000 + "Her beagle had puppies.")
+    [found] = await retrieved(
+        PromptContext(ana, search_memory=True, min_score=0.1), "beagle puppies"
+    )
+    assert "Her beagle had puppies." in found and len(found) < 1000

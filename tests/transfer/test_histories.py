@@ -105,6 +105,12 @@ def test_the_zip_reads_like_its_conversations(files):
     assert [event.scope.conversation for event in read(zipped(files))] == [*"aabb"]
 
 
+async def test_the_folder_that_it_unpacks_to_does_too(embedded, tmp_path):
+    files = {f"conversations-00{n}.json": [chatgpt(str(n))] for n in range(2)}
+    zipfile.ZipFile(io.BytesIO(zipped(files | {"readme.txt": ""}))).extractall(tmp_path)
+    assert (await import_file(embedded, tmp_path)).added == 4
+
+
 def test_a_zip_that_is_cut_short_damaged_or_something_else_is_refused():
     whole = zipped({"conversations.json": [chatgpt()]})
     for data in (whole[:-30], whole[:90] + b"\xff" + whole[91:], zipped({"xl/workbook.xml": ""})):

@@ -21,11 +21,20 @@ from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of
 from logmem.api.sessions.messages import MESSAGE_KIND, Message
 from logmem.runtime.callbacks import call_hook
-from logmem_projections.errors import InvalidInput, LogmemError, LogMismatch
+from logmem_projections.errors import (
+    Corrupt,
+    InvalidInput,
+    LogmemError,
+    LogMismatch,
+    OutcomeUnknown,
+    Unavailable,
+)
 
 _POSITION_KEY = "consolidation/position"
 # So many failures in a row mean that the model is down, and the run ends.
 _MOST_FAILURES = 3
+# Any other error of the store is one user's alone.
+_STORE_FAILURES = (Corrupt, LogMismatch, OutcomeUnknown, Unavailable)
 
 
 class _ModelFailed(Exception):
@@ -98,7 +107,7 @@ class Consolidator:
                     began = datetime.fromisoformat(at) if isinstance(at, str) else at
                     self._pending[change.user].setdefault(change.conversation, _Pending(began))
                 self._position = change.position
-        except LogMismatch:
+        except (InvalidInput, LogMismatch):
             if self._position == "start":
                 raise
             self._position = "start"  # The store was restored, or imported into another log.
@@ -120,7 +129,9 @@ class Consolidator:
                         del pending[name]
                     else:
                         pending[name].runs += 1
-                except _ModelFailed as error:
+                except _STORE_FAILURES:
+                    raise
+                except (_ModelFailed, LogmemError) as error:
                     reading.done.error = str(error)
                     calls.logger.warning("a conversation waits for a later run: %s", error)
                     pending[name].failures += 1

@@ -3,12 +3,11 @@
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from logmem.agents.consolidation import protocol
-from logmem.agents.consolidation.plans import CURSOR_KEY, Cursor, Plan, Step, Turn
+from logmem.agents.consolidation.plans import CURSOR_KEY, Cursor, Plan, Step, Turn, cursor_in
 from logmem.agents.consolidation.protocol import BadReply, Decision, same_key, text_of_message
 from logmem.agents.profile import current_facts
 from logmem.api import calls
@@ -58,7 +57,7 @@ class Conversation:
         while True:
             turn = await Turn.begin(self._user)
             entry = await self._chat.fetch_entry(CURSOR_KEY, consistency="fresh")
-            cursor = msgspec.convert(entry.value, Cursor) if entry else Cursor()
+            cursor = cursor_in(entry)
             due = {*cursor.deferred} if due is None and retry else due or set()
             if again := next((name for name in cursor.deferred if name in due), None):
                 due.remove(again)

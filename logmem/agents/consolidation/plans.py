@@ -14,14 +14,14 @@ A plan is a memory with its messages as sources, so it is withdrawn and purged w
 from contextlib import suppress
 from datetime import datetime
 
-from msgspec import Struct, json, to_builtins
+from msgspec import MsgspecError, Struct, convert, json, to_builtins
 
 from logmem.api.calls import verbatim
 from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem_projections.errors import Conflict, NotFound
 from logmem_projections.query.lookups import GetExact
-from logmem_projections.rows.types import Item
+from logmem_projections.rows.types import Entry, Item
 
 FACT_KIND = "fact"
 PLAN_KIND = "consolidation"
@@ -68,7 +68,7 @@ class Turn:
         while True:
             entry = await user.fetch_entry(_TURN_KEY, consistency="fresh")
             turn = cls(user, entry.version if entry else 0)
-            if entry is not None:
+            if entry is not None and isinstance(entry.value, str):
                 await _forget_own(user, entry.value)
             if not await turn._finish():
                 return turn
@@ -88,12 +88,13 @@ class Turn:
         held = await _own(self._user, self._id)
         if not held:
             return False
-        if item := held[self._id]:
-            await self._apply(json.decode(item.content, type=Plan))
+        item = held[self._id]
+        if plan := _plan_in(item):
+            await self._apply(plan)
         with suppress(Conflict):
             await self._user.set_named(_TURN_KEY, verbatim(self._id), if_version=self._version)
         await _forget_own(self._user, self._id)
-        return item.content if item else True
+        return item.content if item and plan else True
 
     async def _apply(self, plan: Plan) -> None:
         for step in plan.steps:
@@ -115,10 +116,24 @@ class Turn:
             await chat.set_named(CURSOR_KEY, verbatim(cursor), if_version=plan.cursor_version)
 
 
+def cursor_in(entry: Entry | None) -> Cursor:
+    """A user's tools can write under any key or id, so neither this nor a plan is trusted."""
+    with suppress(MsgspecError):
+        return convert(entry and entry.value, Cursor)
+    return Cursor()
+
+
+def _plan_in(item: Item | None) -> Plan | None:
+    if item and item.kind == PLAN_KIND and isinstance(item.content, bytes):
+        with suppress(MsgspecError):
+            return json.decode(item.content, type=Plan)
+    return None
+
+
 async def _own(user: Handle, id: str) -> dict[str, Item | None]:
     return await backend_of(user).read(GetExact(scope_of_handle(user), [id]), "fresh")
 
 
 async def _forget_own(user: Handle, id: str) -> None:
-    if item := (await _own(user, id)).get(id):
+    if (item := (await _own(user, id)).get(id)) and _plan_in(item):
         await user.forget(item)
