@@ -26,6 +26,7 @@ from logmem.api.sessions.messages import (
     without_tool_noise,
 )
 from logmem.api.sessions.session import Session, Sessions
+from logmem.api.sessions.shapes import common_form
 from logmem.api.sessions.tokens import counting_with, tokens_in
 from logmem.api.sessions.windows import Block
 from logmem_projections.errors import InvalidInput
@@ -256,7 +257,8 @@ class PromptContext:
 
 def _says_the_same(stored: Message, given: Message) -> bool:
     """Whether the caller has put the input in the session already."""
-    return is_from_user(stored) and stored.get("content") == given.get("content")
+    contents = [common_form(message).get("content") for message in (stored, given)]
+    return is_from_user(stored) and contents[0] == contents[1]
 
 
 def _lines(messages: list[Message]) -> str:

@@ -43,7 +43,7 @@ class _Program(click.Group):
                 return super().invoke(ctx)
             finally:
                 _flush_output()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, click.Abort):
             ctx.exit(128 + signal.SIGINT)
         except BrokenPipeError:
             ctx.exit(128 + signal.SIGPIPE)

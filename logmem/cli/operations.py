@@ -1,5 +1,6 @@
 """status, replay, verify, purge, snapshot, restore, upgrade and set-aside."""
 
+import sys
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -196,8 +197,9 @@ async def restore(target: Target, snapshot: str, as_json: bool) -> None:
 
 @command()
 @click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
+@click.option("--yes", is_flag=True, help="Do not ask first, as it does on a terminal.")
 @json_option
-async def upgrade(target: Target, dry_run: bool, as_json: bool) -> None:
+async def upgrade(target: Target, dry_run: bool, yes: bool, as_json: bool) -> None:
     """Let a log of format 1 hold keys, sources, revisions and receipts.
 
     First replace every host that runs logmem 0.1: those stop reading at the upgrade. It cannot be
@@ -207,12 +209,17 @@ async def upgrade(target: Target, dry_run: bool, as_json: bool) -> None:
       logmem upgrade --dry-run
     """
     async with target.open() as mem:
-        done = await admin.upgrade(mem, dry_run=dry_run)
+        done = await admin.upgrade(mem, dry_run=True)
+        for change in done.changes:
+            (output.remark if as_json else output.say)(f"- {change}")
+        if done.changes and not dry_run:
+            if sys.stdin.isatty() and not (yes or click.confirm("Upgrade now?", err=True)):
+                raise click.exceptions.Exit(1)
+            done = await admin.upgrade(mem)
     move = f"the log from format {done.from_format} to {done.to_format}"
     said = f"Upgraded {move}." if done.applied else f"Would upgrade {move}. Nothing was changed."
-    lines = [*(f"- {change}" for change in done.changes), said]
     up_to_date = f"The log is of format {done.to_format} already."
-    output.result(as_json, _fields(done), "\n".join(lines) if done.changes else up_to_date)
+    output.result(as_json, _fields(done), said if done.changes else up_to_date)
 
 
 @command(name="set-aside")

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, Self, cast
 import logmem
 from logmem import agents
 from logmem.api import projected
+from logmem.api.arguments import Duration
 from logmem.api.backend import Backend
 from logmem.api.opening import Opening
 from logmem.api.scoped import ScopedHandle, scope_of_handle
@@ -76,11 +77,11 @@ class Memory(Blocking, ScopedHandle, of=logmem.Memory):
         return cls(cast(Backend, connection), scope_of_handle(target))
 
     def update_at(
-        self, key: str, path: Path, function: Callable[[Any], Any], **options: Any
+        self, key: str, path: Path, function: Callable[[Any], Any], *, default: Any = None, ttl: Duration | None = None
     ) -> Any:
         """A plain `function` gets a thread of its own, so it may be slow or use the store."""
         threaded = partial(call_hook, function) if callable(function) else function
-        return wait(logmem.Memory.update_at, self, key, path, threaded, **options)
+        return wait(logmem.Memory.update_at, self, key, path, threaded, default=default, ttl=ttl)
 
     def close(self) -> None:
         """Finish the writes under way, and close the store for this handle and all its scopes."""

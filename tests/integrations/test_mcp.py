@@ -133,6 +133,10 @@ async def test_arguments_are_taken_as_models_send_them(embedded):
         assert await found(query="", kind="", since="", limit=None, where=None) == ["new", "old"]
         for since in ("7d", "2020-12-01", "2020-07", "2021", 2021, 1_600_000_000):
             assert await found(query="*", since=since) == ["new"]
+        assert await found(where={"n": {"$gte": 2}}, query="new", timezone="Asia/Tokyo") == ["new"]
+        assert await found(kind=["a", "b"]) == []
+        with pytest.warns(UserWarning):
+            assert "$gte" in await refusal(client, "recall", where={"n": {"$atleast": 2}})
         assert await found(until="2021") == ["old"] != await found(where='{"n": 2}', limit="1")
         assert (await call(client, "update_named", key="k", patch='{"a": 1}'))["value"] == {"a": 1}
 

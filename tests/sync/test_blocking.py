@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 import io
 import pickle
 import subprocess
@@ -16,6 +17,7 @@ import logmem.sync
 from logmem import agents
 from logmem.sync import admin, transfer
 from logmem.sync.wrappers import blocking_classes, unwrapped
+from tests.agents.models import decisions
 from tests.support.raw import doubtful_appends
 
 ROOT = Path(__file__).parents[2]
@@ -182,6 +184,30 @@ def test_retry_blocks_and_returns_what_the_call_would_have(ana, land):
     assert error.retry() == error.retry() == ana.fetch_named("n") == 1
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
     assert unknown(ana.create_session).retry().messages() == []
+
+
+def test_each_blocking_method_takes_what_the_async_one_does():
+    """The few that are written by hand could fall behind."""
+
+    def parameters(function):
+        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+
+    for original, blocking in blocking_classes.items():
+        for name, method in inspect.getmembers(original, inspect.isfunction):
+            if not name.startswith("_"):
+                assert parameters(getattr(blocking, name)) == parameters(method), name
+
+
+def test_facts_teams_and_consolidation(ana):
+    def model(prompt):
+        assert ana.count()
+        return decisions(("add", "home", "Lives in Porto"))
+
+    ana.session("c").add_message("I live in Porto")
+    assert logmem.sync.Consolidator(ana, model).run().added == 1
+    context = logmem.sync.PromptContext(ana.scope(agent="w1"), shared=[ana])
+    assert "Lives in Porto" in context.profile()
+    assert logmem.sync.Tasks(ana).claim(wait=0.01) is None
 
 
 def test_no_async_method_is_left_out():

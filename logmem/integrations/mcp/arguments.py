@@ -56,6 +56,7 @@ NOT_BOOL = _checked(lambda value: value)
 Seconds = Annotated[float, _checked(_duration)]
 Object = Annotated[dict[str, Any], _checked(lambda v: parse_json(v) if isinstance(v, str) else v)]
 Ids = Annotated[list[str], _checked(_listed)]
+Kinds = Annotated[str | list[str], WithJsonSchema({"type": "string"})]
 Time = Annotated[AwareDatetime, _checked(_time), WithJsonSchema({"type": "string"})]
 _ANY_TYPE = ["string", "number", "boolean", "object", "array", "null"]
 Value = Annotated[Any, WithJsonSchema({"type": _ANY_TYPE, "description": "Any JSON value."})]

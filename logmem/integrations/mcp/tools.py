@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 from logmem import Conflict, Item, Memory, NotFound
+from logmem.api.arguments import where_of
 from logmem.api.scoped import ScopedHandle, backend_of, scope_of_handle
 from logmem.integrations.mcp import results
 from logmem.integrations.mcp.arguments import (
     NOT_BOOL,
     Ids,
+    Kinds,
     Object,
     Seconds,
     Text,
@@ -44,6 +46,7 @@ _KEY = (
     "For a fact that can change: its subject, such as 'home' or 'employer'. "
     "It replaces the fact that had this key."
 )
+_ZONE = "The user's, such as Europe/Lisbon, for a query that says 'yesterday' or the like."
 _WHERE = 'Metadata to match, such as {"topic": "food"} or {"priority": {"$gte": 2}}.'
 
 
@@ -76,11 +79,12 @@ class Tools:
         *,
         query: Annotated[str | None, about("Plain words or a question.")] = None,
         limit: _Limit = 10,
-        kind: _Kind = None,
+        kind: Annotated[Kinds | None, about("Only memories with this label.")] = None,
         where: Annotated[Object | None, about(_WHERE)] = None,
         since: Annotated[Time | None, when("From this time on")] = None,
         until: Annotated[Time | None, when("Before this time")] = None,
         as_of: Annotated[Time | None, when("What was true then, and not now")] = None,
+        timezone: Annotated[str | None, about(_ZONE)] = None,
         min_score: Annotated[float | None, about("From 0 to 1.", ge=0, le=1), NOT_BOOL] = None,
         max_tokens: _Budget = _BUDGET,
     ) -> Reply:
@@ -91,7 +95,10 @@ class Tools:
         how |= {"as_of": as_of, "shared": self._shared}
         if query and re.search(r"\w|[^\x00-\x7f\s]", query):
             how |= {"query": query.strip(), "min_score": min_score, "explain": True}
+            how["timezone"] = timezone
         found = await self._mem.recall(limit=limit, **how)
+        if where and not found:
+            where_of(where, strict=True)  # A model does not see the warning about a wrong operator.
         wanted = [item for item in found if min_score is not None or not _is_only_nearest(item)]
         return results.memories(wanted, max_tokens)
 

@@ -133,3 +133,10 @@ async def test_langchains_and_pydantic_ais_objects_come_back_equal(embedded):
         turn, read = LIBRARIES[name]
         await embedded.session(name).add_messages(given := turn("clear"))
         assert read(await embedded.session(name).messages()) == given
+
+
+async def test_an_input_object_is_a_repeat_only_if_it_says_the_same(embedded):
+    first, other = (ai.ModelRequest([ai.UserPromptPart(text)]) for text in ("one", "two"))
+    await embedded.session("c").add_message(first)
+    assert await PromptContext(embedded).text(first, session="c") == "user: one"
+    assert await PromptContext(embedded).text(other, session="c") == "user: one\nuser: two"
