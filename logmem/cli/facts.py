@@ -80,7 +80,7 @@ async def retire(target: Target, key: str, as_json: bool, **how: Any) -> None:
 )
 @json_option
 async def profile(target: Target, max_tokens: int, as_json: bool) -> None:
-    """Print exactly this scope's current facts, as a block for a prompt.
+    """Print this exact scope's current facts, for a prompt.
 
     Examples:
       logmem profile --user ana --max-tokens 500

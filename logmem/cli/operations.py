@@ -200,7 +200,7 @@ async def restore(target: Target, snapshot: str, as_json: bool) -> None:
 @click.option("--yes", is_flag=True, help="Do not ask first, as it does on a terminal.")
 @json_option
 async def upgrade(target: Target, dry_run: bool, yes: bool, as_json: bool) -> None:
-    """Let a log of format 1 hold keys, sources, revisions and receipts.
+    """Let a log of format 1 hold facts that change.
 
     First replace every host that runs logmem 0.1: those stop reading at the upgrade. It cannot be
     undone.
@@ -227,9 +227,10 @@ async def upgrade(target: Target, dry_run: bool, yes: bool, as_json: bool) -> No
 @click.argument("offset", type=click.IntRange(min=0))
 @json_option
 async def set_aside(target: Target, partition: int, offset: int, as_json: bool) -> None:
-    """Have every host pass over a foreign record that looks like a newer logmem's.
+    """Have every host pass over a foreign record.
 
-    If a newer logmem did write it, upgrade this one instead.
+    It is for one that looks like a newer logmem's. If a newer logmem did write it, upgrade
+    this one instead.
 
     Examples:
       logmem set-aside 3 1042

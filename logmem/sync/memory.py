@@ -77,7 +77,13 @@ class Memory(Blocking, ScopedHandle, of=logmem.Memory):
         return cls(cast(Backend, connection), scope_of_handle(target))
 
     def update_at(
-        self, key: str, path: Path, function: Callable[[Any], Any], *, default: Any = None, ttl: Duration | None = None
+        self,
+        key: str,
+        path: Path,
+        function: Callable[[Any], Any],
+        *,
+        default: Any = None,
+        ttl: Duration | None = None,
     ) -> Any:
         """A plain `function` gets a thread of its own, so it may be slow or use the store."""
         threaded = partial(call_hook, function) if callable(function) else function

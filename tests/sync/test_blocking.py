@@ -190,7 +190,9 @@ def test_each_blocking_method_takes_what_the_async_one_does():
     """The few that are written by hand could fall behind."""
 
     def parameters(function):
-        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
 
     for original, blocking in blocking_classes.items():
         for name, method in inspect.getmembers(original, inspect.isfunction):
