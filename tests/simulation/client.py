@@ -6,11 +6,13 @@ model passed through while the read was under way.
 """
 
 import asyncio
-from contextlib import suppress
 from contextvars import ContextVar
+from datetime import timedelta
+from itertools import combinations
 
 import logmem
-from logmem_projections.format.events import Cleared, Intent
+from logmem import admin
+from logmem_projections.format.events import Cleared, Forgotten, Intent
 from logmem_projections.format.routing import key_partition
 
 SCOPES = [
@@ -20,8 +22,14 @@ SCOPES = [
 ]
 KEYS = ["a", "b"]
 IDS = ["x", "y"]
+MOST_IN_DOUBT = 8
 ODDS = {
     "remember": 5,
+    "assert_fact": 4,
+    "derive": 3,
+    "retire": 0.5,
+    "revise": 2,
+    "upgrade": 0.3,
     "replace": 1,
     "improve": 1,
     "forget": 3,
@@ -69,6 +77,32 @@ class Client:
         options = {"id": self.random.choice([None, *IDS]), "kind": self._kind(), "ttl": self._ttl()}
         await self._write(lambda: scope.remember(self.world.token(), **options))
 
+    async def assert_fact(self, scope, sources=None):
+        # Often a repeat, and often late.
+        content = self.random.choice(["same", self.world.token()])
+        at = self.random.choice([None, self.mem._backend.now() - timedelta(seconds=1)])
+        options = {"at": at, "kind": self._kind(), "ttl": self._ttl(), "sources": sources}
+        await self._write(lambda: scope.remember(content, key=self._key(), **options))
+
+    async def derive(self, scope):
+        user = self.mem.scope(user=scope.user)
+        if item := await self._any_memory(user):
+            if self.random.random() < 0.5:
+                await self.assert_fact(user, [item])
+            else:
+                token, ttl = self.world.token(), self._ttl()
+                await self._write(lambda: user.remember(token, sources=[item], ttl=ttl))
+
+    async def retire(self, scope):
+        await self._write(lambda: scope.retire(self._key()))
+
+    async def revise(self, scope):
+        if item := await self._any_memory(scope):
+            await self._write(lambda: scope.revise(item, self.world.token()))
+
+    async def upgrade(self, scope):
+        await admin.upgrade(self.mem)
+
     async def replace(self, scope):
         if scope.conversation:
             new = [logmem.NewMemory(self.world.token(), id=name) for name in (IDS[0], None)]
@@ -76,8 +110,7 @@ class Client:
 
     async def improve(self, scope):
         if item := await self._any_memory(scope):
-            with suppress(logmem.NotFound):
-                await self._write(lambda: scope.improve(item, 1.0, self.world.token()))
+            await self._write(lambda: scope.improve(item, 1.0, self.world.token()))
 
     async def forget(self, scope):
         if item := await self._any_memory(scope):
@@ -114,7 +147,7 @@ class Client:
         key = key or self._key()
         home = key_partition(scope._scope, key, len(self.own))
 
-        def matches(entry, number, model, now):
+        def matches(entry, number, model, now, gone):
             found = entry and (entry.value, entry.version)
             return number != home or model.fetch(scope._scope, key, now) == found
 
@@ -123,10 +156,10 @@ class Client:
         )
 
     async def recall(self, scope, consistency=None):
-        def matches(items, number, model, now):
+        def matches(items, number, model, now, gone):
             here = [(i.id, i.content, i.offset, i.feedback) for i in items if i.partition == number]
             in_order = here[::-1] if scope.conversation else sorted(here, key=lambda i: i[2])
-            return model.recall(scope._scope, now) == in_order
+            return model.recall(scope._scope, now, gone) == in_order
 
         await self._read(
             lambda level: scope.recall(limit=None, consistency=level), matches, consistency
@@ -138,12 +171,25 @@ class Client:
         began = self.mem._backend.now()
         result = await read(consistency)
         moments = (began, self.mem._backend.now())
+        # A withdrawal comes from another partition, which the read may have seen any part of.
+        murky = any(map(int.__lt__, floors, (each.murky_until for each in self.topic.partitions)))
+        must_be_gone = set() if murky else self.topic.withdrawn(floors)
+        may_be_gone = self.topic.withdrawn(self.topic.ends())
         for number, partition in enumerate(self.topic.partitions):
             if floors[number] < partition.murky_until:
                 continue
             models = [model for end, model in partition.states if end >= floors[number]]
+            certain = {offset for p, offset in must_be_gone if p == number}
+            maybe = [offset for p, offset in may_be_gone - must_be_gone if p == number]
+            subsets = (some for n in range(len(maybe) + 1) for some in combinations(maybe, n))
             require(
-                any(matches(result, number, model, now) for model in models for now in moments)
+                len(maybe) > MOST_IN_DOUBT
+                or any(
+                    matches(result, number, model, now, certain | set(some))
+                    for some in subsets
+                    for model in models
+                    for now in moments
+                )
                 or self._expired_meanwhile(models, moments),
                 f"a {consistency} read gave {result}, which partition {number} never held then",
             )
@@ -170,6 +216,9 @@ class Client:
                     attempt = doubt.retry
         except logmem.Conflict:
             result = "conflict"
+        except (logmem.NotFound, logmem.LogMismatch):
+            self.world.never_written.update(stamped)
+            return
         except logmem.InvalidInput:
             result = "refused"
         except logmem.Unavailable:
@@ -190,12 +239,20 @@ class Client:
             for number, (offset, _) in landed.items():
                 self.own[number] = max(self.own[number], offset + 1)
                 if isinstance(event, Intent):
-                    self._check_outcome(number, event, result, checks_result)
+                    self._check_outcome(
+                        number, event, result, checks_result and stamp == stamped[0]
+                    )
         self.world.counts["writes checked"] += 1
 
     def _check_outcome(self, number, event, result, checks_result):
         partition = self.topic.partitions[number]
+        if isinstance(event, Forgotten) and not (checks_result and result):
+            # Only a call's first tombstone, of something that was there, waits for its outcome.
+            if event.intent not in partition.model.decided:
+                return
         require(event.intent in partition.model.decided, f"{event} returned, and never applied")
+        if (number, getattr(event, "target", None)) in self.topic.withdrawn(self.topic.ends()):
+            return
         offset, expected = partition.model.decided[event.intent]
         if checks_result and offset >= partition.murky_until:
             got = (result.value, result.version) if isinstance(result, logmem.Entry) else result

@@ -3,15 +3,27 @@ import pytest
 from logmem.engine.appender import Appender
 from logmem.engine.reader import Reader
 from logmem_projections.errors import OutcomeUnknown, Unavailable
-from logmem_projections.fold import effects, erasure, memories, named, outcomes
+from logmem_projections.fold import (
+    assertions,
+    effects,
+    erasure,
+    feedback,
+    memories,
+    named,
+    outcomes,
+    sources,
+    tombstones,
+    versions,
+)
 from logmem_projections.fold.projector import Projector
+from logmem_projections.rows.types import scope_of
 from tests.simulation.client import Violation
 from tests.simulation.world import simulate
 
-SEEDS_EACH = 25
+SEEDS_EACH = 20
 
 
-@pytest.mark.parametrize("first", range(0, 300, SEEDS_EACH))
+@pytest.mark.parametrize("first", range(0, 240, SEEDS_EACH))
 def test_no_promise_is_broken(first):
     for seed in range(first, first + SEEDS_EACH):
         print("seed", seed)
@@ -62,7 +74,28 @@ def dead_tombstones(txn, event, *where, judge=effects.is_forgotten):
     return type(event).__name__ == "Forgotten" or judge(txn, event, *where)
 
 
+def only_adding(txn, place, assertion, judge=versions._could_move_boundary):
+    return txn.get(assertion.memory) is not None and judge(txn, place, assertion)
+
+
+def in_log_order(item):
+    return versions.prefix_for(scope_of(item), item.key) + bytes(8) + item.offset.to_bytes(8)
+
+
+def keeping_old_text(txn, event, held_at=effects._held_at):
+    item = memories.by_exact_id(txn, event.scope, event.id)[1]
+    return item.offset if item and type(event).__name__ == "Remembered" else held_at(txn, event)
+
+
 PLANTED = {
+    "a late version becomes current": (versions, "place_of", in_log_order),
+    "a forgotten version hides the one before": (versions, "_could_move_boundary", only_adding),
+    "a revision is lost": (assertions, "_applies", lambda *_: False),
+    "purge keeps a revised text": (effects, "_held_at", keeping_old_text),
+    "purge loses a revised memory's feedback": (feedback, "adopt", lambda *_: None),
+    "forgetting withdraws nothing": (sources, "forget", lambda *_: None),
+    "a source folded first withdraws nothing": (sources, "is_forgotten", lambda *_: False),
+    "expiry withdraws": (tombstones, "WITHDRAWING", ("forgotten", "withdrawn", "expired")),
     "a doubt is acknowledged": misreporting(0),
     "a doubt is reported as not written": misreporting(Unavailable("no")),
     "a fresh read does not ask the log": with_target(never_fresh),

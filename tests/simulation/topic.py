@@ -10,7 +10,7 @@ from logmem_projections.errors import OutcomeUnknown, Unavailable
 from logmem_projections.format import codec
 from logmem_projections.format.events import Batch, Created, Purging, Record
 from tests.simulation.machine import process
-from tests.support.model import Model
+from tests.support.model import Model, withdrawn
 
 EPOCH = datetime(2030, 1, 1, tzinfo=UTC)
 # A request in doubt lands before this many later appends, or never.
@@ -32,7 +32,7 @@ class Partition:
 class Topic:
     def __init__(self, random, partitions, removes_at_once):
         self.random = random
-        self.header = Created(1, EPOCH, "simulated", partitions)
+        self.header = Created(random.choice([1, 2, 2]), EPOCH, "simulated", partitions)
         self.removes_at_once = removes_at_once
         self.partitions = [Partition() for _ in range(partitions)]
         self.faulty = True
@@ -43,6 +43,9 @@ class Topic:
 
     def ends(self):
         return tuple(partition.end for partition in self.partitions)
+
+    def withdrawn(self, ends):
+        return withdrawn([partition.model for partition in self.partitions], ends)
 
     def chance(self, fault, odds):
         happens = self.faulty and self.random.random() < odds

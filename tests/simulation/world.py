@@ -20,13 +20,21 @@ from logmem.logs import address
 from logmem.runtime.timing import Clock, deadline_in
 from logmem_projections.fold import outcomes
 from logmem_projections.format import codec
-from logmem_projections.format.events import KeyWrite, Remembered, Restated, Scope, Scoped
+from logmem_projections.format.events import (
+    Cited,
+    KeyWrite,
+    Remembered,
+    Restated,
+    Revised,
+    Scope,
+    Scoped,
+)
 from logmem_projections.query import comparison
 from tests.simulation import machine
 from tests.simulation.client import KEYS, SCOPES, Client, require, stamps
 from tests.simulation.topic import EPOCH, Link, Topic
 
-CALLS = 150
+CALLS = 180
 TIMEOUT = 1.0
 IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
@@ -92,7 +100,7 @@ class World:
             if (
                 event.time == stamp
                 and isinstance(event, Scoped)
-                and not isinstance(event, Restated)
+                and not isinstance(event, Restated | Cited)
             ):
                 found.setdefault(number, (offset, event))
         return found
@@ -219,6 +227,7 @@ class World:
         rows = [await self._rows_checked(mem) for mem in replicas]
         require(all(each == rows[0] for each in rows), "the replicas differ")
         self._check_erased()
+        self._check_withdrawals()
         for mem in replicas:
             await mem.close()
 
@@ -230,12 +239,20 @@ class World:
         with mem._backend.follower.database.read() as txn:
             return list(comparison.data_rows(txn))
 
+    def _check_withdrawals(self):
+        for number, offset, event in self.topic.events:
+            if getattr(event, "cause", None) == "withdrawn":
+                ends = list(self.topic.ends())
+                ends[number] = offset
+                gone = self.topic.withdrawn(ends)
+                require((number, event.target) in gone, f"{event} has no forgotten source")
+
     def _check_erased(self):
         for partition in self.topic.partitions:
             model = partition.model
             contents = [memory.content for memory in model.memories.values()]
             for event in (codec.decode(r.value) for _, some in partition.appends for r in some):
-                if isinstance(event, Remembered):
+                if isinstance(event, Remembered | Revised):
                     require(event.content in contents, f"{event} outlived its purge")
                 elif isinstance(event, KeyWrite):
                     require((event.scope, event.key) in model.values, f"{event} outlived its purge")

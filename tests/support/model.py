@@ -3,12 +3,14 @@
 import copy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from itertools import groupby
 from typing import Any
 
 from logmem_projections.fold import outcomes
 from logmem_projections.format import events
 
 ABSENT = object()
+RETIRED = object()
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,9 @@ class Memory:
     expires: datetime | None
     offset: int
     feedback: dict = field(default_factory=dict)
+    key: str | None = None
+    scheduled: bool = False
+    revision: tuple = (0, "")
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,32 @@ def edited(old, op, path, operand):
     raise Refused
 
 
+def withdrawn(models, ends):
+    """The places of the memories with a forgotten source, by each partition's events before `ends`."""
+
+    def is_forgotten(source):
+        return (source.partition, source.offset) in found or any(
+            at < ends[source.partition] and forgets(event, at, source)
+            for at, event in models[source.partition].withdrawing.items()
+        )
+
+    found, size = set(), -1
+    while len(found) > size:
+        size = len(found)
+        for number, model in enumerate(models):
+            for offset, sources in model.sources.items():
+                if offset < ends[number] and any(map(is_forgotten, sources)):
+                    found.add((number, offset))
+    return found
+
+
+def forgets(event, offset, source):
+    if isinstance(event, events.Forgotten):
+        return (event.scope, event.id, event.target) == (source.scope, source.id, source.offset)
+    covers = within(source.scope, event.scope) and event.kind in (None, source.kind)
+    return covers and source.offset <= offset
+
+
 class Model:
     def __init__(self):
         self.memories = {}
@@ -73,6 +104,9 @@ class Model:
         self.barred = set()
         self.clears = []
         self.last_purge = -1
+        # By offset: each derived memory's sources, and each event that withdraws.
+        self.sources = {}
+        self.withdrawing = {}
         # For each intent: the offset where it was decided, and its result.
         self.decided = {}
 
@@ -81,25 +115,72 @@ class Model:
         then.memories, then.values = dict(self.memories), dict(self.values)
         return then
 
-    def recall(self, scope, now):
-        """In log order."""
+    def recall(self, scope, now, gone=(), as_of=None):
+        """In log order. `gone` holds the offsets of those that are withdrawn."""
+        shown, keys = [], set()
+        for (owner, name), memory in self._alive(scope, now, gone):
+            if memory.key:
+                keys.add((owner, memory.key))
+            elif as_of is None or memory.at <= as_of:
+                shown.append((name, memory.content, memory.offset, sum(memory.feedback.values())))
+        for owner, key in keys:
+            runs = self.versions(owner, key, now, gone)
+            begun = [
+                run
+                for run in runs
+                if any(m.at <= as_of if as_of else not m.scheduled or m.at <= now for _, m in run)
+            ]
+            if begun and (first := begun[-1][0])[1].content is not RETIRED:
+                feedback = sum(sum(memory.feedback.values()) for _, memory in begun[-1])
+                shown.append((first[0], first[1].content, first[1].offset, feedback))
+        return sorted(shown, key=lambda each: each[2])
+
+    def versions(self, scope, key, now, gone=()):
+        """Runs of (id, memory), retirements among them."""
+        alive = self._alive(scope, now, gone)
+        said = [(name, m) for (owner, name), m in alive if (owner, m.key) == (scope, key)]
+        said.sort(key=lambda each: (each[1].at, each[1].offset))
+        return [list(run) for _, run in groupby(said, lambda each: each[1].content)]
+
+    def _alive(self, scope, now, gone):
         return [
-            (name, memory.content, memory.offset, sum(memory.feedback.values()))
-            for (owner, name), memory in self.memories.items()
-            if within(owner, scope) and lives(memory, now)
+            (name, memory)
+            for name, memory in self.memories.items()
+            if within(name[0], scope) and lives(memory, now) and memory.offset not in gone
         ]
+
+    def _cleared_since(self, event, since):
+        return since is not None and any(
+            offset >= since and within(event.scope, scope) and kind in (None, event.kind)
+            for scope, kind, offset in self.clears
+        )
 
     def fetch(self, scope, key, now):
         found = self.values.get((scope, key))
         return (found.value, found.version) if lives(found, now) else None
 
     def apply(self, event, offset):
-        if isinstance(event, events.Remembered):
-            name = (event.scope, event.id)
-            if name not in self.memories and name not in self.barred:
-                content = event.content if event.binary is None else event.binary
-                at = event.at or event.time
-                self.memories[name] = Memory(content, event.kind, at, event.expires, offset)
+        if isinstance(event, events.Remembered | events.Retired):
+            name, at = (event.scope, event.id), event.at or event.time
+            taken = name in self.memories or name in self.barred
+            if not taken and not self._cleared_since(event, event.retry_since):
+                memory = Memory(
+                    RETIRED, event.kind, at, None, offset, {}, event.key, at > event.time
+                )
+                if isinstance(event, events.Remembered):
+                    content = event.content if event.binary is None else event.binary
+                    memory = replace(memory, content=content, expires=event.expires)
+                self.memories[name], self.sources[offset] = memory, event.sources
+        elif isinstance(event, events.Revised):
+            memory = self.memories.get((event.scope, event.id))
+            revision = (event.revision, event.revision_id)
+            if memory and memory.offset == event.target and revision > memory.revision:
+                self.memories[event.scope, event.id] = replace(
+                    memory,
+                    content=event.content,
+                    revision=revision,
+                    scheduled=event.at > event.time,
+                )
         elif isinstance(event, events.Improved):
             memory = self.memories.get((event.scope, event.id))
             if memory and event.target in (None, memory.offset):
@@ -114,6 +195,8 @@ class Model:
                 self.decided[event.intent] = offset, self._decide(event, offset)
 
     def _decide(self, event, offset):
+        if getattr(event, "cause", None) in ("forgotten", "withdrawn"):
+            self.withdrawing[offset] = event
         if isinstance(event, events.Forgotten):
             return self._forget(event)
         if isinstance(event, events.Cleared):
@@ -149,14 +232,10 @@ class Model:
     def _forget(self, event):
         name = (event.scope, event.id)
         memory = self.memories.get(name)
-        if event.target is not None and not (memory and memory.offset == event.target):
-            for scope, kind, offset in self.clears:
-                if (
-                    offset >= event.target
-                    and within(event.scope, scope)
-                    and kind in (None, event.kind)
-                ):
-                    return False
+        if not (memory and memory.offset == event.target) and self._cleared_since(
+            event, event.target
+        ):
+            return False
         self.barred.add(name)
         return lives(self.memories.pop(name, None), event.time)
 
