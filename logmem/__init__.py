@@ -7,6 +7,7 @@ from logmem.api.memory import Memory
 from logmem.api.memory_writes import NewMemory
 from logmem.api.opening import open
 from logmem.engine.engine import Stats
+from logmem.engine.options import Quota
 from logmem_projections.errors import (
     Conflict,
     Corrupt,
@@ -15,11 +16,13 @@ from logmem_projections.errors import (
     LogMismatch,
     NotFound,
     OutcomeUnknown,
+    QuotaExceeded,
     ScopeError,
     Unavailable,
 )
 from logmem_projections.fold.custom import Halted, Projection, View
 from logmem_projections.fold.effects import Change
+from logmem_projections.fold.usage import Usage
 from logmem_projections.format.conversion import jsonable
 from logmem_projections.query.lookups import Feedback
 from logmem_projections.query.receipts import Receipt
@@ -41,11 +44,14 @@ __all__ = [
     "NotFound",
     "OutcomeUnknown",
     "Projection",
+    "Quota",
+    "QuotaExceeded",
     "Receipt",
     "ScopeError",
     "Session",
     "Stats",
     "Unavailable",
+    "Usage",
     "View",
     "jsonable",
     "open",

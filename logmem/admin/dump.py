@@ -93,7 +93,10 @@ def _restamped(backend: Backend, event: Content) -> Content:
         case Improved():
             event.note, event.target = redact(event.note), None
         case Set():
-            event.value, event.intent, event.if_version = redact(event.value), intent, 0
+            event.intent, event.if_version = intent, 0
+            # LangGraph's pending writes are base 64, which a redactor would only break.
+            if not event.key.startswith("langgraph.writes."):
+                event.value = redact(event.value)
         case Retired():
             pass
         case _:

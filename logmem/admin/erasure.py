@@ -5,12 +5,14 @@ Each step is safe beside writers, and safe to kill: the next purge starts again 
 
 import asyncio
 from collections.abc import Iterator
+from datetime import datetime, timedelta
 from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from logmem.admin.job import Job, perform
+from logmem.api.arguments import Duration, duration
 from logmem.api.memory import Memory
 from logmem.engine.appender import size_of
 from logmem.engine.options import Progress
@@ -18,7 +20,8 @@ from logmem.engine.search import INDEXES
 from logmem.runtime.timing import deadline_in
 from logmem_projections.errors import OutcomeUnknown, Unavailable
 from logmem_projections.fold.erasure import Plan
-from logmem_projections.format.events import Purging, Record
+from logmem_projections.format import codec
+from logmem_projections.format.events import Format, Purging, Record
 from logmem_projections.storage.database import discard
 
 _RESTATING_ROUNDS = 3
@@ -32,29 +35,43 @@ class Purged(Struct):
     seconds: float
 
 
-async def purge(mem: Memory, *, progress: Progress | None = None) -> Purged:
-    """Remove what is forgotten or expired from the log, and from every file in this folder."""
+async def purge(
+    mem: Memory, *, trim_history: Duration | None = None, progress: Progress | None = None
+) -> Purged:
+    """Remove what is forgotten or expired from the log, and from every file in this folder.
+
+    A named key whose history is older than `trim_history` keeps only its present value.
+    """
+    age = timedelta(0) if trim_history in (0, timedelta(0)) else None
+    if age is None and trim_history is not None:
+        age = duration(trim_history, "trim_history")
     try:
-        return await perform(mem, _purge, progress)
+        return await perform(mem, partial(_purge, age), progress)
     except OutcomeUnknown as error:
         raise Unavailable(f"the purge is unfinished; run it again ({error})") from None
 
 
-async def _purge(job: Job) -> Purged:
+async def _purge(age: timedelta | None, job: Job) -> Purged:
     engine, log = job.engine, job.engine.log
     await log.check_removable(deadline_in(engine.timeout))
     await engine.catch_up()
     await engine.sweeper.sweep()
+    cutoff = None if age is None else engine.clock.now() - age
+    plan = Plan(await job.scratch(), log.header, log.location, cutoff)
+    # Before the mark, which must follow every record that may be removed.
+    for _ in range(0 if age is None else _RESTATING_ROUNDS):
+        await _restate(job, plan, trimming=True)
     await engine.append([Purging(1, engine.clock.now())], None)
     ends = await job.ends()
 
-    plan = Plan(await job.scratch(), log.header, log.location)
     await job.fold(plan.projector, ends)
     async for batch in job.batches((0,) * engine.partitions, ends):
         if links := await job.run(plan.mark_dead, batch):
             await engine.append([replace(link, time=engine.clock.now()) for link in links], None)
+    for partition, event in await job.run(plan.horizons, engine.clock.now()):
+        await engine.appender.submit(partition, [codec.encode(event)], deadline_in(engine.timeout))
     for _ in range(_RESTATING_ROUNDS):
-        await _anchor_keys(job, plan)
+        await _restate(job, plan, trimming=False)
 
     # LMDB keeps deleted bytes in its file, so each projection moves to a new one.
     for follower in engine.followers.values():
@@ -85,12 +102,16 @@ def _removable(plan: Plan, at_once: bool, tally: Purged) -> Iterator[tuple[int, 
             tally.deferred += 1
 
 
-async def _anchor_keys(job: Job, plan: Plan) -> None:
-    """Restate each key that has no anchor. One that is written to meanwhile stays without."""
-    engine, last = job.engine, None
+async def _restate(job: Job, plan: Plan, *, trimming: bool) -> None:
+    """A key that is written to meanwhile is left for the next round, or the next purge."""
+    engine, last, v = job.engine, None, await job.engine.log_format()
+
+    def stamp() -> tuple[Format, datetime, str]:
+        return v, engine.clock.now(), engine.clock.nonce()
+
     while True:
         await job.fold(plan.projector, await job.ends())
-        chunk = await job.run(plan.restatements, last, engine.clock.now(), engine.clock.nonce)
+        chunk = await job.run(plan.restatements, last, stamp, trimming)
         if not chunk:
             return
         last = chunk[-1]

@@ -143,7 +143,9 @@ class Job:
             projector.apply([sift(batch) if sift else batch], 0)
 
         records = 0
-        async for batch in self.batches(await self.run(projector.apply, [], 0), ends):
+        if not any(starts := await self.run(projector.apply, [], 0)):
+            await self.run(projector.note_beginning, await self.ends(), 0)
+        async for batch in self.batches(starts, ends):
             await self.engine.follower.skips.obeyed(projector, partial(self.run, apply, batch))
             records += len(batch.records)
         self.events += records

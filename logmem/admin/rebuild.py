@@ -1,7 +1,7 @@
 """Rebuilding the projection from the log, and checking it against the log."""
 
+from contextlib import closing
 from functools import partial
-from itertools import islice
 
 from msgspec import Struct
 
@@ -9,6 +9,8 @@ from logmem.admin.job import Job, perform
 from logmem.api.memory import Memory
 from logmem.engine.options import Progress
 from logmem.search.folders import VECTORS
+from logmem_projections.fold.dispatch import CoreFold
+from logmem_projections.fold.projector import Projector
 from logmem_projections.query import comparison
 
 _DIFFERENCES_NAMED = 100
@@ -53,11 +55,25 @@ async def _replay(job: Job) -> Replayed:
 
 
 async def _verify(job: Job) -> Verified:
+    """A slice at a time, since one long read would make the file grow with every write."""
     await job.engine.catch_up()
-    projector, fresh = job.engine.follower.projector, await job.scratch()
-    live = comparison.Snapshot(projector)
-    job.at_end(live.close)
-    await job.fold(projector.beside(fresh), live.cursors)
-    found = job.stoppable(live.differences(fresh))
-    named = await job.run(lambda: list(islice(found, _DIFFERENCES_NAMED)))
-    return Verified(job.events, len(named) + await job.run(lambda: sum(1 for _ in found)), named)
+    follower, log, rows = job.engine.follower, job.engine.log, await job.scratch()
+    fresh = Projector(rows, CoreFold(), log.header, log.location)
+    await job.fold(fresh, follower.refresh_cursors())
+    result = Verified(0, 0, [])
+    start: bytes | None = b""
+    while start is not None:
+        await job.fold(fresh, follower.refresh_cursors())
+        with closing(comparison.Moment(follower.projector)) as live:
+            if live.is_swept:
+                await job.fold(fresh, live.cursors)
+                if await job.run(fresh.read_cursors) == live.cursors:
+                    found, start = await job.run(live.compare, rows, start)
+                    result.differing += len(found)
+                    result.differences += found[: _DIFFERENCES_NAMED - len(result.differences)]
+                    continue
+        # A large clear is being swept, or the projection is being rebuilt.
+        await follower.sweep_clears()
+        await job.engine.catch_up()
+    result.events = job.events
+    return result

@@ -3,12 +3,16 @@
 from collections.abc import AsyncIterator
 from typing import Self
 
+from logmem.api import arguments
 from logmem.api.memory_writes import MemoryWrites
 from logmem.api.paths import Paths
 from logmem.api.projected import Projected
 from logmem.engine.engine import Stats
+from logmem.engine.options import Consistency
 from logmem_projections.errors import ScopeError
 from logmem_projections.fold.effects import Change
+from logmem_projections.fold.usage import Usage
+from logmem_projections.query.usage import LargestUsers
 
 
 class Handle(MemoryWrites, Paths):
@@ -25,6 +29,15 @@ class Handle(MemoryWrites, Paths):
             raise ScopeError("a projection holds every scope's rows; read it from the open handle")
         self._backend.check_projection(name)
         return Projected(self, name)
+
+    async def usage(
+        self, *, limit: int | None = 100, consistency: Consistency | None = None
+    ) -> list[Usage]:
+        """What each user in this scope has stored, the largest first. Quotas go by this."""
+        if self.agent or self.conversation:
+            raise ScopeError("usage is counted for whole users; ask a user's or the open handle")
+        arguments.check_count(limit, "limit")
+        return await self._backend.read(LargestUsers(self._scope, limit), consistency)
 
     def stats(self) -> Stats:
         return self._backend.stats()

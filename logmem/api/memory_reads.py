@@ -10,6 +10,7 @@ from logmem.api import arguments
 from logmem.api.arguments import Duration, Kinds
 from logmem.api.scoped import ScopedHandle, backend_of, scope_of_handle
 from logmem.engine.options import Consistency
+from logmem.runtime.timing import call_began, call_begun_at
 from logmem_projections.errors import InvalidInput, NotFound, ScopeError
 from logmem_projections.format.events import Scope, Set
 from logmem_projections.format.values import check_name
@@ -58,6 +59,7 @@ class MemoryReads(ScopedHandle):
 
         Of a key's versions it sees the current one, or the one that was valid at `as_of`.
         """
+        began = None if receipt is None else call_began()
         if type(limit) is not int or limit < 0:
             arguments.check_count(limit, "limit")
         wanted = self._filter(kind, where, since, until, before, after, as_of, keyed)
@@ -104,7 +106,8 @@ class MemoryReads(ScopedHandle):
                 items = sorted(items, key=attrgetter("feedback"), reverse=True)[:limit]
         if receipt is None:
             return items
-        return await self._record(receipt, receipt_ttl, query, items)
+        with call_begun_at(began):
+            return await self._record(receipt, receipt_ttl, query, items)
 
     async def get(self, id: str | Item, *, consistency: Consistency | None = None) -> Item | None:
         """None if it is absent, expired or outside this scope."""

@@ -1,5 +1,6 @@
 """Writing memories and facts, correcting them, and giving feedback."""
 
+import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -11,6 +12,7 @@ from logmem.api.arguments import NOT_GIVEN, Duration
 from logmem.api.forgetting import Forgetting
 from logmem.api.memory_reads import no_such_memory
 from logmem.api.scoped import ScopedHandle
+from logmem.runtime.timing import call_began, call_begun_at, one_deadline
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.codec import pack_vector
 from logmem_projections.format.events import Event, Improved, Remembered, Retired, Retracted, Source
@@ -20,6 +22,7 @@ from logmem_projections.query.lookups import Assertions, Get, GetExact, ListFeed
 from logmem_projections.query.time_travel import revised_from
 from logmem_projections.rows.types import Item, scope_of
 
+_ITEMS_BETWEEN_YIELDS = 500
 _NOT_A_LIST = (str, bytes, bytearray, memoryview, Mapping)
 
 
@@ -58,7 +61,9 @@ class MemoryWrites(Forgetting):
         """
         event = self._remembered(content, id, kind, metadata, at, ttl, vector)
         if key is not None or sources is not None or vector is not None:
-            await self._add_format_2(event, key, sources)
+            with call_begun_at(call_began()):
+                await self._add_format_2(event, key, sources)
+                return await self._backend.append_one(event, event.id)
         return await self._backend.append_one(event, event.id)
 
     async def remember_many(
@@ -80,6 +85,19 @@ class MemoryWrites(Forgetting):
             raise InvalidInput(
                 f"remember_many takes a list, not {type(items).__name__}; use remember for one"
             )
+        # The time that a lazy sequence takes is its own, and not the store's.
+        return await self._remember_many(list(items), kind, metadata, ttl, atomic, replace)
+
+    @one_deadline
+    async def _remember_many(
+        self,
+        items: list[Any],
+        kind: str | None,
+        metadata: dict[str, Any] | None,
+        ttl: Duration | None,
+        atomic: bool,
+        replace: bool | Sequence[Item],
+    ) -> list[str]:
         listed = isinstance(replace, list | tuple)
         if (replace or listed) and (kind is None or self._scope.conversation is None):
             raise InvalidInput("replace=True needs kind=, and a scope with a conversation")
@@ -90,6 +108,8 @@ class MemoryWrites(Forgetting):
             ends.append(await self._cleared(kind, "replaced"))
         events = []
         for index, item in enumerate(items):
+            if index % _ITEMS_BETWEEN_YIELDS == _ITEMS_BETWEEN_YIELDS - 1:
+                await asyncio.sleep(0)
             new = item if isinstance(item, NewMemory) else NewMemory(item)
             try:
                 event = self._remembered(
@@ -111,6 +131,7 @@ class MemoryWrites(Forgetting):
             return await self._backend.decide([*ends, *events], lambda *_: ids, certain=True)
         return await self._backend.append([*ends, *events], ids, atomic=atomic or listed)
 
+    @one_deadline
     async def retire(
         self,
         key: str,
@@ -130,6 +151,7 @@ class MemoryWrites(Forgetting):
         event = Retired(2, time, self._scope, name, key, ended.kind if ended else None, at, cited)
         return await self._backend.append_one(event, ended is not None)
 
+    @one_deadline
     async def revise(
         self,
         id: str | Item,
@@ -159,6 +181,7 @@ class MemoryWrites(Forgetting):
             raise no_such_memory(id)
         await backend.append(events, None, atomic=True)
 
+    @one_deadline
     async def improve(
         self,
         id: str | Item,
@@ -195,6 +218,7 @@ class MemoryWrites(Forgetting):
         )  # fmt: skip
         return await backend.append_one(event, name)
 
+    @one_deadline
     async def withdraw_feedback(
         self, id: str | Item, feedback_id: str, *, shared: Sequence[ScopedHandle] = ()
     ) -> bool:

@@ -7,6 +7,7 @@ from logmem.api import arguments
 from logmem.api.arguments import Duration
 from logmem.api.scoped import ScopedHandle
 from logmem.engine.options import Consistency
+from logmem.runtime.timing import one_deadline
 from logmem_projections.errors import Conflict, InvalidInput
 from logmem_projections.fold.effects import Change
 from logmem_projections.fold.outcomes import Outcome, Verdict
@@ -61,10 +62,14 @@ class NamedState(ScopedHandle):
         )
         return await self._decide(event, lambda outcome, value: entry_after(event, outcome, value))
 
+    @one_deadline
     async def forget_named(self, key: str, *, if_version: int | None = None) -> bool:
         """Return whether it was there."""
+        key = check_name(key, "key")
+        # One of format 2 can be purged in time, and one of format 1 stays for good.
+        v = await self._backend.log_format()
         time, intent = self._backend.clock.stamp()
-        event = Unset(1, time, self._scope, check_name(key, "key"), if_version, intent=intent)
+        event = Unset(v, time, self._scope, key, if_version, intent=intent)
 
         def was_there(outcome: Outcome, _: Any) -> bool:
             if if_version and outcome.verdict == Verdict.EXPIRED:

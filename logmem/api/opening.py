@@ -8,7 +8,7 @@ from logmem.api.arguments import NOT_GIVEN
 from logmem.api.memory import Memory
 from logmem.engine import opening
 from logmem.engine.folder import checked_path
-from logmem.engine.options import Consistency, Options, Progress
+from logmem.engine.options import Consistency, Options, Progress, Quota
 from logmem.logs import address
 from logmem.logs.address import KafkaSecurity
 from logmem.runtime.timing import Clock
@@ -53,6 +53,7 @@ def open(
     search_metadata: Sequence[str] = (),
     projections: Sequence[Projection | type[Projection]] = (),
     redactor: Callable[[str], str] | None = None,
+    quota: Quota | Callable[[str], Quota | None] | None = None,
     create: bool = True,
     fold: bool = True,
     partitions: int | None = None,
@@ -82,6 +83,7 @@ def open(
         search_metadata=search_metadata,
         projections=projections,  # type: ignore[arg-type]
         redactor=redactor,
+        quota=quota,
         create=create,
         fold=fold,
         partitions=partitions,

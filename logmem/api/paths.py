@@ -11,7 +11,7 @@ from logmem.api import arguments
 from logmem.api.arguments import Duration
 from logmem.api.named_state import NamedState, entry_after
 from logmem.engine.options import Consistency
-from logmem.runtime.timing import deadline_in, seconds_until
+from logmem.runtime.timing import call_began, call_begun_at, deadline_in, seconds_until
 from logmem_projections.errors import Conflict, InvalidInput
 from logmem_projections.format import edits
 from logmem_projections.format.edits import MISSING, Path
@@ -75,17 +75,23 @@ class Paths(NamedState):
         steps = check_path(path)
         if not callable(function):
             raise InvalidInput("update_at needs a function of the old value; or use set_at")
-        deadline, backoff = deadline_in(self._backend.timeout), _FIRST_BACKOFF
+        began, backoff = call_began(), _FIRST_BACKOFF
+        deadline = began + self._backend.timeout
         while True:
-            entry = await self.fetch_entry(key, consistency="fresh")
+            with call_begun_at(began):
+                entry = await self.fetch_entry(key, consistency="fresh")
+            called = deadline_in(0)
             old = edits.value_at(MISSING if entry is None else entry.value, steps)
             new = function(deepcopy(default) if old is MISSING else old)
             new = await new if inspect.isawaitable(new) else new
+            began -= seconds_until(called)  # The function's own time is not the store's.
             event = self._edited(key, "set", steps, new, entry.version if entry else 0, ttl)
             try:
-                return await self._decide(event, lambda _, whole: edits.value_at(whole, steps))
+                with call_begun_at(began):
+                    return await self._decide(event, lambda _, whole: edits.value_at(whole, steps))
             except Conflict:
-                if seconds_until(deadline) < backoff:
+                # Another round needs time for its write, or it would end in another error.
+                if seconds_until(deadline) < backoff + self._backend.timeout / 10:
                     raise Conflict(
                         f"other writers kept changing {key!r} until the timeout; increment, "
                         "append_at and update_named never conflict, so prefer them"

@@ -23,12 +23,14 @@ from logmem.engine.follower import Follower
 from logmem.engine.history import History
 from logmem.engine.lifecycle import Lifecycle
 from logmem.engine.options import Consistency, Options, Progress
-from logmem.engine.reader import Reader
+from logmem.engine.quotas import Limited, Quotas
+from logmem.engine.reader import LANE_ROWS, Reader
 from logmem.engine.search import Indexes
 from logmem.engine.sweeper import Sweeper
 from logmem.engine.watch import Watches
 from logmem.engine.writer import Writer
 from logmem.logs.base import Log
+from logmem.runtime.fair_queue import FairQueue
 from logmem.runtime.tasks import keep
 from logmem.runtime.timing import Clock, deadline_in, seconds_until
 from logmem.runtime.worker import Worker
@@ -87,8 +89,9 @@ class Engine:
         }
         self.follower = self.followers[CORE]
         self.appender = Appender(log, timeout, self.follower.offer)
+        self._lanes = lanes = [FairQueue("logmem-read") for _ in LANE_ROWS]
         self._readers = {
-            name: Reader(life, log, self.appender, follower, worker, self.now, options.consistency)
+            name: Reader(life, log, self.appender, follower, lanes, self.now, options.consistency)
             for name, follower in self.followers.items()
         }
         self.reader = reader = self._readers[CORE]
@@ -109,6 +112,10 @@ class Engine:
         self.append = self.writer.append
         self.append_one = self.writer.append_one
         self.decide = self.writer.decide
+        if options.quota is not None:
+            limited = Limited(self.writer, Quotas(options.quota, reader))
+            self.append, self.append_one = limited.append, limited.append_one
+            self.decide = limited.decide
         self.event_limit = self.writer.event_limit
         self.log_format = self.writer.log_format
         self.require_format_2 = self.writer.require_format_2
@@ -171,6 +178,8 @@ class Engine:
             await self.lifecycle.stop_jobs()
             await self.indexes.close()
         finally:
+            for lane in self._lanes:
+                await lane.close()
             for follower in self.followers.values():
                 await follower.close()
             await self.log.close(left())

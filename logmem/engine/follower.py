@@ -17,14 +17,19 @@ from logmem.engine.append_cache import AppendCache
 from logmem.engine.options import Progress
 from logmem.engine.skips import Skips
 from logmem.logs.base import Log, Tail
+from logmem.runtime.tasks import keep
 from logmem.runtime.timing import Pause, deadline_in, seconds_until
 from logmem.runtime.worker import Worker, settle
 from logmem_projections.errors import Damaged, LogmemError, Unavailable, closed
+from logmem_projections.fold import clears
+from logmem_projections.fold.horizon import Outlived
 from logmem_projections.fold.projector import Cursors, Projector, reached
 from logmem_projections.format.events import Batch
 from logmem_projections.storage.database import Database
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
+from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.locks import Busy
+from logmem_projections.storage.scans import Masked
 
 # A hop to a thread costs more than folding this much.
 _INLINE_RECORDS = 512
@@ -60,19 +65,22 @@ class Follower:
         self._loop = asyncio.get_running_loop()
         self._waiters: dict[asyncio.Future[None], Cursors] = {}
         self._worker = Worker("logmem-fold")
-        self._slow = self._writing = False
+        self._slow = self._writing = self._unswept = False
         self._watchers = 0
         self._backoff = 0.0
         self._own_appends = AppendCache()
         self._changed = asyncio.Event()
         self._pause = Pause()
         self._tail: Tail = log.tail() if folds else _IdleTail()
+        self._began_in: Generation | None = None
+        self._sweeping: asyncio.Task[None] | None = None
         self._task = self._loop.create_task(self._run(), name="logmem-follow")
 
     def refresh_cursors(self) -> Cursors:
         """Read the cursors, which any process may have moved."""
         try:
-            cursors = self.projector.read_cursors()
+            with self.database.read() as txn:
+                cursors, self._unswept = self.projector.cursors(txn), isinstance(txn, Masked)
         except STORAGE_ERRORS as error:
             raise explained(error, self.database.folder) from None
         self._moved(cursors)
@@ -120,6 +128,18 @@ class Follower:
             if progress is not None:
                 progress(total - sum(ends) + sum(map(min, cursors, ends)), total)
 
+    async def sweep_clears(self) -> None:
+        """Drop the rows of large clears. Between slices, other folds get the lock and the CPU."""
+        sweep = partial(self.database.write, partial(clears.sweep, most=clears.SLICE_ROWS), 0)
+        while True:
+            began = self._loop.time()
+            try:
+                if not await self._worker.run(sweep):
+                    return
+                await asyncio.sleep(self._loop.time() - began)
+            except Busy:
+                await asyncio.sleep(_LOCK_TIMEOUT)
+
     async def wait_for_change(self, deadline: float) -> None:
         self._watchers += 1
         self._pause.cut_short()
@@ -144,9 +164,9 @@ class Follower:
             if not self._fold_if_quick(batches):
                 apply = partial(self._worker.run, partial(self._apply, batches, _LOCK_TIMEOUT))
                 self._moved(await self.skips.obeyed(self.projector, apply))
-        except Damaged:
-            await self.start_over()
-            raise Unavailable(f"{self.database.folder} was damaged, and is being rebuilt") from None
+        except Damaged as error:
+            await self.start_over(str(error) if isinstance(error, Outlived) else "it is damaged")
+            raise Unavailable(f"{self.database.folder} is being rebuilt") from None
 
     def _fold_if_quick(self, batches: Sequence[Batch]) -> bool:
         """Fold on the event loop, if that is short and the lock is free."""
@@ -158,15 +178,17 @@ class Follower:
             return False  # The thread meets the same error, and deals with it.
         return True
 
-    async def start_over(self) -> None:
+    async def start_over(self, why: str = "it is damaged") -> None:
         damaged = self.database.live
-        logger.warning("%s is damaged, and will be rebuilt from the log", self.database.folder)
+        logger.warning("%s will be rebuilt from the log: %s", self.database.folder, why)
         await self._worker.run(lambda: self.database.start_over(damaged, self._timeout))
         self.refresh_cursors()
 
     async def close(self) -> None:
-        self._task.cancel()
-        await asyncio.wait([self._task])
+        tasks = [task for task in (self._task, self._sweeping) if task is not None]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
         self._tail.close()
         self._changed.set()
         self._fail_waiters(closed())
@@ -197,6 +219,12 @@ class Follower:
         except Damaged:
             await self.start_over()
             return
+        if self._folds and not any(cursors) and self._began_in is not self.database.live:
+            live, ends = self.database.live, await self._log.ends(deadline_in(self._timeout))
+            await self._worker.run(partial(self.projector.note_beginning, ends, self._timeout))
+            self._began_in = live
+        if self._folds and self._unswept and (self._sweeping is None or self._sweeping.done()):
+            self._sweeping = keep(self._loop.create_task(self.sweep_clears(), name="logmem-clear"))
         if not all(waiter.done() for waiter in self._waiters):
             self._tail.hurry()
         batches = await self._tail.next(cursors)
@@ -260,7 +288,7 @@ def _is_small(batches: Sequence[Batch]) -> bool:
     if sum([len(batch.records) for batch in batches]) > _INLINE_RECORDS:
         return False
     values = [record.value for batch in batches for record in batch.records]
-    # One `cleared` event can drop any number of rows.
+    # One `cleared` event drops a whole slice of rows.
     return sum(map(len, values)) <= _INLINE_BYTES and b'"cleared"' not in b"".join(values)
 
 

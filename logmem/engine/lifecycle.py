@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from logmem.runtime.tasks import in_own_task
+from logmem.runtime.timing import call_began
 from logmem_projections.errors import InvalidInput, Unavailable, closed
 
 _T = TypeVar("_T")
@@ -41,9 +42,9 @@ class Lifecycle:
             )
 
     def deadline(self) -> float:
-        """When a call that begins now must end."""
+        """When the call that is under way must end."""
         self.check_usable()
-        return self.loop.time() + self.timeout
+        return call_began() + self.timeout
 
     async def run_job(self, job: Coroutine[Any, Any, _T]) -> _T:
         """Run a long job, which closing cancels and waits for before it closes any file."""

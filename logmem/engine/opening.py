@@ -14,7 +14,7 @@ from logmem.runtime.tasks import in_own_task, keep
 from logmem.runtime.timing import Clock, deadline_in
 from logmem.runtime.worker import Worker
 from logmem_projections.errors import Corrupt, Damaged, LogmemError, LogMismatch, NotFound
-from logmem_projections.fold import custom, migration
+from logmem_projections.fold import clears, custom, migration
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.migration import versioned
 from logmem_projections.fold.projector import Fold, Projector, Source
@@ -143,7 +143,9 @@ def _source_in(database: Database, timeout: float) -> Source | None:
 
 def _attach(folder: Folder, log: Log, options: Options) -> dict[str, tuple[Projector, Database]]:
     """The core and each of the user's projections, by name."""
-    attached = {CORE: _attach_one(folder, CORE, Projector, CoreFold(), log, options.timeout)}
+    folder.derived(versioned(CORE)).show(clears.unswept)
+    core = CoreFold(slices=True)
+    attached = {CORE: _attach_one(folder, CORE, Projector, core, log, options.timeout)}
     for declared in options.projections:
         name, fold = custom.folder_name(declared), custom.UserFold(declared)
         attached[declared.name] = _attach_one(

@@ -21,6 +21,19 @@ def check_consistency(consistency: object) -> None:
         raise InvalidInput(f'consistency must be "fresh" or "local", not {consistency!r:.60}')
 
 
+@dataclass(frozen=True, kw_only=True)
+class Quota:
+    """The most that one user may store. None sets no limit."""
+
+    memories: int | None = None
+    bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        for limit in (self.memories, self.bytes):
+            if limit is not None and (type(limit) is not int or limit < 0):
+                raise InvalidInput(f"a quota must be a whole number, 0 or more, not {limit!r:.60}")
+
+
 @dataclass(frozen=True)
 class Options:
     path: Path | None
@@ -34,6 +47,7 @@ class Options:
     search_metadata: Sequence[str] = ()
     projections: Sequence[Projection] = ()
     redactor: Callable[[str], str] | None = None
+    quota: Quota | Callable[[str], Quota | None] | None = None
     create: bool = True
     fold: bool = True
     partitions: int | None = None
@@ -59,6 +73,8 @@ class Options:
             from logmem_projections.search.terms import checked_languages
 
             checked_languages(self.languages)
+        if not (isinstance(self.quota, Quota | None) or callable(self.quota)):
+            raise InvalidInput("quota must be a logmem.Quota, or a function from a user to one")
         if self.partitions is not None and (
             type(self.partitions) is not int or not 1 <= self.partitions <= 1024
         ):

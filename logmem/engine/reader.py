@@ -3,6 +3,7 @@
 A fresh read must see every write that was acknowledged before it began, so its target is the log's
 end offsets. A local read needs only this handle's own writes. Either waits for the follower to
 reach that target, and then runs in one transaction, on the event loop unless it proves long.
+Long reads go to one thread and the longest to another, and on each the users take turns.
 
 Most reads find nothing new. The reader remembers the very objects (the log's ends, the handle's
 acknowledged offsets and the generation) with which it last caught up. The log and the appender
@@ -10,7 +11,7 @@ make a new object whenever they move, so three identity tests prove that a read 
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -19,19 +20,29 @@ from logmem.engine.follower import Follower
 from logmem.engine.lifecycle import Lifecycle
 from logmem.engine.options import Consistency, check_consistency
 from logmem.logs.base import Log
-from logmem.runtime.worker import Worker
+from logmem.runtime.fair_queue import FairQueue
 from logmem_projections.errors import Damaged
 from logmem_projections.fold.projector import Cursors, reached
+from logmem_projections.format.events import Scope
 from logmem_projections.query.base import Now, Query
 from logmem_projections.query.progress import FoldedUpTo
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.generation import Generation
-from logmem_projections.storage.scans import Budget, OverBudget, Transaction
+from logmem_projections.storage.scans import (
+    Budget,
+    Interruptible,
+    OverBudget,
+    Transaction,
+    charged_to,
+)
 
 _T = TypeVar("_T")
 
 _ROWS_ON_THE_LOOP = 2000
-_ANY_NUMBER = 2**62
+# Someone whose long reads are queued already is probably making another.
+_ROWS_ON_THE_LOOP_IF_BUSY = 200
+# What a read may touch in each lane, before it starts again in the next.
+LANE_ROWS = (20_000, 2**62)
 # Reads need not wait, so a loop that polls would never let the writer's task run.
 _READS_BETWEEN_YIELDS = 256
 
@@ -43,7 +54,7 @@ class Reader:
         log: Log,
         appender: Appender,
         follower: Follower,
-        worker: Worker,
+        lanes: Sequence[FairQueue],
         now: Now,
         default: Consistency,
     ) -> None:
@@ -54,7 +65,8 @@ class Reader:
         self._appender = appender
         self._follower = follower
         self._database = follower.database
-        self._worker = worker
+        self._lanes = lanes
+        self._busy = lanes[0].waiting
         self._now = now
         self._default = default
         # The newest cursors that a read has seen. No later one sees less, even during a rebuild.
@@ -66,12 +78,15 @@ class Reader:
 
     async def read(self, query: Query[_T], consistency: Consistency | None) -> _T:
         self.reads += 1
+        deadline = None
         try:
             txn = self._begin_if_caught_up(self._default if consistency is None else consistency)
             if txn is None:
-                txn = await self._begin(consistency)
+                txn = await self._begin(consistency, deadline := self._lifecycle.deadline())
             try:
-                return query.run(txn, self._now, Budget(_ROWS_ON_THE_LOOP))
+                busy = self._busy and _tenant_of(query) in self._busy
+                budget = Budget(_ROWS_ON_THE_LOOP_IF_BUSY if busy else _ROWS_ON_THE_LOOP)
+                return query.run(txn, self._now, charged_to(budget, txn))
             finally:
                 txn.abort()
                 del txn  # It keeps its reader slot for as long as it is referred to.
@@ -79,7 +94,9 @@ class Reader:
             self.on_long_read()
         except (Damaged, *STORAGE_ERRORS):
             pass
-        return await self._read_on_thread(query, consistency)
+        return await self._read_on_thread(
+            query, consistency, deadline or self._lifecycle.deadline()
+        )
 
     async def catch_up(self, consistency: Consistency | None) -> Cursors:
         """Wait until the projection is as new as `consistency` asks, and return its cursors."""
@@ -109,10 +126,9 @@ class Reader:
         txn.abort()
         return None
 
-    async def _begin(self, consistency: Consistency | None) -> Transaction:
+    async def _begin(self, consistency: Consistency | None, deadline: float) -> Transaction:
         if not self.reads % _READS_BETWEEN_YIELDS:
             await asyncio.sleep(0)
-        deadline = self._lifecycle.deadline()
         own, ends = self._appender.acknowledged, self._log.known_ends()
         target = await self.target(consistency, deadline)
         while True:
@@ -128,14 +144,19 @@ class Reader:
             self._follower.refresh_cursors()
             await self._follower.reach(target, deadline)
 
-    async def _read_on_thread(self, query: Query[_T], consistency: Consistency | None) -> _T:
+    async def _read_on_thread(
+        self, query: Query[_T], consistency: Consistency | None, deadline: float
+    ) -> _T:
         """A read that meets damage has the projection rebuilt, once."""
-        rebuilt = False
+        rebuilt, lane = False, 0
         while True:
             try:
-                (await self._begin(consistency)).abort()
-                for result in await self._worker.run(partial(self._read_past, self._seen, query)):
+                (await self._begin(consistency, deadline)).abort()
+                job = partial(self._read_past, self._seen, query, LANE_ROWS[lane])
+                for result in await self._lanes[lane].run(_tenant_of(query), job, deadline):
                     return result
+            except OverBudget:
+                lane, consistency = lane + 1, "local"
             except (Damaged, *STORAGE_ERRORS) as raised:
                 folder = self._database.folder
                 error = raised if isinstance(raised, Damaged) else explained(raised, folder)
@@ -144,8 +165,16 @@ class Reader:
                 await self._follower.start_over()
                 rebuilt = True
 
-    def _read_past(self, seen: Cursors, query: Query[_T]) -> list[_T]:
+    def _read_past(
+        self, seen: Cursors, query: Query[_T], rows: int, is_unwanted: Callable[[], bool]
+    ) -> list[_T]:
         """Nothing, if the database has been emptied since it caught up."""
         with self._database.read() as txn:
             caught_up = reached(self._follower.projector.cursors(txn), seen)
-            return [query.run(txn, self._now, Budget(_ANY_NUMBER))] if caught_up else []
+            budget = charged_to(Interruptible(rows, is_unwanted), txn)
+            return [query.run(txn, self._now, budget)] if caught_up else []
+
+
+def _tenant_of(query: Query[_T]) -> tuple[str, str | None] | None:
+    scope: Scope | None = getattr(query, "scope", None)
+    return None if scope is None else (scope.namespace, scope.user)

@@ -8,7 +8,7 @@ from logmem.engine.folder import Folder
 from logmem.engine.follower import Follower
 from logmem.engine.options import Consistency, Options
 from logmem.engine.reader import Reader
-from logmem.runtime.timing import deadline_in
+from logmem.runtime.timing import call_began, one_deadline
 from logmem.search.folders import KEYWORDS, RELEASED_VECTORS, VECTORS
 from logmem_projections.errors import Damaged
 from logmem_projections.query.base import Now
@@ -77,11 +77,12 @@ class Indexes:
     def _has(self, name: str) -> bool:
         return (self._folder.projection / name).exists()
 
+    @one_deadline
     async def _caught_up(
         self, work: Callable[[float], Awaitable[_T]], consistency: Consistency | None
     ) -> _T:
         """Run `work` with its deadline. If it meets damage in the core, that is rebuilt first."""
-        deadline = deadline_in(self._options.timeout)
+        deadline = call_began() + self._options.timeout
         try:
             await self._reader.catch_up(consistency)
             return await work(deadline)
@@ -90,4 +91,4 @@ class Indexes:
                 raise
         await self._follower.start_over()
         await self._reader.catch_up(consistency)
-        return await work(deadline_in(self._options.timeout))
+        return await work(deadline)

@@ -56,7 +56,7 @@ class Sweeper:
     def _tombstone(self, row: Item | NamedRow, v: Format) -> Event:
         time, intent = self._clock.stamp()
         if isinstance(row, NamedRow):
-            return Unset(1, time, row.scope, row.key, row.version, intent=intent)
+            return Unset(v, time, row.scope, row.key, row.version, intent=intent)
         cause: Cause = "withdrawn" if row.expires == WITHDRAWN else "expired"
         return tombstone_for(reference_to(row), cause, v, time, intent)
 

@@ -1,5 +1,13 @@
-"""A scope's changes, as a stream that can be resumed."""
+"""Scopes' changes, as streams that can be resumed.
 
+One task decodes each new event once, and puts it in the inboxes of that user's watchers alone. An
+inbox is bounded. A watcher that starts in the past, or whose inbox overflowed, reads the log for
+itself until it has caught up, and so costs the others nothing.
+"""
+
+import asyncio
+import contextvars
+from collections import deque
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -10,15 +18,31 @@ from logmem.engine.reader import Reader
 from logmem.logs.base import Log, scan
 from logmem.runtime.timing import deadline_in
 from logmem.runtime.worker import Worker
-from logmem_projections.errors import InvalidInput, LogMismatch, Unavailable
+from logmem_projections.errors import InvalidInput, LogmemError, LogMismatch, Unavailable
 from logmem_projections.fold.effects import Change
-from logmem_projections.fold.projector import Cursors, events_in, reached
+from logmem_projections.fold.projector import Cursors, events_in, mentioning, reached
 from logmem_projections.format.events import Batch, Cleared, Scope, ScopedEvent
 from logmem_projections.format.routing import memory_partition
 from logmem_projections.query.changes import AsChange
 
 _LOG_ID_LENGTH = 8
 _DECODE_INLINE_RECORDS = 256
+_INBOX_BYTES = 4 * 1024 * 1024
+
+# An event with its size and offset.
+_Decoded = list[tuple[ScopedEvent, int, int]]
+
+
+class _Inbox:
+    """Events, each with its partition, and the cursors that hold everything before it."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.events: deque[tuple[ScopedEvent, int, int, int, Cursors]] = deque()
+        self.size = 0
+        self.is_cut_off = False
+        self.error: LogmemError | None = None
+        self.ready = asyncio.Event()
 
 
 class Watches:
@@ -39,6 +63,10 @@ class Watches:
         self._follower = follower
         self._reader = reader
         self._worker = worker
+        # By the user that they watch, or None for those that watch every user.
+        self._inboxes: dict[str | None, set[_Inbox]] = {}
+        self._delivered: Cursors = ()
+        self._task: asyncio.Task[None] | None = None
 
     def stream(self, scope: Scope, after: str | None, follow: bool) -> AsyncIterator[Change]:
         """The start is settled now, so that nothing written before the first step is missed."""
@@ -61,25 +89,123 @@ class Watches:
 
     async def _changes(self, scope: Scope, start: Cursors, follow: bool) -> AsyncIterator[Change]:
         cursors = list(start)
+        # Only as far as the core has got, since that is what knows each event's fate.
         ends = await self._reader.catch_up("fresh")
         if not reached(ends, start):
             raise LogMismatch('that position is past the end of this log; watch from "start"')
         while True:
-            # Only as far as the core has got, since that is what knows each event's fate.
-            async for batch in self._batches(tuple(cursors), ends):
-                decode = partial(_in_scope, batch, scope, self._partitions)
-                quick = len(batch.records) <= _DECODE_INLINE_RECORDS
-                for offset, event in decode() if quick else await self._worker.run(decode):
-                    # Judged one at a time: the consumer may dawdle, and something be forgotten.
-                    judged = AsChange(scope, event, batch.partition, offset)
-                    if change := await self._reader.read(judged, "local"):
-                        cursors[batch.partition] = offset + 1
-                        change.position = f"{self._log_id}:{'.'.join(map(str, cursors))}"
+            inbox = self._subscribe(scope, ends) if follow else None
+            try:
+                behind = self._delivered if inbox else ends
+                async for batch in scan(self._log, dict(enumerate(cursors)), behind, self._timeout):
+                    for event, _, offset in await self._decoded(_about(scope, batch)):
+                        if change := await self._change(
+                            scope, event, batch.partition, offset, cursors
+                        ):
+                            yield change
+                    cursors[batch.partition] = batch.end
+                if inbox is None:
+                    return
+                while inbox.events or not inbox.is_cut_off:
+                    if not inbox.events:
+                        inbox.ready.clear()
+                        await inbox.ready.wait()
+                        continue
+                    event, size, offset, partition, passed = inbox.events.popleft()
+                    inbox.size -= size
+                    is_new = offset >= cursors[partition]
+                    cursors[:] = map(max, cursors, passed)
+                    if is_new and (
+                        change := await self._change(scope, event, partition, offset, cursors)
+                    ):
                         yield change
-                cursors[batch.partition] = batch.end
-            if not follow:
-                return
-            ends = await self._next_cursors(tuple(cursors))
+                if inbox.error is not None:
+                    raise type(inbox.error)(*inbox.error.args)
+            finally:
+                if inbox is not None:
+                    self._cut_off(inbox)
+            ends = await self._reader.catch_up("local")
+
+    @property
+    def _timeout(self) -> float:
+        return self._lifecycle.timeout
+
+    async def _change(
+        self, scope: Scope, event: ScopedEvent, partition: int, offset: int, cursors: list[int]
+    ) -> Change | None:
+        """Judged one at a time: the consumer may dawdle, and something be forgotten."""
+        cursors[partition] = offset + 1
+        if not self._is_shown(event, partition, scope):
+            return None
+        change = await self._reader.read(AsChange(scope, event, partition, offset), "local")
+        if change is not None:
+            change.position = f"{self._log_id}:{'.'.join(map(str, cursors))}"
+        return change
+
+    def _is_shown(self, event: ScopedEvent, partition: int, scope: Scope) -> bool:
+        if not isinstance(event, Cleared):
+            return scope.covers(event.scope)
+        # It stands in every partition, and is shown from one.
+        shown_here = memory_partition(event.scope, self._partitions) == partition
+        return shown_here and (scope.covers(event.scope) or event.scope.covers(scope))
+
+    async def _decoded(self, batch: Batch) -> _Decoded:
+        decode = partial(_scoped_events, batch, self._partitions)
+        quick = len(batch.records) <= _DECODE_INLINE_RECORDS
+        return decode() if quick else await self._worker.run(decode)
+
+    def _subscribe(self, scope: Scope, ends: Cursors) -> _Inbox:
+        inbox = _Inbox(scope)
+        self._inboxes.setdefault(scope.user, set()).add(inbox)
+        if self._task is None:
+            self._delivered = ends
+            # A context of its own, so that it does not inherit this caller's deadline.
+            self._task = asyncio.create_task(
+                self._deliver(), name="logmem-watch", context=contextvars.Context()
+            )
+        return inbox
+
+    def _cut_off(self, inbox: _Inbox, error: LogmemError | None = None) -> None:
+        if not inbox.is_cut_off:
+            inbox.is_cut_off, inbox.error = True, error
+            inbox.ready.set()
+            self._inboxes[inbox.scope.user].remove(inbox)
+            if not self._inboxes[inbox.scope.user]:
+                del self._inboxes[inbox.scope.user]
+            if not self._inboxes and self._task is not None:
+                self._task.cancel()
+                self._task = None
+
+    async def _deliver(self) -> None:
+        try:
+            while True:
+                async for batch in self._batches(self._delivered, await self._next_cursors()):
+                    events = await self._decoded(batch)
+                    for event, size, offset in events:
+                        self._route(event, size, offset, batch.partition)
+                    self._delivered = tuple(
+                        batch.end if partition == batch.partition else offset
+                        for partition, offset in enumerate(self._delivered)
+                    )
+        except Exception as raised:
+            error = raised if isinstance(raised, LogmemError) else LogmemError(repr(raised))
+            for inbox in self._watching(None):
+                self._cut_off(inbox, error)
+
+    def _route(self, event: ScopedEvent, size: int, offset: int, partition: int) -> None:
+        for inbox in self._watching(event.scope.user):
+            if self._is_shown(event, partition, inbox.scope):
+                if inbox.size > _INBOX_BYTES:
+                    self._cut_off(inbox)
+                    continue
+                inbox.events.append((event, size, offset, partition, self._delivered))
+                inbox.size += size
+                inbox.ready.set()
+
+    def _watching(self, user: str | None) -> list[_Inbox]:
+        """An event with no user may be a clear that covers every user."""
+        users = self._inboxes if user is None else (user, None)
+        return [inbox for each in users for inbox in self._inboxes.get(each, ())]
 
     async def _batches(self, starts: Cursors, ends: Cursors) -> AsyncIterator[Batch]:
         rest = dict(enumerate(starts))
@@ -87,26 +213,26 @@ class Watches:
             if batch.start == rest[batch.partition] and batch.end <= ends[batch.partition]:
                 rest[batch.partition] = batch.end
                 yield batch
-        async for batch in scan(self._log, rest, ends, self._lifecycle.timeout):
+        async for batch in scan(self._log, rest, ends, self._timeout):
             yield batch
 
-    async def _next_cursors(self, seen: Cursors) -> Cursors:
-        """Wait for the core to pass `seen`. An outage is only a longer wait."""
-        while reached(seen, cursors := await self._reader.catch_up("local")):
+    async def _next_cursors(self) -> Cursors:
+        """Wait for the core to pass what has been delivered. An outage is only a longer wait."""
+        while reached(self._delivered, cursors := await self._reader.catch_up("local")):
             await self._follower.wait_for_change(deadline_in(1))
             if (error := self._follower.error) and not isinstance(error, Unavailable):
                 raise type(error)(*error.args)
         return cursors
 
 
-def _in_scope(batch: Batch, scope: Scope, partitions: int) -> list[tuple[int, ScopedEvent]]:
-    found: list[tuple[int, ScopedEvent]] = []
-    for record, event in events_in(batch, partitions):
-        if isinstance(event, Cleared):
-            # It stands in every partition, and is shown from one.
-            shown_here = memory_partition(event.scope, partitions) == batch.partition
-            if shown_here and (scope.covers(event.scope) or event.scope.covers(scope)):
-                found.append((record.offset, event))
-        elif isinstance(event, ScopedEvent) and scope.covers(event.scope):
-            found.append((record.offset, event))
-    return found
+def _about(scope: Scope, batch: Batch) -> Batch:
+    name = scope.user or scope.conversation or scope.agent
+    return batch if name is None else mentioning(batch, name, "cleared")
+
+
+def _scoped_events(batch: Batch, partitions: int) -> _Decoded:
+    return [
+        (event, len(record.value), record.offset)
+        for record, event in events_in(batch, partitions)
+        if isinstance(event, ScopedEvent)
+    ]

@@ -16,12 +16,22 @@ from logmem.engine.history import History
 from logmem.engine.lifecycle import Lifecycle
 from logmem.engine.reader import Reader
 from logmem.logs.base import RECORD_OVERHEAD, Log
+from logmem.runtime.timing import one_deadline
 from logmem_projections.errors import InvalidInput, LogmemError, LogMismatch, OutcomeUnknown
+from logmem_projections.fold.horizon import is_generated
 from logmem_projections.fold.outcomes import Outcome, Verdict
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format import codec
 from logmem_projections.format.edits import MISSING
-from logmem_projections.format.events import Cleared, Event, Format, Intent, Remembered, Retired
+from logmem_projections.format.events import (
+    Cleared,
+    Event,
+    Format,
+    Intent,
+    Remembered,
+    Retired,
+    Revised,
+)
 from logmem_projections.format.routing import owner, partitions_for
 from logmem_projections.format.values import MAX_EVENT_BYTES
 from logmem_projections.query.changes import DecidedAt, Decision, decision_of
@@ -126,6 +136,7 @@ class Writer:
             decision = await self._learn(events[0], offsets, deadline)
         except OutcomeUnknown as unknown:
 
+            @one_deadline
             async def again() -> Decision:
                 landed = offsets or await self._landed_with_memories(events)
                 if not landed:
@@ -162,6 +173,7 @@ class Writer:
         room = self._log.batch_limit - _RETRY_BYTES - RECORD_OVERHEAD
         return limit if limit < room else room
 
+    @one_deadline
     async def _append_again(self, encoded: _Encoded, before: _Before, result: _T) -> _T:
         await self._append(await self._as_retry(encoded, before), self._deadline())
         return result
@@ -174,10 +186,10 @@ class Writer:
         since = checked = tuple(map(max, *before))
         events = {p: [*map(codec.decode, values)] for p, values in encoded.items()}
         memories = {
-            (event.scope, event.kind, partition)
+            (event.scope, event.kind, partition, is_generated(event.id) or bool(event.sources))
             for partition, group in events.items()
             for event in group
-            if isinstance(event, Remembered | Retired)
+            if isinstance(event, Remembered | Retired | Revised)
         }
         if memories:
             cleared, checked = await self._reader.read(ClearedAfter([*memories], since), "fresh")
@@ -263,7 +275,7 @@ class Writer:
         try:
             await self._follower.reach(tuple(target), deadline)
             homes = partitions_for(intent, self._partitions)
-            decisions = [await self._look_up(intent, p, offsets[p]) for p in homes]
+            decisions = [await self._look_up(intent, p, offsets[p], deadline) for p in homes]
         except LogmemError as error:
             raise OutcomeUnknown(f"the write is in the log, but {error}") from None
         except STORAGE_ERRORS as error:
@@ -275,11 +287,13 @@ class Writer:
                 self._quiet.set()
         return decisions[0] if len(decisions) == 1 else max(decisions, key=lambda d: d[0].verdict)
 
-    async def _look_up(self, intent: Event, partition: int, offset: int) -> Decision:
+    async def _look_up(
+        self, intent: Event, partition: int, offset: int, deadline: float
+    ) -> Decision:
         assert isinstance(intent, Intent)
         recorded = decision_of(self._follower.database, intent, partition, offset)
         # The records are bounded, and others may have pushed ours out. The log still has it.
-        return recorded or await self._history.decide_again(intent, partition, offset)
+        return recorded or await self._history.decide_again(intent, partition, offset, deadline)
 
 
 def _told(interpret: Interpret[_T], outcome: Outcome, answer: Any) -> _T:
@@ -301,8 +315,8 @@ def _resumable(
             result = await again()
         except _TooLate:
             raise OutcomeUnknown(
-                "the retry was not applied: the scope has been cleared since, and the first "
-                "attempt may have landed before that; write again only if it is still wanted"
+                "the retry was not applied: the scope has been cleared since, or purged twice, and "
+                "the first attempt may have landed before that; write again if it is still wanted"
             ) from None
         except LogmemError as error:
             # Whatever became of the retry, the first attempt's outcome is still unknown.

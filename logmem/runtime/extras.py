@@ -15,6 +15,6 @@ def require(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise MissingExtra(
-            f"this needs the {module} package ({error}); install it with: "
-            f"pip install 'logmem[{extra}]'"
+            f"this needs the {module} package ({error}); install the extra from logmem's own "
+            f"checkout or repository: pip install '/path/to/logmem[{extra}]'"
         ) from error

@@ -3,10 +3,19 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime
+from functools import wraps
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Call: TypeAlias = Callable[_P, Coroutine[Any, Any, _T]]
 
 _TOLERATED_STEP_BACK = 1_000_000
+_call_began: ContextVar[float | None] = ContextVar("logmem_call_began", default=None)
 
 
 def deadline_in(seconds: float) -> float:
@@ -15,6 +24,32 @@ def deadline_in(seconds: float) -> float:
 
 def seconds_until(deadline: float) -> float:
     return deadline - asyncio.get_running_loop().time()
+
+
+def call_began() -> float:
+    """When the public call that is under way began, or now if it takes only one step."""
+    began = _call_began.get()
+    return asyncio.get_running_loop().time() if began is None else began
+
+
+@contextmanager
+def call_begun_at(began: float | None) -> Iterator[None]:
+    token = _call_began.set(began)
+    try:
+        yield
+    finally:
+        _call_began.reset(token)
+
+
+def one_deadline(call: _Call[_P, _T]) -> _Call[_P, _T]:
+    """For a call of several steps, which share its timeout instead of having one each."""
+
+    @wraps(call)
+    async def timed(*arguments: _P.args, **options: _P.kwargs) -> _T:
+        with call_begun_at(call_began()):
+            return await call(*arguments, **options)
+
+    return timed
 
 
 class Pause:

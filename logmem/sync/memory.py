@@ -132,6 +132,7 @@ class Memory(Blocking, ScopedHandle, of=logmem.Memory):
     set_named = method(logmem.Memory.set_named)
     stats = plain(logmem.Memory.stats)
     update_named = method(logmem.Memory.update_named)
+    usage = method(logmem.Memory.usage)
     versions = method(logmem.Memory.versions)
     watch = stream(logmem.Memory.watch)
     withdraw_feedback = method(logmem.Memory.withdraw_feedback)

@@ -24,6 +24,10 @@ class NotFound(LogmemError):
     """The memory, key, session or store does not exist."""
 
 
+class QuotaExceeded(LogmemError):
+    """The write would take a user past the handle's quota. Nothing changed."""
+
+
 class Unavailable(LogmemError):
     """The log or the folder could not be used in time. Nothing was written."""
 

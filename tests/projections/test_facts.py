@@ -55,7 +55,8 @@ def next_event(random, number, written):
         return Forgotten(2, START, old.scope, old.id, old.kind, old.offset, cause, intent=name)
     return Revised(
         2, START, old.scope, old.id, old.offset, random.randint(1, 2), name, event.at,
-        random.choice("xyz"), None, old.kind, None, event.expires, key=event.key, sources=event.sources,
+        random.choice("xyz"), None, old.kind, None, event.expires,
+        key=event.key, sources=event.sources,
     )  # fmt: skip
 
 

@@ -72,7 +72,7 @@ async def test_a_bad_row_that_a_search_meets_has_the_core_rebuilt(mem, caplog):
     (item,) = await mem.recall("seat")
     mem._backend.follower.database.write(lambda txn: txn.put(key_of(item), b"\xc1"), 5)
     assert await mem.recall("seat")
-    assert "core.2 is damaged" in caplog.text and "keywords" not in caplog.text
+    assert "core.2 will be rebuilt" in caplog.text and "keywords" not in caplog.text
 
 
 async def test_a_projection_in_use_when_the_machine_stopped_is_not_trusted(site, caplog):

@@ -246,10 +246,10 @@ class Client:
 
     def _check_outcome(self, number, event, result, checks_result):
         partition = self.topic.partitions[number]
-        if isinstance(event, Forgotten) and not (checks_result and result):
-            # Only a call's first tombstone, of something that was there, waits for its outcome.
-            if event.intent not in partition.model.decided:
-                return
+        # Only a call's first tombstone, of something that was there, waits for its outcome.
+        waited = not isinstance(event, Forgotten) or (checks_result and result)
+        if not waited and event.intent not in partition.model.decided:
+            return
         require(event.intent in partition.model.decided, f"{event} returned, and never applied")
         if (number, getattr(event, "target", None)) in self.topic.withdrawn(self.topic.ends()):
             return

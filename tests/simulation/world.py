@@ -18,7 +18,7 @@ from logmem.engine import opening
 from logmem.engine.options import Options
 from logmem.logs import address
 from logmem.runtime.timing import Clock, deadline_in
-from logmem_projections.fold import outcomes
+from logmem_projections.fold import clears, outcomes
 from logmem_projections.format import codec
 from logmem_projections.format.events import (
     Cited,
@@ -187,12 +187,15 @@ class World:
         elif host.clients and chance("replays", 0.1):
             self._spawn(host.life, self._maintain(admin.replay, host))
         elif host.clients and chance("purges", 0.3):
-            self._spawn(host.life, self._maintain(admin.purge, host))
+            self._spawn(
+                host.life,
+                self._maintain(admin.purge, host, trim_history=self.random.choice([None, 0])),
+            )
         self.topic.compact(self.random.choice([0, 0, 0.5]))
 
-    async def _maintain(self, operation, host):
+    async def _maintain(self, operation, host, **options):
         with suppress(logmem.Unavailable):
-            await operation(host.clients[0].mem)
+            await operation(host.clients[0].mem, **options)
             self.counts[f"{operation.__name__}s finished"] += 1
 
     def _crash(self, host):
@@ -236,6 +239,7 @@ class World:
         await client.recall(mem, "fresh")
         for names, key in itertools.product(SCOPES, KEYS):
             await client.fetch(mem.scope(**names), "fresh", key)
+        await mem._backend.follower.sweep_clears()
         with mem._backend.follower.database.read() as txn:
             return list(comparison.data_rows(txn))
 
@@ -267,6 +271,8 @@ def simulate(seed):
         # Small enough that runs this short reach the ends of the bounded records.
         patch.object(outcomes, "WINDOW", 48),
         patch.object(outcomes, "ANSWER_BYTES", 400),
+        patch.object(outcomes, "WAITING_SECONDS", 0),
+        patch.object(clears, "SLICE_ROWS", 1 + seed % 4),
         asyncio.Runner(loop_factory=machine.VirtualLoop) as runner,
     ):
         world = World(seed, Path(folder))

@@ -72,7 +72,7 @@ def edited(old, op, path, operand):
 
 
 def withdrawn(models, ends):
-    """The places of the memories with a forgotten source, by each partition's events before `ends`."""
+    """The places of the memories with a forgotten source, by the events before `ends`."""
 
     def is_forgotten(source):
         return (source.partition, source.offset) in found or any(

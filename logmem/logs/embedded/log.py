@@ -26,7 +26,6 @@ from logmem_projections.storage import registry
 from logmem_projections.storage.database import Database, discard
 from logmem_projections.storage.files import STORAGE_ERRORS, DiskFault, explained
 from logmem_projections.storage.generation import Generation
-from logmem_projections.storage.scans import Transaction
 
 EMBEDDED = "embedded"
 
@@ -133,17 +132,28 @@ class EmbeddedLog:
     ) -> None:
         """Add to `draft` what it lacks of this log. Blocks."""
         done = draft.write(lambda txn: (segments.begin(txn, self.header), segments.ends(txn))[1])
+        unwanted = _Unwanted(without)
         try:
-            with self.database.read() as txn:
-                kept = stoppable(_kept(txn, done, without))
-                while chunk := _take(kept):
-                    draft.write(lambda target: segments.extend(target, chunk))
+            for partition, end in enumerate(self._read_ends()):
+                offset = done[partition]
+                while offset < end:
+                    # A transaction for each chunk, so that no old pages are pinned for long.
+                    with self.database.read() as txn:
+                        chunk = _take(stoppable(segments.each(txn, partition, offset, end)), end)
+                    offset = chunk[-1].end
+                    kept = [unwanted.without(segment) for segment in chunk]
+                    kept = [each for each in kept if each.records or each.end == end]
+                    draft.write(partial(segments.extend, batches=kept))
         except STORAGE_ERRORS as error:
             raise self._explained(error) from None
 
     async def close(self, timeout: float) -> None:
         self._worker.run(lambda: registry.detach(self.database, timeout))
         await self._worker.close(timeout)
+
+    def _read_ends(self) -> Cursors:
+        with self.database.read() as txn:
+            return segments.ends(txn)
 
     def _rewrite(self, without: _Records, stoppable: _Stoppable, timeout: float) -> None:
         """LMDB leaves deleted bytes in its file, so the rest is copied to a new one."""
@@ -169,27 +179,29 @@ def _give_up(commit: "asyncio.Future[dict[int, int]]") -> None:
     settle(commit, None, OutcomeUnknown("the disk did not finish the commit in time"))
 
 
-def _kept(txn: Transaction, starts: Cursors, without: _Records) -> Iterator[tuple[Batch, int]]:
-    unwanted = ((partition, record.offset) for partition, record in without)
-    skip = next(unwanted, None)
-    for partition, end in enumerate(segments.ends(txn)):
-        for segment, size in segments.each(txn, partition, starts[partition], end):
-            records = []
-            for record in segment.records:
-                while skip is not None and skip < (partition, record.offset):
-                    skip = next(unwanted, None)
-                if skip != (partition, record.offset):
-                    records.append(record)
-            if records or segment.end == end:
-                yield segment._replace(records=records), size
+class _Unwanted:
+    """Records to leave out, given in the order in which the log is copied."""
+
+    def __init__(self, records: _Records) -> None:
+        self._positions = ((partition, record.offset) for partition, record in records)
+        self._next = next(self._positions, None)
+
+    def without(self, segment: Batch) -> Batch:
+        kept = []
+        for record in segment.records:
+            while self._next is not None and self._next < (segment.partition, record.offset):
+                self._next = next(self._positions, None)
+            if self._next != (segment.partition, record.offset):
+                kept.append(record)
+        return segment._replace(records=kept)
 
 
-def _take(sized: Iterator[tuple[Batch, int]]) -> list[Batch]:
+def _take(sized: Iterator[tuple[Batch, int]], end: int) -> list[Batch]:
     chunk, room = [], _READ_BYTES
     for segment, size in sized:
         chunk.append(segment)
         room -= size
-        if room <= 0:
+        if room <= 0 or segment.end >= end:
             break
     return chunk
 

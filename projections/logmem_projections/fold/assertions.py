@@ -6,32 +6,21 @@ A revision has the same effect whether or not the memory's earlier records were 
 revisions the greater wins in either order. So a purge may remove every record but the winner.
 """
 
-from msgspec import Struct
-
-from logmem_projections.fold import feedback, memories, sources
+from logmem_projections.fold import feedback, horizon, memories, sources
+from logmem_projections.fold.memories import Revision, unpack_revision
 from logmem_projections.fold.outcomes import record_no_effect
 from logmem_projections.format.events import Remembered, Retired, Revised
 from logmem_projections.rows import keys
-from logmem_projections.rows.types import Item, pack, unpacker
+from logmem_projections.rows.types import Item, pack
 from logmem_projections.storage.scans import Transaction
-
-
-class Revision(Struct, array_like=True):
-    """`offset` is where the winning event stands."""
-
-    memory: bytes
-    id: str
-    offset: int
-
-
-unpack_revision = unpacker(Revision)
 
 
 def add(
     txn: Transaction, event: Remembered | Retired, partition: int, offset: int, changed: list[bytes]
 ) -> None:
     item, since = memories.item_from(event, partition, offset), event.retry_since
-    taken = txn.get(keys.tokens(event.scope).id_key(event.id)) is not None
+    id_key = keys.tokens(event.scope).id_key(event.id)
+    taken = txn.get(id_key) is not None and not horizon.unbar_if_lapsed(txn, id_key, partition)
     if taken or (
         since is not None and memories.cleared_since(txn, event.scope, event.kind, partition, since)
     ):
@@ -45,6 +34,7 @@ def revise(
 ) -> None:
     item = memories.item_from(event, partition, event.target)
     item.revision, key = event.revision, memories.key_of(item)
+    horizon.unbar_if_lapsed(txn, keys.tokens(event.scope).id_key(event.id), partition)
     held_key, held = memories.by_exact_id(txn, event.scope, event.id)
     if not _applies(txn, event, partition, offset, held if held_key == key else None):
         record_no_effect(txn, partition, offset)

@@ -127,6 +127,9 @@ class UserFold:
         self._declared = declared
         self._core = CoreFold()
 
+    def begin(self, txn: Transaction) -> None:
+        self._core.begin(txn)
+
     def apply(self, txn: Transaction, event: Event, partition: int, offset: int) -> None:
         if isinstance(event, Restated) and not event.key.startswith(RESERVED):
             changes = self._corrections(txn, event, partition, offset)
@@ -154,9 +157,13 @@ class UserFold:
         self._core.apply(txn, event, partition, offset)
         after = named.row_for(txn, event.scope, event.key)[1]
         missed: list[Unset | Set] = []
-        if before and before != after:
+        if (before and before.version) == (after and after.version) and (
+            before is None or after is None or before.value == after.value
+        ):
+            return []
+        if before:
             missed.append(Unset(1, event.time, event.scope, event.key, intent=event.intent))
-        if after and before != after:
+        if after:
             missed.append(
                 Set(
                     1, event.time, event.scope, event.key, event.value, event.binary, event.at,

@@ -1,8 +1,8 @@
 """The core fold: every event type, and what it does.
 
-It is pure (no clock, randomness or network), and an event changes only rows that its partition
-owns. So any batch size and any interleaving of partitions give the same projection. An intent is
-decided here, once, in log order, and its outcome is recorded for its writer to read.
+It is pure (no clock, randomness or network), and an event is decided only by rows that its
+partition owns. So any batch size and any interleaving of partitions give the same projection. An
+intent is decided here, once, in log order, and its outcome is recorded for its writer to read.
 """
 
 import threading
@@ -10,13 +10,16 @@ from typing import Any, assert_never
 
 from logmem_projections.fold import (
     assertions,
+    clears,
     feedback,
+    horizon,
     index_feed,
     memories,
     named,
     outcomes,
     sources,
     tombstones,
+    usage,
 )
 from logmem_projections.fold.outcomes import Outcome, Verdict
 from logmem_projections.format.edits import MISSING
@@ -27,6 +30,7 @@ from logmem_projections.format.events import (
     Edited,
     Event,
     Forgotten,
+    Horizon,
     Improved,
     NamedEvent,
     Patched,
@@ -36,6 +40,7 @@ from logmem_projections.format.events import (
     Retired,
     Retracted,
     Revised,
+    Scope,
     Set,
     Skipped,
     Source,
@@ -47,66 +52,91 @@ from logmem_projections.storage.scans import Transaction
 
 
 class CoreFold(threading.local):
-    """Local to each thread, because a replay may be in the middle of another batch."""
+    """Local to each thread, because a replay may be in the middle of another batch.
+
+    With `slices`, a large clear is left pending, for whoever runs `clears.sweep`.
+    """
 
     # Of the rows. Each version has folders of its own: see migration.py.
     version = 2
 
-    def __init__(self) -> None:
+    def __init__(self, *, slices: bool = False) -> None:
+        self._slices = slices
         self._changed: list[bytes] = []
+        # The sizes of the memories that this batch has added, for one update of each user's usage.
+        self._added: dict[Scope, list[int]] = {}
+        self._stale: clears.Stale | None = None
+
+    def begin(self, txn: Transaction) -> None:
+        self._changed.clear()
+        self._added.clear()
+        self._look_for_pending(txn)
 
     def apply(self, txn: Transaction, event: Event, partition: int, offset: int) -> None:
+        if self._stale is not None:
+            clears.make_way(txn, self._stale, event, partition, offset)
+        changed = self._changed
         match event:
             case Remembered() if event.v == 1:
-                memories.add(txn, event, partition, offset, self._changed)
+                if size := memories.add(txn, event, partition, offset, changed):
+                    self._added.setdefault(event.scope, []).append(size)
             case Remembered() | Retired():
-                assertions.add(txn, event, partition, offset, self._changed)
+                assertions.add(txn, event, partition, offset, changed)
             case Revised():
-                assertions.revise(txn, event, partition, offset, self._changed)
+                assertions.revise(txn, event, partition, offset, changed)
             case Improved() | Retracted():
-                feedback.give(txn, event, partition, offset, self._changed)
+                feedback.give(txn, event, partition, offset, changed)
             case Cited():
                 ended = Source(event.scope, event.id, partition, event.target, event.kind)
-                sources.cite(txn, ended, event.sources, self._changed)
-            case Upgraded():
-                txn.put(keys.UPGRADES + keys.PARTITION.pack(partition), b"")
+                sources.cite(txn, ended, event.sources, changed)
             case Purging():
                 outcomes.note_purge(txn, partition, offset)
+                horizon.close_interval(txn, partition, offset)
+            case Horizon():
+                horizon.advance(txn, event, partition, offset)
+            case Upgraded():
+                txn.put(keys.UPGRADES + keys.PARTITION.pack(partition), b"")
             case Created() | Skipped():
                 pass
-            case _ if not outcomes.is_repeat(txn, event, partition, offset):
-                outcome, answer = _decide(txn, event, partition, offset, self._changed)
-                outcomes.record(txn, event, partition, offset, outcome, answer)
+            case _:
+                if horizon.can_lapse(event):
+                    horizon.count(txn, partition)
+                if not outcomes.is_repeat(txn, event, partition, offset):
+                    outcome, answer = self._decide(txn, event, partition, offset)
+                    outcomes.record(txn, event, partition, offset, outcome, answer)
 
     def finish(self, txn: Transaction, partition: int, cursor: int) -> None:
         outcomes.trim(txn, partition, cursor)
+        while self._added:
+            scope, sizes = self._added.popitem()
+            usage.add(txn, scope, len(sizes), sum(sizes))
         if self._changed:
             index_feed.record(txn, partition, cursor, self._changed)
             self._changed.clear()
 
+    def _decide(
+        self, txn: Transaction, event: Forgotten | Cleared | NamedEvent, partition: int, offset: int
+    ) -> tuple[Outcome, Any]:
+        changed = self._changed
+        if outcomes.is_too_late(txn, event, partition, offset):
+            return Outcome(Verdict.TOO_LATE), MISSING
+        match event:
+            case Set() | Patched() | Edited():
+                return named.change(txn, event, partition, offset, changed)
+            case Unset():
+                return named.unset(txn, event, changed), MISSING
+            case Restated():
+                return named.restate(txn, event, partition, offset, changed), MISSING
+            case Forgotten():
+                return Outcome(tombstones.forget(txn, event, partition, offset, changed)), MISSING
+            case Cleared():
+                most = clears.SLICE_ROWS if self._slices else 2**62
+                clears.clear(txn, event, partition, offset, most, changed)
+                self._look_for_pending(txn)
+                return Outcome(Verdict.APPLIED), MISSING
+            case _:
+                assert_never(event)
 
-def _decide(
-    txn: Transaction,
-    event: Forgotten | Cleared | NamedEvent,
-    partition: int,
-    offset: int,
-    changed: list[bytes],
-) -> tuple[Outcome, Any]:
-    if outcomes.is_too_late(txn, event, partition, offset):
-        return Outcome(Verdict.TOO_LATE), MISSING
-    match event:
-        case Set() | Patched() | Edited():
-            return named.change(txn, event, partition, offset, changed)
-        case Unset():
-            return named.unset(txn, event, changed), MISSING
-        case Restated():
-            return named.restate(txn, event, partition, offset, changed), MISSING
-        case Forgotten():
-            return Outcome(tombstones.forget(txn, event, partition, changed)), MISSING
-        case Cleared():
-            tombstones.clear(txn, event, partition, offset, changed)
-            if event.kind is None:
-                named.clear(txn, event, partition, changed)
-            return Outcome(Verdict.APPLIED), MISSING
-        case _:
-            assert_never(event)
+    def _look_for_pending(self, txn: Transaction) -> None:
+        pending = clears.pending_in(txn)
+        self._stale = clears.Stale(txn, pending) if pending else None

@@ -15,6 +15,7 @@ from logmem_projections.format.events import (
     Edited,
     Event,
     Forgotten,
+    Horizon,
     Improved,
     Intent,
     KeyWrite,
@@ -140,7 +141,9 @@ def is_forgotten(
             if now is not None:
                 row = named.alive(row, now)
             return row is None or offset < row.born
-        case Forgotten() | Unset() | Cleared() | Created() | Purging() | Upgraded() | Skipped():
+        case Forgotten() | Unset() | Cleared():
+            return False
+        case Created() | Purging() | Horizon() | Upgraded() | Skipped():
             return False
         case _:
             assert_never(event)

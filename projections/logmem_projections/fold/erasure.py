@@ -19,6 +19,9 @@ kept beside its rows:
     VOID       position   -> empty: a keyed intent that was too late, or a void `restated`
     SHADOWING  position   -> empty: a memory whose id was repeated with another kind
     DEAD       position   -> Dead
+    DIRTY      NAMED key  -> empty: the scan has passed a dead record of this key
+    AGED       NAMED key  -> the key's first offset, if that life began before history's cut-off
+    TO_TRIM    NAMED key  -> Unanchored, for an aged key that has changed since
     UNANCHORED  NAMED key  -> Unanchored
 """
 
@@ -28,7 +31,7 @@ from itertools import takewhile
 
 from msgspec import Struct
 
-from logmem_projections.fold import effects, index_feed, memories, named, outcomes, sources
+from logmem_projections.fold import effects, horizon, index_feed, memories, named, outcomes, sources
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.outcomes import Verdict
 from logmem_projections.fold.projector import Cursors, Projector, events_in
@@ -38,7 +41,10 @@ from logmem_projections.format.events import (
     Cited,
     Created,
     Event,
+    Format,
+    Horizon,
     Keyed,
+    MemoryEvent,
     NamedEvent,
     Record,
     Remembered,
@@ -64,12 +70,21 @@ _FIRST = b"zf"
 _VOID = b"zv"
 _SHADOWING = b"zs"
 _DEAD = b"zd"
+_DIRTY = b"zk"
+_AGED = b"zt"
+_TO_TRIM = b"zr"
 _UNANCHORED = b"za"
+
+
+# The log's format, a time and a new intent.
+Stamp = Callable[[], tuple[Format, datetime, str]]
 
 
 class _Dead(Struct, array_like=True):
     record_key: bytes | None
     named_key: bytes | None
+    # A tombstone, which is dead only once a horizon has passed it.
+    lapses: bool = False
 
 
 class _Unanchored(Struct, array_like=True):
@@ -88,6 +103,10 @@ _unpack_unanchored = unpacker(_Unanchored)
 class _NotingFold(CoreFold):
     """Notes what can only be seen at the moment when an event is folded."""
 
+    def __init__(self, trim_before: datetime | None) -> None:
+        super().__init__()
+        self._trim_before = trim_before
+
     def apply(self, txn: Transaction, event: Event, partition: int, offset: int) -> None:
         super().apply(txn, event, partition, offset)
         if isinstance(event, Remembered | Retired):
@@ -95,6 +114,8 @@ class _NotingFold(CoreFold):
             if item is not None and item.kind != event.kind:
                 txn.put(_SHADOWING + POSITION.pack(partition, item.offset), b"")
         elif isinstance(event, Keyed):
+            if self._trim_before is not None:
+                _note_age(txn, event, partition, offset, self._trim_before)
             position = POSITION.pack(partition, offset)
             outcome = outcomes.outcome_at(txn, partition, offset)
             if outcome is None:
@@ -117,10 +138,18 @@ class Restatement(Struct):
 class Plan:
     """Fold the log with `projector`, then pass it to `mark_dead`, and the plan knows what goes."""
 
-    def __init__(self, scratch: Generation, header: Created, location: str) -> None:
-        self.projector = Projector(scratch, _NotingFold(), header, location)
+    def __init__(
+        self,
+        scratch: Generation,
+        header: Created,
+        location: str,
+        trim_before: datetime | None = None,
+    ) -> None:
+        self.projector = Projector(scratch, _NotingFold(trim_before), header, location)
         self._rows = scratch
         self._partitions = header.partitions
+        # No horizon may pass these offsets, since what a tombstone there ended is still in the log.
+        self._needed = [2**63] * header.partitions
 
     def mark_dead(self, batch: Batch) -> list[Cited]:
         """Takes each partition's batches in order. Returns what to log before any is removed."""
@@ -128,27 +157,42 @@ class Plan:
         def mark(txn: Transaction) -> list[Cited]:
             links: list[Cited] = []
             for record, event in events_in(batch, self._partitions):
+                position = POSITION.pack(batch.partition, record.offset)
                 if isinstance(event, NamedEvent):
                     _mark_keyed(txn, event, batch.partition, record)
                 elif effects.is_forgotten(txn, event, batch.partition, record.offset, None):
-                    position = POSITION.pack(batch.partition, record.offset)
                     txn.put(_DEAD + position, pack(_Dead(record.key, None)))
                     links.extend(_link_for(txn, event, batch.partition, record.offset))
+                if (needed := _tombstone_needed(txn, event, position, record)) is not None:
+                    self._needed[batch.partition] = min(self._needed[batch.partition], needed)
             return links
 
         return self._rows.write(mark)
 
+    def horizons(self, time: datetime) -> list[tuple[int, Horizon]]:
+        """After `mark_dead`: those that can now be logged, each with its partition, in order."""
+        with self._rows.read() as txn:
+            return [
+                (partition, Horizon(2, time, before, tombstones))
+                for partition, needed in enumerate(self._needed)
+                for before, tombstones in horizon.intervals(txn, partition)
+                if before <= needed and outcomes.purged_twice_since(txn, partition, before)
+            ]
+
     def restatements(
-        self, after: Restatement | None, time: datetime, new_intent: Callable[[], str]
+        self, after: Restatement | None, stamp: Stamp, trimming: bool
     ) -> list[Restatement]:
-        """The next few keys that have no anchor, each with the event that would give it one."""
-        start = _unanchored_key(after.event.scope, after.event.key) + b"\x00" if after else None
+        """The next few keys that have no anchor, or too long a history, each with its remedy."""
+        table = _TO_TRIM if trimming else _UNANCHORED
+        start = table + _named_key(after.event) + b"\x00" if after else None
         chunk, room = [], _RESTATED_BYTES
         with self._rows.read() as txn:
             cursors = self.projector.cursors(txn)
-            for _, row in rows_under(txn, _UNANCHORED, start):
+            for _, row in rows_under(txn, table, start):
                 if _is_unanchored(txn, key := _unpack_unanchored(row)):
-                    event = _restatement(txn, key, cursors[key.partition], time, new_intent())
+                    event = _restatement(txn, key, cursors[key.partition], *stamp())
+                    if trimming:
+                        event.born = event.as_of
                     chunk.append(Restatement(key.partition, event, codec.encode_json(event)))
                     room -= len(chunk[-1].raw)
                     if room <= 0 or len(chunk) == _RESTATED_AT_ONCE:
@@ -163,7 +207,7 @@ class Plan:
                     None if offset is None else outcomes.outcome_at(txn, each.partition, offset)
                 )
                 if outcome is not None and outcome.verdict == Verdict.APPLIED:
-                    txn.delete(_unanchored_key(each.event.scope, each.event.key))
+                    txn.delete(_UNANCHORED + _named_key(each.event))
 
         self._rows.write(note)
 
@@ -173,6 +217,8 @@ class Plan:
             for key, row in rows_under(txn, _DEAD):
                 position, dead = key[len(_DEAD) :], _unpack_dead(row)
                 partition, offset = POSITION.unpack(position)
+                if not _is_dead(txn, row, partition, offset):
+                    continue
                 if dead.named_key is None:
                     safe = at_once or txn.get(_SHADOWING + position) is None
                 else:
@@ -183,7 +229,13 @@ class Plan:
     def without_dead(self, batch: Batch) -> Batch:
         here = _DEAD + keys.PARTITION.pack(batch.partition)
         with self._rows.read() as txn:
-            alive = [r for r in batch.records if txn.get(here + OFFSET.pack(r.offset)) is None]
+            alive = [
+                record
+                for record in batch.records
+                if not _is_dead(
+                    txn, txn.get(here + OFFSET.pack(record.offset)), batch.partition, record.offset
+                )
+            ]
         return batch._replace(records=alive)
 
     def live_rows(self, ends: Cursors) -> Iterator[tuple[bytes, bytes]]:
@@ -192,6 +244,48 @@ class Plan:
             stored = takewhile((_NOTES,).__gt__, txn.cursor().iternext())
             rows = (row for row in stored if _outlives_a_purge(txn, *row))
             yield from outcomes.without_old_answers(index_feed.blanked(rows), ends)
+
+
+def _is_dead(txn: Transaction, note: bytes | None, partition: int, offset: int) -> bool:
+    if note is None:
+        return False
+    return not _unpack_dead(note).lapses or offset < horizon.horizon_of(txn, partition)
+
+
+def _tombstone_needed(
+    txn: Transaction, event: Event, position: bytes, record: Record
+) -> int | None:
+    """The offset of a tombstone that must stay because of this record, or for its own sake."""
+    is_dead = txn.get(_DEAD + position) is not None
+    if not is_dead and horizon.can_lapse(event):
+        txn.put(_DEAD + position, pack(_Dead(record.key, None, lapses=True)))
+        dirty = isinstance(event, Keyed) and txn.get(_DIRTY + _named_key(event)) is not None
+        return record.offset if dirty else None
+    if is_dead and isinstance(event, Keyed):
+        txn.put(_DIRTY + _named_key(event), b"")
+        # Whatever made a restatement void must outlast it.
+        return event.as_of if isinstance(event, Restated) else None
+    if is_dead and isinstance(event, MemoryEvent):
+        barred = horizon.tombstone_at(txn, keys.tokens(event.scope).id_key(event.id))
+        return barred[1] if barred else None
+    return None
+
+
+def _note_age(
+    txn: Transaction, event: Keyed, partition: int, offset: int, cutoff: datetime
+) -> None:
+    key, row = named.row_for(txn, event.scope, event.key)
+    born = None if row is None else OFFSET.pack(row.born)
+    if txn.get(_AGED + key) != born or row is None:
+        txn.delete(_TO_TRIM + key)
+        if born and event.time < cutoff:
+            txn.put(_AGED + key, born)
+    elif row.version == offset + 1:
+        txn.put(_TO_TRIM + key, pack(_Unanchored(event.scope, event.key, partition, offset)))
+
+
+def _named_key(event: Keyed) -> bytes:
+    return keys.named_key(keys.tokens(event.scope).named, event.key)
 
 
 def _link_for(txn: Transaction, event: Event, partition: int, offset: int) -> Iterator[Cited]:
@@ -208,15 +302,15 @@ def _outlives_a_purge(txn: Transaction, key: bytes, row: bytes) -> bool:
     table = key[:1]
     if table in (keys.CITATIONS, keys.CITED_IDS):
         return sources.is_needed(txn, key, row)
-    return table != keys.ORPHANS
+    return table != keys.ORPHANS and not horizon.is_lapsed_row(txn, key, row)
 
 
 def _restatement(
-    txn: Transaction, key: _Unanchored, as_of: int, time: datetime, intent: str
+    txn: Transaction, key: _Unanchored, as_of: int, v: Format, time: datetime, intent: str
 ) -> Restated:
-    event = Restated(1, time, key.scope, key.key, as_of, intent=intent)
+    event = Restated(v, time, key.scope, key.key, as_of, intent=intent)
     if row := named.row_for(txn, key.scope, key.key)[1]:
-        event.version, event.born = row.version, row.born
+        event.v, event.version, event.born = 1, row.version, row.born
         event.at, event.expires = row.at, row.expires
         event.value, event.binary = json_and_binary(row.value)
     return event
@@ -224,7 +318,7 @@ def _restatement(
 
 def _mark_keyed(txn: Transaction, event: NamedEvent, partition: int, record: Record) -> None:
     position = POSITION.pack(partition, record.offset)
-    note = _unanchored_key(event.scope, event.key)
+    note = _UNANCHORED + _named_key(event)
     first, void = txn.get(_FIRST + position), txn.get(_VOID + position) is not None
     # A repeat goes with the event that it repeats, or it would take effect in its place.
     decided_at = record.offset if first is None else OFFSET.unpack(first)[0]
@@ -243,7 +337,3 @@ def _is_anchor(event: Keyed) -> bool:
 
 def _is_unanchored(txn: Transaction, key: _Unanchored) -> bool:
     return not memories.cleared_since(txn, key.scope, None, key.partition, key.offset)
-
-
-def _unanchored_key(scope: Scope, key: str) -> bytes:
-    return _UNANCHORED + keys.named_key(keys.tokens(scope).named, key)

@@ -9,12 +9,12 @@ revision that brings the memory. Such feedback waits as an orphan, and a purge d
 
 from operator import attrgetter
 
-from logmem_projections.fold import memories
+from logmem_projections.fold import memories, usage
 from logmem_projections.fold.outcomes import record_no_effect
 from logmem_projections.format.codec import in_utc
 from logmem_projections.format.events import Improved, Retracted, Scope
 from logmem_projections.rows import keys
-from logmem_projections.rows.types import Item, StoredFeedback, pack, pack_item, unpacker
+from logmem_projections.rows.types import Item, StoredFeedback, pack, pack_item, scope_of, unpacker
 from logmem_projections.storage.scans import Transaction, drop_under, rows_under
 
 _unpack = unpacker(StoredFeedback)
@@ -52,15 +52,17 @@ def find(txn: Transaction, key: bytes, feedback_id: str) -> StoredFeedback | Non
     return None if row is None else _unpack(row)
 
 
-def drop(txn: Transaction, key: bytes) -> None:
-    drop_under(txn, keys.FEEDBACK + key)
+def drop(txn: Transaction, key: bytes, item: Item) -> None:
+    if size := sum(len(row) for _, row in rows_under(txn, keys.FEEDBACK + key)):
+        usage.add(txn, scope_of(item), 0, -size)
+        drop_under(txn, keys.FEEDBACK + key)
 
 
 def orphan(txn: Transaction, scope: Scope, key: bytes, item: Item) -> None:
     """Free the feedback of a repeat that stood in for the purged original."""
     for _, row in list(rows_under(txn, keys.FEEDBACK + key)):
         _keep_orphan(txn, scope, item.id, None, _unpack(row))
-    drop(txn, key)
+    drop(txn, key, item)
 
 
 def adopt(txn: Transaction, scope: Scope, key: bytes, item: Item) -> None:
@@ -77,7 +79,8 @@ def _add(txn: Transaction, key: bytes, item: Item, given: StoredFeedback) -> boo
     held = find(txn, key, given.id)
     if held is not None and (held.retracted or not given.retracted):
         return False
-    txn.put(_key(key, given.id), pack(given))
+    old = txn.replace(_key(key, given.id), packed := pack(given)) or b""
+    usage.add(txn, scope_of(item), 0, len(packed) - len(old))
     if given.retracted:
         item.feedback = 0.0
         for each in on(txn, key):

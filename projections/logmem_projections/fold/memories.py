@@ -9,39 +9,66 @@ from datetime import datetime
 from functools import lru_cache
 from itertools import product
 
-from logmem_projections.fold import versions
+from msgspec import Struct
+
+from logmem_projections.fold import horizon, usage, versions
 from logmem_projections.fold.outcomes import record_no_effect
 from logmem_projections.fold.versions import Assertion
 from logmem_projections.format.codec import in_utc
 from logmem_projections.format.events import Remembered, Retired, Revised, Scope
 from logmem_projections.rows import keys
 from logmem_projections.rows.keys import OFFSET, PARTITION, TIMED_POSITION, token, tokens
-from logmem_projections.rows.types import Item, pack, pack_item, scope_of, unpack_any, unpack_item
+from logmem_projections.rows.types import (
+    Item,
+    pack,
+    pack_item,
+    scope_of,
+    unpack_any,
+    unpack_item,
+    unpacker,
+)
 from logmem_projections.storage.scans import Transaction, rows_matching, settled
 
 # What IDS holds for a forgotten id.
 BARRED = b""
 
 
+class Revision(Struct, array_like=True):
+    """A REVISIONS row. `offset` is where the winning event stands."""
+
+    memory: bytes
+    id: str
+    offset: int
+
+
+unpack_revision = unpacker(Revision)
+
+
 def add(
     txn: Transaction, event: Remembered, partition: int, offset: int, changed: list[bytes]
-) -> None:
-    """For format 1's, which are nearly all. It writes what `put` would, in half the time."""
+) -> int:
+    """For format 1's, which are nearly all: what `put` does, in half the time.
+
+    Returns the bytes stored, which the caller adds to the user's usage.
+    """
     scope = event.scope
     at = in_utc(event.at or event.time)
     expires = event.expires and in_utc(event.expires)
     stream, by_user, by_agent, id_head, owner = _prefixes(scope, event.kind)
     key = stream + OFFSET.pack(offset)
-    if not txn.put(id_head + token(event.id) + owner, key, overwrite=False):
-        record_no_effect(txn, partition, offset)
-        return
+    id_key = id_head + token(event.id) + owner
+    if not txn.put(id_key, key, overwrite=False):
+        if not horizon.unbar_if_lapsed(txn, id_key, partition):
+            record_no_effect(txn, partition, offset)
+            return 0
+        txn.put(id_key, key)
     content = event.content if event.binary is None else event.binary
     # A tuple in the order of Item's fields packs to the same bytes, and faster.
     row = (
         event.id, content, event.kind, event.metadata or {}, at, scope.user, scope.agent,
         scope.conversation, 0.0, expires, scope.namespace, partition, offset, None, None,
     )  # fmt: skip
-    txn.put(key, pack(row))
+    txn.put(key, packed := pack(row))
     changed.append(key)
     place = TIMED_POSITION.pack(keys.micros(at), partition, offset)
     txn.put(by_agent + place, key)
@@ -50,7 +77,9 @@ def add(
     if expires:
         txn.put(keys.EXPIRING + keys.time_key(expires) + key, b"")
     if event.vector:
-        txn.put(keys.VECTORS + key, pack(event.vector))
+        txn.put(keys.VECTORS + key, vector := pack(event.vector))
+        return len(packed) + len(vector)
+    return len(packed)
 
 
 def item_from(event: Remembered | Revised | Retired, partition: int, offset: int) -> Item:
@@ -75,14 +104,16 @@ def put(txn: Transaction, item: Item, event: Remembered | Revised | Retired) -> 
     digest = versions.RETIRED if retired or not item.key else versions.digest_of(item.content)
     _place(txn, item, Assertion(key, digest, item.at, item.expires, item.at > event.time))
     if not isinstance(event, Retired) and (vector := event.vector32 or event.vector):
-        txn.put(keys.VECTORS + key, pack(vector))
+        txn.put(keys.VECTORS + key, packed := pack(vector))
+        usage.add(txn, event.scope, 0, len(packed))
     return key
 
 
 def drop(txn: Transaction, key: bytes, item: Item) -> None:
     """All of its rows but its id's and its feedback."""
     _displace(txn, key, item)
-    txn.delete(keys.VECTORS + key)
+    if vector := txn.pop(keys.VECTORS + key):
+        usage.add(txn, scope_of(item), 0, -len(vector))
     if item.sources:
         txn.delete(keys.SOURCES + key)
     if item.revision:
@@ -186,7 +217,8 @@ def _prefixes(scope: Scope, kind: str | None) -> tuple[bytes, bytes, bytes, byte
 
 def _place(txn: Transaction, item: Item, assertion: Assertion) -> None:
     key = assertion.memory
-    txn.put(key, pack_item(item))
+    txn.put(key, packed := pack_item(item))
+    usage.add(txn, scope_of(item), 1, len(packed))
     if item.expires:
         txn.put(keys.EXPIRING + keys.time_key(item.expires) + key, b"")
     if item.key:
@@ -196,7 +228,7 @@ def _place(txn: Transaction, item: Item, assertion: Assertion) -> None:
 
 
 def _displace(txn: Transaction, key: bytes, item: Item) -> None:
-    txn.delete(key)
+    usage.add(txn, scope_of(item), -1, -len(txn.pop(key) or b""))
     _list(txn, key, item, False)
     if item.expires:
         txn.delete(keys.EXPIRING + keys.time_key(item.expires) + key)

@@ -1,17 +1,25 @@
 """Each version of the rows has a folder of its own, since a running process checks no version.
 
-Version 1's rows are valid in version 2, which only adds tables and fields for format 2. So a new
+Version 1's rows are valid in version 2, which only adds tables and fields. So a new
 folder starts from a copy of the old one, and needs neither the whole log nor a broker.
 """
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 
-from logmem_projections.fold import index_feed
+from logmem_projections.fold import index_feed, usage
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.projector import Projector, reached
+from logmem_projections.format.events import Scope
+from logmem_projections.rows import keys
+from logmem_projections.rows.types import scope_of, unpack_item, unpack_named
 from logmem_projections.storage.database import Database, discard
+from logmem_projections.storage.scans import Transaction, rows_under
 
 COPIED_VERSIONS = {2: 1}
+# These have another form now, and only the old version's own writers were waiting for them.
+_ANSWERS = (keys.RESULTS, keys.RESULT_BYTES)
 
 
 def versioned(name: str, version: int | None = None) -> str:
@@ -28,12 +36,15 @@ def start_from(old: Database, new: Database, target: Projector, timeout: float) 
             return
 
         def rows() -> Iterator[tuple[bytes, bytes]]:
-            yield from index_feed.blanked(txn.cursor().iternext())
+            stored = index_feed.blanked(txn.cursor().iternext())
+            yield from (row for row in stored if row[0][:1] not in _ANSWERS)
             yield target.source_row()
 
         draft = new.draft("migration")
         try:
             draft.fill(rows())
+            for users in _usage_in(txn):
+                draft.write(partial(_add_usage, users))
             draft.sync()
             with new.write_lock.held(timeout):
                 if reached(cursors, target.read_cursors()):
@@ -41,3 +52,23 @@ def start_from(old: Database, new: Database, target: Projector, timeout: float) 
         finally:
             if not draft.is_closed:  # Promoting closes it.
                 discard(draft)
+
+
+def _usage_in(txn: Transaction) -> Iterator[list[tuple[Scope, int, int]]]:
+    """Version 1 kept no count of what each user has."""
+
+    def each_row() -> Iterator[tuple[Scope, int, int]]:
+        for key, row in rows_under(txn, keys.MEMORIES):
+            extras = [each for _, each in rows_under(txn, keys.FEEDBACK + key)]
+            size = len(row) + len(txn.get(keys.VECTORS + key, b"")) + sum(map(len, extras))
+            yield scope_of(unpack_item(row)), 1, size
+        for _, row in rows_under(txn, keys.NAMED):
+            yield unpack_named(row).scope, 0, len(row)
+
+    rows = each_row()
+    return iter(lambda: list(islice(rows, 10_000)), [])
+
+
+def _add_usage(rows: list[tuple[Scope, int, int]], txn: Transaction) -> None:
+    for row in rows:
+        usage.add(txn, *row)

@@ -7,20 +7,20 @@ from datetime import datetime
 from typing import Any
 
 from logmem_projections.errors import InvalidInput
-from logmem_projections.fold import outcomes
+from logmem_projections.fold import outcomes, usage
 from logmem_projections.fold.memories import cleared_since
 from logmem_projections.fold.outcomes import Outcome, Verdict
 from logmem_projections.format import edits
 from logmem_projections.format.codec import encode_json, in_utc
 from logmem_projections.format.edits import MISSING
-from logmem_projections.format.events import Cleared, Edited, Patched, Restated, Scope, Set, Unset
+from logmem_projections.format.events import Edited, Patched, Restated, Scope, Set, Unset
 from logmem_projections.format.values import MAX_EVENT_BYTES
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import NamedRow, pack, unpack_named
-from logmem_projections.storage.scans import Transaction, streams
+from logmem_projections.storage.scans import Transaction
 
 # JSON is never more than six times the size of MessagePack, so smaller rows need no measuring.
-_SURELY_FITS = MAX_EVENT_BYTES // 6
+SURELY_FITS = MAX_EVENT_BYTES // 6
 
 
 def change(
@@ -30,49 +30,84 @@ def change(
     offset: int,
     changed: list[bytes],
 ) -> tuple[Outcome, Any]:
-    at = in_utc((event.at if isinstance(event, Set) else None) or event.time)
-    expires = event.expires and in_utc(event.expires)
     key, stored = row_for(txn, event.scope, event.key)
-    old = alive(stored, event.time)
-    version = old.version if old else 0
-    if event.if_version not in (None, version):
-        return Outcome(Verdict.CONFLICT, version), MISSING
-    try:
-        value, answer = _next_value(event, old.value if old else MISSING)
-    except InvalidInput as refusal:
-        return Outcome(Verdict.REFUSED, version, str(refusal)), MISSING
-    if old and not isinstance(event, Set):
-        expires = expires or old.expires
-    born = old.born if old else offset
-    row = NamedRow(event.key, value, offset + 1, at, expires, born, partition, event.scope)
-    packed = pack(row)
-    if len(packed) > _SURELY_FITS and len(encode_json(value)) > MAX_EVENT_BYTES:
-        reason = "the value would grow past the limit of 8 MiB; split it across keys"
-        return Outcome(Verdict.REFUSED, version, reason), MISSING
-    _replace(txn, key, stored, packed, expires)
-    changed.append(key)
-    return Outcome(Verdict.APPLIED, row.version, None, expires), answer
+    outcome, row, answer = after_change(event, stored, partition, offset)
+    if row is not None:
+        packed = pack(row)
+        if len(packed) > SURELY_FITS and is_too_large(row):
+            return refusal_of_size(event, stored), MISSING
+        _replace(txn, key, stored, row, packed)
+        changed.append(key)
+    return outcome, answer
 
 
 def unset(txn: Transaction, event: Unset, changed: list[bytes]) -> Outcome:
     key, stored = row_for(txn, event.scope, event.key)
-    old = alive(stored, event.time)
-    if old and event.if_version not in (None, old.version):
-        return Outcome(Verdict.CONFLICT, old.version)
-    if stored:
-        _drop(txn, key, stored)
+    outcome, row = after_unset(event, stored)
+    if stored and row is None:
+        drop(txn, key, stored)
         changed.append(key)
-    if old:
-        return Outcome(Verdict.APPLIED)
-    if stored:
-        return Outcome(Verdict.EXPIRED)
-    return Outcome(Verdict.CONFLICT if event.if_version else Verdict.NO_EFFECT)
+    return outcome
 
 
 def restate(
     txn: Transaction, event: Restated, partition: int, offset: int, changed: list[bytes]
 ) -> Outcome:
-    """On a whole log this changes nothing. It corrects a replica that saw part of a purged life."""
+    key, stored = row_for(txn, event.scope, event.key)
+    outcome, row = after_restating(txn, event, stored, partition, offset)
+    if row is not stored:
+        changed.append(key)
+        if row:
+            _replace(txn, key, stored, row, pack(row))
+        elif stored:
+            drop(txn, key, stored)
+    return outcome
+
+
+def after_change(
+    event: Set | Patched | Edited, stored: NamedRow | None, partition: int, offset: int
+) -> tuple[Outcome, NamedRow | None, Any]:
+    """The outcome, the new row unless it is refused, and the answer. `stored` is left as it is."""
+    at = in_utc((event.at if isinstance(event, Set) else None) or event.time)
+    expires = event.expires and in_utc(event.expires)
+    old = alive(stored, event.time)
+    version = old.version if old else 0
+    if event.if_version not in (None, version):
+        return Outcome(Verdict.CONFLICT, version), None, MISSING
+    try:
+        value, answer = _next_value(event, old.value if old else MISSING)
+    except InvalidInput as refusal:
+        return Outcome(Verdict.REFUSED, version, str(refusal)), None, MISSING
+    if old and not isinstance(event, Set):
+        expires = expires or old.expires
+    born = old.born if old else offset
+    row = NamedRow(event.key, value, offset + 1, at, expires, born, partition, event.scope)
+    return Outcome(Verdict.APPLIED, row.version, None, expires), row, answer
+
+
+def is_too_large(row: NamedRow) -> bool:
+    return len(encode_json(row.value)) > MAX_EVENT_BYTES
+
+
+def refusal_of_size(event: Set | Patched | Edited, stored: NamedRow | None) -> Outcome:
+    old = alive(stored, event.time)
+    reason = "the value would grow past the limit of 8 MiB; split it across keys"
+    return Outcome(Verdict.REFUSED, old.version if old else 0, reason)
+
+
+def after_unset(event: Unset, stored: NamedRow | None) -> tuple[Outcome, NamedRow | None]:
+    old = alive(stored, event.time)
+    if old and event.if_version not in (None, old.version):
+        return Outcome(Verdict.CONFLICT, old.version), stored
+    if stored:
+        return Outcome(Verdict.APPLIED if old else Verdict.EXPIRED), None
+    return Outcome(Verdict.CONFLICT if event.if_version else Verdict.NO_EFFECT), None
+
+
+def after_restating(
+    txn: Transaction, event: Restated, stored: NamedRow | None, partition: int, offset: int
+) -> tuple[Outcome, NamedRow | None]:
+    """On a whole log the value stays. It corrects a replica that saw part of a purged life."""
     at = in_utc(event.at or event.time)
     expires = event.expires and in_utc(event.expires)
     if (
@@ -80,31 +115,10 @@ def restate(
         or outcomes.key_named_since(txn, event, partition, event.as_of)
         or cleared_since(txn, event.scope, None, partition, event.as_of)
     ):
-        return Outcome(Verdict.NO_EFFECT)
-    key, stored = row_for(txn, event.scope, event.key)
-    changed.append(key)
-    if event.version:
-        value = event.value if event.binary is None else event.binary
-        row = NamedRow(
-            event.key, value, event.version, at, expires, event.born, partition, event.scope
-        )
-        _replace(txn, key, stored, pack(row), expires)
-    elif stored:
-        _drop(txn, key, stored)
-    return Outcome(Verdict.APPLIED, event.version)
-
-
-def clear(txn: Transaction, event: Cleared, partition: int, changed: list[bytes]) -> None:
-    names = keys.tokens(event.scope)
-    cursor = txn.cursor()
-    for stream in streams(txn.cursor(), keys.NAMED + names.namespace, names.wanted()):
-        seek = stream
-        while cursor.set_range(seek) and (key := cursor.key()).startswith(stream):
-            seek = key + b"\x00"
-            row = unpack_named(cursor.value())
-            if row.partition == partition:
-                _drop(txn, key, row)
-                changed.append(key)
+        return Outcome(Verdict.NO_EFFECT), stored
+    value = event.value if event.binary is None else event.binary
+    row = NamedRow(event.key, value, event.version, at, expires, event.born, partition, event.scope)
+    return Outcome(Verdict.APPLIED, event.version), row if event.version else None
 
 
 def row_for(txn: Transaction, scope: Scope, name: str) -> tuple[bytes, NamedRow | None]:
@@ -131,16 +145,17 @@ def _next_value(event: Set | Patched | Edited, old: Any) -> tuple[Any, Any]:
 
 
 def _replace(
-    txn: Transaction, key: bytes, stored: NamedRow | None, row: bytes, expires: datetime | None
+    txn: Transaction, key: bytes, stored: NamedRow | None, row: NamedRow, packed: bytes
 ) -> None:
     if stored and stored.expires:
         txn.delete(keys.EXPIRING + keys.time_key(stored.expires) + key)
-    txn.put(key, row)
-    if expires:
-        txn.put(keys.EXPIRING + keys.time_key(expires) + key, b"")
+    if grown := len(packed) - len(txn.replace(key, packed) or b""):
+        usage.add(txn, row.scope, 0, grown)
+    if row.expires:
+        txn.put(keys.EXPIRING + keys.time_key(row.expires) + key, b"")
 
 
-def _drop(txn: Transaction, key: bytes, row: NamedRow) -> None:
-    txn.delete(key)
+def drop(txn: Transaction, key: bytes, row: NamedRow) -> None:
+    usage.add(txn, row.scope, 0, -len(txn.pop(key) or b""))
     if row.expires:
         txn.delete(keys.EXPIRING + keys.time_key(row.expires) + key)

@@ -1,13 +1,14 @@
 """What became of each intent, so that its writer learns it whichever process did the folding.
 
 These records are bounded. Each partition keeps the outcomes of its last WINDOW offsets, and the
-newest answers (a patched value, a new number) that fit in ANSWER_BYTES.
+newest answers (a patched value, a new number) that fit in ANSWER_BYTES. An answer whose writer is
+probably still waiting stays past that, up to a far larger cap, so that a burst loses none.
 
     OUTCOMES      partition offset    -> Outcome
     INTENTS       partition intent    -> offset
-    RESULTS       partition offset    -> the answer
+    RESULTS       partition offset    -> the event's time, and the answer
     RESULT_BYTES  partition           -> the size of that partition's RESULTS
-    PURGES        partition           -> offset of the last `purging` event
+    PURGES        partition           -> offsets of the last two `purging` events
 """
 
 from collections import Counter
@@ -29,6 +30,8 @@ from logmem_projections.storage.scans import Transaction, rows_under
 # Part of the format: it decides which retries apply.
 WINDOW = 65536
 ANSWER_BYTES = 4 * 1024 * 1024
+WAITING_SECONDS = 5
+_BURST = 64
 
 
 class Verdict(IntEnum):
@@ -68,7 +71,7 @@ def outcome_at(txn: Transaction, partition: int, offset: int) -> Outcome | None:
 
 def answer_at(txn: Transaction, partition: int, offset: int) -> Any:
     row = txn.get(keys.RESULTS + POSITION.pack(partition, offset))
-    return MISSING if row is None else unpack_any(row)
+    return MISSING if row is None else unpack_any(row[OFFSET.size :])
 
 
 def is_repeat(txn: Transaction, event: Intent, partition: int, offset: int) -> bool:
@@ -82,7 +85,7 @@ def is_too_late(txn: Transaction, event: Intent, partition: int, offset: int) ->
         return False
     purged = txn.get(keys.PURGES + PARTITION.pack(partition))
     return offset - event.retry_since > WINDOW or (
-        purged is not None and OFFSET.unpack(purged)[0] >= event.retry_since
+        purged is not None and OFFSET.unpack_from(purged)[0] >= event.retry_since
     )
 
 
@@ -95,7 +98,13 @@ def key_named_since(txn: Transaction, event: Keyed, partition: int, start: int) 
 
 
 def note_purge(txn: Transaction, partition: int, offset: int) -> None:
-    txn.put(keys.PURGES + PARTITION.pack(partition), OFFSET.pack(offset))
+    key = keys.PURGES + PARTITION.pack(partition)
+    txn.put(key, OFFSET.pack(offset) + txn.get(key, b"")[: OFFSET.size])
+
+
+def purged_twice_since(txn: Transaction, partition: int, offset: int) -> bool:
+    before_last = txn.get(keys.PURGES + PARTITION.pack(partition), b"")[OFFSET.size :]
+    return bool(before_last) and OFFSET.unpack(before_last)[0] >= offset
 
 
 def record(
@@ -111,7 +120,7 @@ def record(
     position = POSITION.pack(partition, offset)
     txn.put(keys.OUTCOMES + position, pack(outcome))
     if answer is not MISSING:
-        _keep_answer(txn, partition, position, pack(answer))
+        _keep_answer(txn, partition, position, keys.time_key(event.time) + pack(answer))
 
 
 def record_no_effect(txn: Transaction, partition: int, offset: int) -> None:
@@ -159,8 +168,11 @@ def _keep_answer(txn: Transaction, partition: int, position: bytes, answer: byte
     if total > ANSWER_BYTES:
         rows = txn.cursor()
         oldest = keys.RESULTS + here
+        waiting = OFFSET.pack(max(OFFSET.unpack_from(answer)[0] - WAITING_SECONDS * 10**6, 0))
         while total > ANSWER_BYTES and rows.set_range(oldest) and rows.key().startswith(oldest):
-            total -= _cost(rows.value())
+            if (held := rows.value())[: OFFSET.size] > waiting and total <= _BURST * ANSWER_BYTES:
+                break
+            total -= _cost(held)
             rows.delete()
     txn.put(keys.RESULTS + position, answer)
     txn.put(keys.RESULT_BYTES + here, OFFSET.pack(total))

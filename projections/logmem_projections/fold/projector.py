@@ -12,6 +12,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from logmem_projections.errors import LogMismatch
+from logmem_projections.fold import horizon
 from logmem_projections.format import codec
 from logmem_projections.format.events import Batch, Created, Event, Position, Record
 from logmem_projections.format.routing import owner
@@ -30,6 +31,9 @@ _SET_ASIDE_COUNT = keys.OWN + b"n"
 class Fold(Protocol):
     @property
     def version(self) -> int: ...
+
+    def begin(self, txn: Transaction) -> None:
+        """Start a transaction, and forget any that failed."""
 
     def apply(self, txn: Transaction, event: Event, partition: int, offset: int) -> None:
         """Fold one event."""
@@ -98,6 +102,15 @@ def events_in(batch: Batch, partitions: int) -> Iterator[tuple[Record, Event]]:
         yield record, event
 
 
+def mentioning(batch: Batch, *names: str) -> Batch:
+    """Without the records that surely hold none of `names`, which is far quicker than decoding."""
+    # Another program may have spelt any character as an escape.
+    kept: set[int] = set()
+    for needle in (b"\\u", b"\\/", *map(codec.encode_json, names)):
+        kept.update([record.offset for record in batch.records if needle in record.value])
+    return batch._replace(records=[record for record in batch.records if record.offset in kept])
+
+
 class Projector:
     def __init__(self, rows: Transactional, fold: Fold, header: Created, location: str) -> None:
         self.rows = rows
@@ -116,6 +129,15 @@ class Projector:
     def read_cursors(self) -> Cursors:
         with self.rows.read() as txn:
             return self.cursors(txn)
+
+    def note_beginning(self, ends: Cursors, timeout: float) -> None:
+        """Call before the log is read for an empty projection, with its present `ends`."""
+
+        def note(txn: Transaction) -> None:
+            if not any(self.cursors(txn)):
+                horizon.note_beginning(txn, ends)
+
+        self.rows.write(note, timeout)
 
     def source_row(self) -> tuple[bytes, bytes]:
         return _SOURCE, pack(self.source)
@@ -138,6 +160,7 @@ class Projector:
         before = self.cursors(txn)
         if before is self._start:
             txn.put(*self.source_row())
+        self.fold.begin(txn)
         cursors = list(before)
         for batch in batches:
             partition = batch.partition

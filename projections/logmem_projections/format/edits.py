@@ -1,4 +1,4 @@
-"""Changes to JSON values: merge patches and path operations. These may alter their target."""
+"""Changes to JSON values: merge patches and path operations. None alters its target."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +15,7 @@ def merge_patch(target: Any, patch: Any) -> Any:
     """RFC 7386."""
     if not isinstance(patch, dict):
         return patch
-    if not isinstance(target, dict):
-        target = {}
+    target = dict(target) if isinstance(target, dict) else {}
     for name, change in patch.items():
         if change is None:
             target.pop(name, None)
@@ -100,6 +99,7 @@ def _placed(container: Any, path: Path, depth: int, new: Any) -> Any:
             f"step {depth + 1} of the path is past the end of a list of {len(container)}; "
             "use append_at to add to a list"
         )
+    container = container.copy()
     container[step] = _placed(member, path, depth + 1, new)
     return container
 

@@ -102,6 +102,13 @@ class Purging(Envelope, tag="purging"):
     """Records before this one may be removed, so writes from before it cannot be retried."""
 
 
+class Horizon(Envelope, tag="horizon"):
+    """The `tombstones` that can lapse, between the purge at `before` and the last, may go."""
+
+    before: Offset
+    tombstones: Offset
+
+
 class Upgraded(Envelope, tag="upgraded"):
     """Events of format 2 may follow in this partition. Older hosts stop here."""
 
@@ -270,5 +277,5 @@ class Restated(Keyed, tag="restated"):
 MemoryEvent: TypeAlias = Remembered | Retired | Revised | Cited | Improved | Retracted | Forgotten
 NamedEvent: TypeAlias = Set | Patched | Edited | Unset | Restated
 ScopedEvent: TypeAlias = Cleared | MemoryEvent | NamedEvent
-LogEvent: TypeAlias = Created | Purging | Upgraded | Skipped
+LogEvent: TypeAlias = Created | Purging | Horizon | Upgraded | Skipped
 Event: TypeAlias = LogEvent | ScopedEvent

@@ -14,6 +14,7 @@ from logmem_projections.format.events import (
     Event,
     Forgotten,
     Format,
+    Horizon,
     Improved,
     Patched,
     Purging,
@@ -45,7 +46,7 @@ def subject_of(event: Event) -> Subject | None:
             return Subject(event.scope, "memory", event.id)
         case Set() | Patched() | Edited() | Unset() | Restated():
             return Subject(event.scope, "key", event.key)
-        case Cleared() | Created() | Purging() | Upgraded() | Skipped():
+        case Cleared() | Created() | Purging() | Horizon() | Upgraded() | Skipped():
             return None
         case _:
             assert_never(event)
@@ -64,7 +65,7 @@ def json_values_of(event: Event) -> tuple[object, ...]:
             return event.operand, event.path
         case Retired() | Cited() | Improved() | Retracted() | Forgotten() | Unset() | Cleared():
             return ()
-        case Created() | Purging() | Upgraded() | Skipped():
+        case Created() | Purging() | Horizon() | Upgraded() | Skipped():
             return ()
         case _:
             assert_never(event)
@@ -82,7 +83,7 @@ def format_needed(event: Event) -> Format:
             return 2 if event.cause else 1
         case Created():
             return 1 if event.shard is None and event.shards is None else 2
-        case Retired() | Revised() | Cited() | Retracted() | Upgraded():
+        case Retired() | Revised() | Cited() | Retracted() | Horizon() | Upgraded():
             return 2
         case Set() | Patched() | Edited() | Unset() | Restated() | Purging() | Skipped():
             return 1

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice, takewhile
 
 from logmem_projections.errors import Damaged
+from logmem_projections.fold import clears, horizon
 from logmem_projections.fold.projector import Projector
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import scope_of, unpack_item, unpack_named
 from logmem_projections.storage.generation import Generation
-from logmem_projections.storage.scans import Transaction
+from logmem_projections.storage.scans import Transaction, rows_under
 
+_SLICE_ROWS = 4000
 _TABLES = {
     keys.MEMORIES: "memory",
     keys.BY_USER: "entry of the index by user",
@@ -26,23 +29,32 @@ _TABLES = {
     keys.SOURCES: "list of sources",
     keys.FORGET_ALLS: "clear",
     keys.REVISIONS: "revision",
+    keys.USAGE: "usage",
 }
 
 
-def data_rows(txn: Transaction) -> Iterator[tuple[bytes, bytes]]:
-    return (row for row in txn.cursor().iternext() if row[0][:1].islower())
+def data_rows(txn: Transaction, start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
+    """Those of the tables with small letters, from the key `start` on."""
+    rows = rows_under(txn, b"", max(start, b"a"))
+    return (row for row in rows if not horizon.is_lapsed_row(txn, *row))
 
 
-def differences(live: Transaction, fresh: Transaction) -> Iterator[str]:
+def differences(
+    live: Transaction, fresh: Transaction, start: bytes = b"", end: bytes = keys.PAST
+) -> Iterator[str]:
     """Looks rows up as reads do, so a damaged tree shows even if its leaves are right."""
+
+    def rows_of(txn: Transaction) -> Iterator[tuple[bytes, bytes]]:
+        return takewhile((end,).__gt__, data_rows(txn, start))
+
     expected = 0
-    for key, row in data_rows(fresh):
+    for key, row in rows_of(fresh):
         found = live.get(key)
         expected += found is not None
         if found != row:
             yield f"{_named(key, row)} {'is missing' if found is None else 'differs from the log'}"
-    if sum(1 for _ in data_rows(live)) != expected:
-        for key, row in data_rows(live):
+    if sum(1 for _ in rows_of(live)) != expected:
+        for key, row in rows_of(live):
             if fresh.get(key) is None:
                 yield f"{_named(key, row)} is not in the log"
 
@@ -59,14 +71,18 @@ def _named(key: bytes, row: bytes) -> str:
     return f"{table} {key!r}"
 
 
-class Snapshot:
-    """A projection as it stands now, held while a fresh fold gets as far."""
+class Moment:
+    """A projection as it stands now, held only while a fresh fold gets as far."""
 
     def __init__(self, live: Projector) -> None:
         self._txn = live.rows.read()
         self.cursors = live.cursors(self._txn)
+        self.is_swept = not clears.pending_in(self._txn)
         self.close = self._txn.abort
 
-    def differences(self, fresh: Generation) -> Iterator[str]:
+    def compare(self, fresh: Generation, start: bytes) -> tuple[list[str], bytes | None]:
+        """One slice of rows from the key `start` on, and where the next begins."""
         with fresh.read() as txn:
-            yield from differences(self._txn, txn)
+            lasts = (islice(data_rows(each, start), _SLICE_ROWS, None) for each in (txn, self._txn))
+            end = min(next(rows, (keys.PAST,))[0] for rows in lasts)
+            return list(differences(self._txn, txn, start, end)), None if end == keys.PAST else end

@@ -4,7 +4,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from logmem_projections.fold import custom, memories, projector
+from logmem_projections.fold import custom, memories, outcomes, projector
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.events import Format, Scope
 from logmem_projections.query.base import Now, Query, Read
@@ -77,15 +77,20 @@ class LogFormat(Query[Format]):
 
 
 class ClearedAfter(Query[tuple[bool, Cursors]]):
-    """Whether a clear since `cursors` covered any of these memories, and the present cursors."""
+    """Whether any of these memories could have come and gone unnoticed since `cursors`.
 
-    memories: list[tuple[Scope, str | None, int]]
+    Each is its scope, kind and partition, and whether its tombstone can lapse. The answer comes
+    with the present cursors.
+    """
+
+    memories: list[tuple[Scope, str | None, int, bool]]
     cursors: Cursors
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> tuple[bool, Cursors]:
         cleared = any(
             memories.cleared_since(txn, scope, kind, partition, self.cursors[partition])
-            for scope, kind, partition in self.memories
+            or (lapses and outcomes.purged_twice_since(txn, partition, self.cursors[partition]))
+            for scope, kind, partition, lapses in self.memories
         )
         return cleared, projector.stored_cursors(txn) or self.cursors
 

@@ -19,7 +19,15 @@ from logmem_projections.query.filters import EVERYTHING, Filter
 from logmem_projections.rows import keys
 from logmem_projections.rows.keys import OFFSET, PAST, TIMED_POSITION
 from logmem_projections.rows.types import Item, damaged, raw_unpacker, scope_of, unpack_item
-from logmem_projections.storage.scans import Budget, Transaction, rows_matching, rows_under, streams
+from logmem_projections.storage.scans import (
+    Budget,
+    Masked,
+    Transaction,
+    rows_matching,
+    rows_under,
+    streams,
+    visible,
+)
 
 # Which table a walk is in, and the last key that it read there.
 Resume = tuple[int, bytes]
@@ -90,9 +98,9 @@ def in_order(
 ) -> Iterator[Item]:
     """The wanted memories: those with no key, and each key's valid version."""
     current = Current(txn, moment := now(), budget, wanted.as_of)
-    if wanted.as_of is None and not wanted.keyed:
+    if wanted.as_of is None and not wanted.keyed and not isinstance(txn, Masked):
         return _listed(txn, scope, wanted, oldest_first, moment, budget, current)
-    # The indexes list only what may be current, so these are found key by key.
+    # The indexes list only what may be current once every clear is swept. So go key by key.
     (low, high), place = _bounds(scope, wanted), partial(_place, scope)
     valid = () if wanted.keyed is False else current.throughout(scope)
     facts = [item for item in valid if wanted.admits(item) and low <= place(item) < high]
@@ -177,7 +185,7 @@ def _newest_if_plain(txn: Transaction, scope: Scope, limit: int, now: Now) -> li
     """
     prefix, pattern = _index_for(scope, None)
     cursor, clustered = txn.cursor(), scope.conversation is not None
-    if any(pattern) or not cursor.set_range(prefix):
+    if any(pattern) or isinstance(txn, Masked) or not cursor.set_range(prefix):
         return None
     stream = cursor.key()[: _ORDERED if clustered else _TIMED]
     placed = cursor.prev() if cursor.set_range(prefix + PAST) else cursor.last()
@@ -207,7 +215,7 @@ def _rows_in_order(
     for kind in (None,) if wanted.kinds is None else wanted.kinds:
         for stream in streams(txn.cursor(), *_index_for(scope, kind)):
             budget.spend(4)
-            if not unwanted or keys.last_token(stream) not in unwanted:
+            if not unwanted or keys.split_tokens(stream)[-1] not in unwanted:
                 walks.append(along(txn, stream + low, stream + high))
     if len(walks) == 1:
         return budget.limit(walks[0])
@@ -236,10 +244,11 @@ def _place(scope: Scope, item: Item) -> bytes:
 def _forwards(txn: Transaction, low: bytes, high: bytes) -> _Rows:
     cursor = txn.cursor()
     # Comparing each row with a 1-tuple compares its key, with no Python call for each.
-    return takewhile((high,).__gt__, cursor.iternext() if cursor.set_range(low) else ())
+    rows = takewhile((high,).__gt__, cursor.iternext() if cursor.set_range(low) else ())
+    return visible(txn, rows)
 
 
 def _backwards(txn: Transaction, low: bytes, high: bytes) -> _Rows:
     cursor = txn.cursor()
     placed = cursor.prev() if cursor.set_range(high) else cursor.last()
-    return takewhile((low,).__le__, cursor.iterprev() if placed else ())
+    return visible(txn, takewhile((low,).__le__, cursor.iterprev() if placed else ()))

@@ -3,14 +3,31 @@
 from datetime import datetime
 from operator import attrgetter
 
-from logmem_projections.fold import assertions, effects, memories, projector, sources
+from logmem_projections.fold import effects, memories, named, projector, sources
 from logmem_projections.format import codec
-from logmem_projections.format.events import Batch, Purging, Record, Remembered, Revised, Source
+from logmem_projections.format.events import (
+    Batch,
+    Event,
+    Purging,
+    Record,
+    Remembered,
+    Restated,
+    Revised,
+    Source,
+)
 from logmem_projections.format.values import json_and_binary
 from logmem_projections.query.base import Now, Query
 from logmem_projections.rows.keys import OFFSET, POSITION
 from logmem_projections.rows.types import Item, scope_of
 from logmem_projections.storage.scans import Budget, Transaction, rows_under
+
+
+def _begins_a_history(txn: Transaction, event: Event) -> bool:
+    """Whether it restates a key whose earlier changes were trimmed."""
+    if not isinstance(event, Restated) or event.born != event.as_of:
+        return False
+    row = named.row_for(txn, event.scope, event.key)[1]
+    return row is not None and row.born == event.born
 
 
 def revised_from(item: Item, cited: list[Source], time: datetime, revision_id: str) -> Revised:
@@ -35,7 +52,7 @@ class WithRevisions(Query[Batch]):
         for key, row in budget.limit(rows_under(txn, first[: -OFFSET.size], first)):
             if (offset := POSITION.unpack(key[-POSITION.size :])[1]) >= batch.end:
                 break
-            revision = assertions.unpack_revision(row)
+            revision = memories.unpack_revision(row)
             item = memories.item_at(txn, revision.memory)
             original = codec.decode(records[offset].value) if offset in records else None
             time = original.time if isinstance(original, Remembered) else item.at
@@ -58,7 +75,7 @@ class StillShown(WithRevisions):
                 if event.target == record.offset:
                     alive = event.expires is None or event.expires > moment
                     shown.append(record if alive else Record(record.offset, b""))
-            elif isinstance(event, Purging):
+            elif isinstance(event, Purging) or _begins_a_history(txn, event):
                 shown.append(record)
             elif not effects.had_no_effect(txn, event, partition, record.offset, cursor):
                 gone = effects.is_forgotten(txn, event, partition, record.offset, moment)

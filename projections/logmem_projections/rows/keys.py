@@ -15,8 +15,9 @@ none is a prefix of another, so a prefix scan can never run from `foo` into `foo
     CLEARS      namespace user agent conversation kind | partition       -> offset
     SET_ASIDE   partition offset                                         -> why
 
-Format 2's tables are described where they are folded: fold/versions.py, sources.py, feedback.py
-and assertions.py. Those with capital letters are bookkeeping, which batching and purging change.
+Format 2's tables are described where they are folded: fold/versions.py, sources.py, feedback.py,
+assertions.py, clears.py, horizon.py and usage.py. Those with capital letters are bookkeeping, which
+batching and purging change.
 """
 
 from datetime import UTC, datetime, timedelta
@@ -43,6 +44,12 @@ SOURCES = b"s"
 FORGET_ALLS = b"d"
 REVISIONS = b"r"
 UPGRADES = b"g"
+USAGE = b"q"
+LAPSES = b"l"
+HORIZONS = b"h"
+INTERVALS = b"J"
+PENDING = b"W"
+NEWER = b"N"
 CITATIONS = b"D"
 CITED_IDS = b"E"
 GONE = b"G"
@@ -95,12 +102,12 @@ def past_tokens(key: bytes, start: int, count: int) -> int:
     return start
 
 
-def last_token(stream: bytes) -> bytes:
+def split_tokens(key: bytes) -> list[bytes]:
     """Of a table's letter followed by tokens alone."""
-    start = 1
-    while (end := past_tokens(stream, start, 1)) < len(stream):
-        start = end
-    return stream[start:]
+    found, start = [], 1
+    while start < len(key):
+        found.append(key[start : (start := past_tokens(key, start, 1))])
+    return found
 
 
 def micros(moment: datetime) -> int:

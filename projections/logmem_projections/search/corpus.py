@@ -88,12 +88,13 @@ class Memories(Corpus, frozen=True):
         names = keys.tokens(self.scope)
         user, agent, conversation = names.wanted()
         holding = user or conversation or agent or names.namespace
-        touched = index_feed.between(core, seen, cursors, holding)
+        touched = index_feed.between(core, seen, cursors, holding, user=self.scope.user)
         if touched is None:
             return None
         changed = {key for key in touched if _covers(names[:4], _owner(key))}
         for prefix in map(_exact_prefix, self.shared):
-            touched = index_feed.between(core, seen, cursors, prefix) or set()
+            if (touched := index_feed.between(core, seen, cursors, prefix)) is None:
+                return None
             changed.update([key for key in touched if key.startswith(prefix)])
         return changed
 

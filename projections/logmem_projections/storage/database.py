@@ -53,6 +53,7 @@ class Database:
         self.folder = folder
         self.durable = durable
         self._syncs = durable or integrity.boot_id() is None
+        self._view: Callable[[Transaction], Transaction] = lambda txn: txn
         self._following = threading.RLock()
         try:
             make_folder(folder)
@@ -91,6 +92,10 @@ class Database:
             return self.live.write(work)
         finally:
             self.write_lock.release()
+
+    def show(self, view: Callable[[Transaction], Transaction]) -> None:
+        """From now on, reads go through `view`, which is asked again after each commit."""
+        self._view, self.live.checked = view, -1
 
     def rows(self) -> Iterator[tuple[bytes, bytes]]:
         """All of them, as of one moment."""
@@ -242,8 +247,9 @@ class Database:
             except lmdb.Error as error:
                 raise explained(error, self.folder) from None
             if successor is None:
-                live.checked = txn.id()
-                return txn
+                if (viewed := self._view(txn)) is txn:
+                    live.checked = txn.id()
+                return viewed
             txn.abort()
             self.check_in_place()
             with self._following:

@@ -1,6 +1,6 @@
 """Cursor walks that the folds and queries share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
@@ -17,6 +17,7 @@ else:
     Transaction, Cursor = lmdb.Transaction, lmdb.Cursor
 
 _T = TypeVar("_T")
+_Rows: TypeAlias = Iterator[tuple[bytes, bytes]]
 
 
 class OverBudget(Exception):
@@ -42,26 +43,77 @@ def _overrun(row: _T) -> _T:
     raise OverBudget
 
 
-def rows_under(
-    txn: Transaction, prefix: bytes, start: bytes | None = None
-) -> Iterator[tuple[bytes, bytes]]:
+class Interruptible(Budget, gc=False):
+    """For a read on a thread, which ends soon after its caller has stopped waiting."""
+
+    is_unwanted: Callable[[], bool]
+
+    def spend(self, rows: int) -> None:
+        if self.is_unwanted():
+            raise OverBudget
+        super().spend(rows)
+
+    def limit(self, rows: Iterator[_T]) -> Iterator[_T]:
+        while chunk := list(islice(rows, 64)):
+            self.spend(len(chunk))
+            yield from chunk
+
+
+class Masked:
+    """A read transaction in which `get` and the scans here pass over the rows that it `hides`."""
+
+    def __init__(self, txn: Transaction, hides: Callable[[bytes, bytes], bool]) -> None:
+        self.cursor, self.abort, self.id, self.stat = txn.cursor, txn.abort, txn.id, txn.stat
+        self.budget = Budget(2**62)
+        self._get, self._hides = txn.get, hides
+
+    def get(self, key: bytes, default: bytes | None = None) -> bytes | None:
+        row = self._get(key)
+        return default if row is None or self._hides(key, row) else row
+
+    def shows(self, row: tuple[bytes, bytes]) -> bool:
+        if hidden := self._hides(*row):
+            self.budget.spend(1)
+        return not hidden
+
+    def __enter__(self) -> "Masked":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.abort()
+
+
+def visible(txn: object, rows: _Rows) -> _Rows:
+    return filter(txn.shows, rows) if type(txn) is Masked else rows
+
+
+def charged_to(budget: Budget, txn: object) -> Budget:
+    """Hidden rows cost as much to pass over as any other."""
+    if type(txn) is Masked:
+        txn.budget = budget
+    return budget
+
+
+def rows_under(txn: Transaction, prefix: bytes, start: bytes | None = None) -> _Rows:
     """The rows whose keys begin with `prefix`, from the key `start` on."""
     cursor = txn.cursor()
-    if cursor.set_range(start or prefix):
-        for row in cursor.iternext():
-            if not row[0].startswith(prefix):
-                return
-            yield row
+    return visible(
+        txn, _while_under(prefix, cursor.iternext() if cursor.set_range(start or prefix) else ())
+    )
 
 
-def rows_before(txn: Transaction, prefix: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+def rows_before(txn: Transaction, prefix: bytes, end: bytes) -> _Rows:
     """The rows whose keys begin with `prefix`, backwards from just before the key `end`."""
     cursor = txn.cursor()
-    if cursor.prev() if cursor.set_range(end) else cursor.last():
-        for row in cursor.iterprev():
-            if not row[0].startswith(prefix):
-                return
-            yield row
+    placed = cursor.prev() if cursor.set_range(end) else cursor.last()
+    return visible(txn, _while_under(prefix, cursor.iterprev() if placed else ()))
+
+
+def _while_under(prefix: bytes, rows: Iterable[tuple[bytes, bytes]]) -> _Rows:
+    for row in rows:
+        if not row[0].startswith(prefix):
+            return
+        yield row
 
 
 def drop_under(txn: Transaction, prefix: bytes) -> None:

@@ -1,0 +1,106 @@
+"""Limits on what each user stores, checked before a write is sent."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from logmem.engine.options import Quota
+from logmem.engine.reader import Reader
+from logmem.engine.writer import Interpret, Writer
+from logmem.runtime.timing import one_deadline
+from logmem_projections.errors import InvalidInput, QuotaExceeded
+from logmem_projections.format import codec
+from logmem_projections.format.events import (
+    Cleared,
+    Event,
+    Forgotten,
+    Improved,
+    KeyWrite,
+    Remembered,
+    Revised,
+    Scope,
+    Set,
+)
+from logmem_projections.format.values import MAX_EVENT_BYTES
+from logmem_projections.query.usage import UsageOf
+from logmem_projections.rows import keys
+
+_T = TypeVar("_T")
+
+
+class Quotas:
+    def __init__(self, quota: Quota | Callable[[str], Quota | None], reader: Reader) -> None:
+        self._quota_for = quota if callable(quota) else lambda user: quota
+        self._reader = reader
+        # What this handle's writes under way will add, which the projection does not show yet.
+        self._memories: Counter[Scope] = Counter()
+        self._bytes: Counter[Scope] = Counter()
+
+    @asynccontextmanager
+    async def room_for(self, events: Sequence[Event]) -> AsyncIterator[None]:
+        memories, size = Counter[Scope](), Counter[Scope]()
+        replaced: list[bytes] = []
+        for event in events:
+            if isinstance(event, Remembered | Revised | Improved | KeyWrite) and event.scope.user:
+                user = Scope(event.scope.namespace, event.scope.user)
+                memories[user] += isinstance(event, Remembered)
+                size[user] += len(codec.encode_json(event))
+                if isinstance(event, Set) and len(events) == 1:
+                    replaced.append(keys.named_key(keys.tokens(event.scope).named, event.key))
+        # A write that also forgets is how a full user makes room, so only its own size counts.
+        frees = any(isinstance(event, Cleared | Forgotten) for event in events)
+        self._memories += memories
+        self._bytes += size
+        try:
+            for user, claimed in [(u, (self._memories[u], self._bytes[u])) for u in size]:
+                quota = self._quota_for(str(user.user))
+                if not isinstance(quota, Quota | None):
+                    raise InvalidInput("the quota function must return a Quota, or None for none")
+                if quota is not None:
+                    used = await self._reader.read(UsageOf(user, tuple(replaced)), "local")
+                    if memories[user]:
+                        _check("memories", quota.memories, used.memories * (not frees), claimed[0])
+                    _check("bytes", quota.bytes, used.bytes * (not frees), claimed[1])
+            yield
+        finally:
+            self._memories -= memories
+            self._bytes -= size
+
+
+class Limited:
+    """The writer's calls, each made only if its users have room."""
+
+    def __init__(self, writer: Writer, quotas: Quotas) -> None:
+        self._writer = writer
+        self._room_for = quotas.room_for
+
+    @one_deadline
+    async def append(
+        self,
+        events: Sequence[Event],
+        result: _T,
+        *,
+        atomic: bool = False,
+        limit: int = MAX_EVENT_BYTES,
+    ) -> _T:
+        async with self._room_for(events):
+            return await self._writer.append(events, result, atomic=atomic, limit=limit)
+
+    async def append_one(self, event: Event, result: _T) -> _T:
+        return await self.append([event], result)
+
+    @one_deadline
+    async def decide(
+        self, events: Sequence[Event], interpret: Interpret[_T], *, certain: bool = False
+    ) -> _T:
+        async with self._room_for(events):
+            return await self._writer.decide(events, interpret, certain=certain)
+
+
+def _check(unit: str, limit: int | None, used: int, wanted: int) -> None:
+    if limit is not None and used + wanted > limit:
+        raise QuotaExceeded(
+            f"this user has {used:,} {unit}, and {wanted:,} more would pass the quota of "
+            f"{limit:,}; forget something, or raise quota="
+        )
