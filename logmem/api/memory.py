@@ -1,8 +1,8 @@
 """The handle that users hold."""
 
-from logmem.runtime.timing import one_deadline
 from logmem.api.handle import Handle
 from logmem.api.sessions.session import Session, Sessions
+from logmem.runtime.timing import one_deadline
 
 
 class Memory(Handle):

@@ -14,7 +14,15 @@ from logmem_projections.fold.outcomes import record_no_effect
 from logmem_projections.format.codec import in_utc
 from logmem_projections.format.events import Improved, Retracted, Scope
 from logmem_projections.rows import keys
-from logmem_projections.rows.types import Item, StoredFeedback, pack, pack_item, scope_of, unpacker
+from logmem_projections.rows.types import (
+    Item,
+    StoredFeedback,
+    pack,
+    pack_feedback,
+    pack_item,
+    scope_of,
+    unpacker,
+)
 from logmem_projections.storage.scans import Transaction, drop_under, rows_under
 
 _unpack = unpacker(StoredFeedback)
@@ -79,7 +87,7 @@ def _add(txn: Transaction, key: bytes, item: Item, given: StoredFeedback) -> boo
     held = find(txn, key, given.id)
     if held is not None and (held.retracted or not given.retracted):
         return False
-    old = txn.replace(_key(key, given.id), packed := pack(given)) or b""
+    old = txn.replace(_key(key, given.id), packed := pack_feedback(given)) or b""
     usage.add(txn, scope_of(item), 0, len(packed) - len(old))
     if given.retracted:
         item.feedback = 0.0

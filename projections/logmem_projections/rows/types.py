@@ -71,7 +71,7 @@ class NamedRow(Struct, array_like=True):
     scope: Scope
 
 
-class StoredFeedback(Struct, array_like=True, omit_defaults=True):
+class StoredFeedback(Struct, array_like=True):
     id: str
     weight: float
     note: str | None
@@ -134,6 +134,11 @@ def pack_item(item: Item) -> bytes:
     """One that uses nothing of format 2 has the very bytes that the first release gave it."""
     fields = msgspec.structs.astuple(item)
     return pack(fields if item.key or item.sources or item.revision else fields[:_FORMAT_1_FIELDS])
+
+
+def pack_feedback(given: StoredFeedback) -> bytes:
+    fields = msgspec.structs.astuple(given)
+    return pack(fields if given.giver or given.retracted else fields[:-2])
 
 
 unpack_item = unpacker(Item)
