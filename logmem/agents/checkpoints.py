@@ -26,6 +26,7 @@ from msgspec.structs import replace
 
 from logmem.api.calls import for_each, verbatim
 from logmem.api.handle import Handle
+from logmem.runtime.timing import one_deadline
 from logmem_projections.rows.types import Entry
 
 # A serializer's name for a format, and the bytes.
@@ -85,6 +86,7 @@ class Loaded(NamedTuple):
     writes: list[Write]
 
 
+@one_deadline
 async def put(mem: Handle, row: Row, values: dict[str, Typed]) -> None:
     chunks = _Chunks(mem, _key(_CHUNKS, row.place.thread))
     if row.parent and any(len(data) >= _CHUNK_SIZES[-1] for _, data in values.values()):
@@ -95,6 +97,7 @@ async def put(mem: Handle, row: Row, values: dict[str, Typed]) -> None:
     await mem.set_named(_row_key(row.place), _pack(row))
 
 
+@one_deadline
 async def put_writes(
     mem: Handle, place: Place, task: str, path: str, values: Sequence[tuple[int, str, Typed]]
 ) -> None:
@@ -105,6 +108,7 @@ async def put_writes(
     await mem.append_at(_key(_WRITES, *place) + _token(task), (), packed)
 
 
+@one_deadline
 async def get(mem: Handle, place: Place) -> Loaded | None:
     """With no id, the latest."""
     if place.id:

@@ -29,6 +29,7 @@ from logmem.api.sessions.session import Session, Sessions
 from logmem.api.sessions.shapes import common_form
 from logmem.api.sessions.tokens import counting_with, tokens_in
 from logmem.api.sessions.windows import Block
+from logmem.runtime.timing import call_began, call_begun_at
 from logmem_projections.errors import InvalidInput
 from logmem_projections.rows.types import Item
 
@@ -149,17 +150,19 @@ class PromptContext:
         """`size` guides the cuts, and `total` has the last word: a text is not its parts' sum."""
         if session is not None and not isinstance(session, Session):
             session = Sessions(self._mem).session(session)
-        searched = await self._searched(session)
         given = None if input is None else checked_message(input)
         if given is not None and not is_from_user(given):
             raise InvalidInput(
                 "the input must be the user's; add other messages to the session, "
                 "and then build with no input"
             )
-        earlier, asked, steps = await self._history(given, session, size)
+        # These reads share one timeout. The retrievers have their own.
+        with call_begun_at(call_began()):
+            searched = await self._searched(session)
+            earlier, asked, steps = await self._history(given, session, size)
+            facts = await current_facts(searched, self._shared) if self._profile_tokens else []
         system = [{"role": "system", "content": self._system}] if self._system else []
         draft = _Draft(system, [], [], asked, steps[-1:])
-        facts = await current_facts(searched, self._shared) if self._profile_tokens else []
         draft.profile, facts = profile_of(facts, self._profile_tokens, self._count)
         if self._clip:
             draft.input, *step = clipped(

@@ -17,6 +17,7 @@ from logmem.agents.task_records import TASK_PREFIX, task_of
 from logmem.api import calls
 from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of, scope_of_handle
+from logmem.runtime.timing import call_begun_at
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.events import Scope
 from logmem_projections.query.entry_changes import EntriesSince, row_of
@@ -52,7 +53,8 @@ class TaskQueue:
             changes = await backend_of(mem).read(read, "fresh")
             self._bookmark = None  # Whatever stops this part-way has the next call start over.
             if changes.entries is None:
-                await self._read_all(mem)
+                with call_begun_at(None):  # Or a very long queue could never be read.
+                    await self._read_all(mem)
             for row, entry in (changes.entries or {}).items():
                 self._update(row, entry, calls.now(mem))
             self._bookmark = changes.bookmark

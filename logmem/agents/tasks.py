@@ -26,7 +26,7 @@ from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
 from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of, scope_of_handle
-from logmem.runtime.timing import deadline_in, seconds_until
+from logmem.runtime.timing import deadline_in, one_deadline, seconds_until
 from logmem_projections.errors import Conflict, InvalidInput, NotFound, Unavailable
 from logmem_projections.fold.effects import Change
 from logmem_projections.format.codec import encode_json
@@ -62,6 +62,7 @@ class Tasks:
         self._experiences = Experiences(mem, distiller, max_experiences)
         self._max_tasks = calls.checked_cap(max_tasks, "max_tasks")
 
+    @one_deadline
     async def create(
         self,
         input: Any,
@@ -153,6 +154,7 @@ class Tasks:
                         while not str((await anext(changes)).key).startswith(TASK_PREFIX):
                             pass
 
+    @one_deadline
     async def renew(self, task: Task, *, lease: Duration = 60) -> Task:
         """Keep a claim for `lease` seconds from now."""
         span = arguments.duration(lease, "lease")
@@ -164,11 +166,13 @@ class Tasks:
 
         return await self._as_holder(task, extend)
 
+    @one_deadline
     async def release(self, task: Task, *, delay: Duration | None = None) -> Task:
         """Give a claim up. The task goes behind those that wait, and stays shut for `delay`."""
         patch = self._opening(delay)
         return await self._as_holder(task, lambda entry: self._patch(entry, patch))
 
+    @one_deadline
     async def reopen(self, task: Task | str, *, delay: Duration | None = None) -> Task:
         """Open a finished task again without its result, or a claimed one whose worker died."""
         patch = self._opening(delay) | dict.fromkeys(("output", "error", "finished_at"))
@@ -179,11 +183,13 @@ class Tasks:
             entry, patch | {"finished": False, "reopened": current.reopened + 1}
         )
 
+    @one_deadline
     async def complete(self, task: Task | str, output: Any = None) -> Task:
         """Record the output. Raises `Conflict` if it has finished, or was claimed since."""
         output = calls.as_stored(self._mem, output, "output")
         return await self._finish(task, status="completed", output=output)
 
+    @one_deadline
     async def fail(self, task: Task | str, error: str | BaseException) -> Task:
         """As `complete`, for a task that will not be tried again."""
         reason = f"{type(error).__name__}: {error}" if isinstance(error, BaseException) else error
@@ -252,6 +258,7 @@ class Tasks:
             raise NotFound(f"this scope has no task {name!r:.80}; check the id and the scope")
         return entry
 
+    @one_deadline
     async def _claim_first(self, worker: str | None, span: Duration) -> Task | None:
         queue = queue_of(self._mem)
         while True:

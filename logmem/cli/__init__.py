@@ -125,7 +125,7 @@ for _command in (
     *(facts.revise, facts.versions, facts.retire, facts.profile, facts.receipt, facts.consolidate),
     *(feedback.improve, feedback.feedback, memories.forget, state.state, tasks.task),
     *(files.import_, files.export, changes.tail),
-    *(operations.status, operations.replay, operations.verify, operations.purge),
+    *(operations.status, operations.usage, operations.replay, operations.verify, operations.purge),
     *(operations.snapshot, operations.restore, operations.upgrade, operations.set_aside),
     *(daemon.daemon, mcp.mcp, completion),
 ):

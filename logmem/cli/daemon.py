@@ -8,6 +8,7 @@ import click
 from logmem.cli import arguments, models
 from logmem.cli.arguments import Setting
 from logmem.cli.command import command
+from logmem.cli.operations import trim_option
 from logmem.cli.target import EMBEDDER, PROJECTION, Target
 
 
@@ -36,6 +37,7 @@ def address(text: str) -> tuple[str, int]:
     help="Purge on starting, and then this often.",
     type=arguments.duration,
 )
+@trim_option
 @models.options
 @click.option(
     "--consolidate-every",
@@ -56,6 +58,7 @@ def daemon(
     target: Target,
     listen: tuple[str, int],
     purge_every: float | None,
+    trim_history: float | None,
     consolidate_every: float,
     verbosity: str,
     **chosen: Any,
@@ -71,8 +74,10 @@ def daemon(
     # Other commands start sooner without the HTTP server and the Prometheus client.
     from logmem.daemon import logs, service
 
+    if trim_history is not None and purge_every is None:
+        raise click.UsageError("--trim-history needs --purge-every")
     model = models.chosen(**chosen)
-    schedule = service.Schedule(purge_every, model, consolidate_every)
+    schedule = service.Schedule(purge_every, model, consolidate_every, trim_history)
     logs.log_as_json(verbosity)
     if not asyncio.run(service.run(target.path, target.options(), listen, schedule)):
         raise click.exceptions.Exit(1)

@@ -15,7 +15,7 @@ import click
 
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
-from logmem.cli.target import CONSISTENCY, SCOPE, Target
+from logmem.cli.target import CONSISTENCY, QUOTAS, SCOPE, Target
 from logmem.transfer.column_types import ColumnType
 from logmem.transfer.exporting import ExportFormat, export_to, row_of
 from logmem.transfer.importing import write_checked
@@ -26,7 +26,7 @@ from logmem_projections.errors import Unavailable
 _PREVIEWED = 5
 
 
-@command(*SCOPE, name="import")
+@command(*SCOPE, *QUOTAS, name="import")
 @click.argument("file", type=click.Path(allow_dash=True, readable=False))
 @click.option("--dry-run", is_flag=True, help="Show how the file is read, and write nothing.")
 @click.option(
@@ -146,6 +146,7 @@ def _contents(reading: Reading) -> str:
 @command(*SCOPE, CONSISTENCY)
 @click.option("--format", type=click.Choice(get_args(ExportFormat)), help="The default is jsonl.")
 @click.option("--json", "as_json", is_flag=True, help="The same as --format jsonl.")
+@click.option("--history", is_flag=True, help="Add every earlier change to the named keys.")
 @click.option(
     "--output",
     "-o",
@@ -154,7 +155,9 @@ def _contents(reading: Reading) -> str:
     default="-",
     help="Write a file that only you can read, whole or not at all.",
 )
-async def export(target: Target, format: ExportFormat | None, as_json: bool, file: str) -> None:
+async def export(
+    target: Target, format: ExportFormat | None, as_json: bool, history: bool, file: str
+) -> None:
     """Print a scope's data in a form that `import` reads.
 
     Examples:
@@ -166,7 +169,9 @@ async def export(target: Target, format: ExportFormat | None, as_json: bool, fil
     format = format or ("csv" if file.lower().endswith(".csv") and not as_json else "jsonl")
     async with target.open() as scope:
         with _destination(file) as out, output.progress("Exporting", "rows") as bar:
-            await export_to(scope, out, format, progress=None if out.isatty() else bar)
+            await export_to(
+                scope, out, format, history=history, progress=None if out.isatty() else bar
+            )
 
 
 @contextmanager

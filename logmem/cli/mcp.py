@@ -1,10 +1,10 @@
 """mcp."""
 
 from logmem.cli.command import command
-from logmem.cli.target import EMBEDDER, SCOPE, SHARED, Target
+from logmem.cli.target import EMBEDDER, QUOTAS, SCOPE, SHARED, Target
 
 
-@command(*SCOPE, SHARED, EMBEDDER)
+@command(*SCOPE, SHARED, EMBEDDER, *QUOTAS)
 async def mcp(target: Target) -> None:
     """Serve memory to an MCP client, on standard input and output.
 

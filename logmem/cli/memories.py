@@ -10,7 +10,7 @@ from logmem import Item, Memory, NotFound
 from logmem.api.scoped import backend_of
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
-from logmem.cli.target import CONSISTENCY, EMBEDDER, SCOPE, SHARED, Target
+from logmem.cli.target import CONSISTENCY, EMBEDDER, QUOTAS, SCOPE, SHARED, Target
 from logmem.transfer.columns import SCOPE_FIELDS
 from logmem.transfer.exporting import payload_cell
 from logmem_projections.query.key_count import KeyCount
@@ -71,7 +71,7 @@ def _filters(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-@command(*SCOPE)
+@command(*SCOPE, *QUOTAS)
 @click.argument("text")
 @click.option("--id", type=arguments.name, help="Your own id. Repeating it changes nothing.")
 @click.option("--kind", type=arguments.name, help="A label to recall by, such as 'fact'.")

@@ -1,4 +1,4 @@
-"""status, replay, verify, purge, snapshot, restore, upgrade and set-aside."""
+"""status, usage, replay, verify, purge, snapshot, restore, upgrade and set-aside."""
 
 import sys
 from contextlib import suppress
@@ -11,7 +11,15 @@ import msgspec
 from logmem import Corrupt, Halted, NotFound, Unavailable, admin
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
-from logmem.cli.target import CONSISTENCY, PROJECTION, Target
+from logmem.cli.target import CONSISTENCY, PROJECTION, SCOPE, Target
+
+trim_option = click.option(
+    "--trim-history",
+    cls=arguments.Setting,
+    type=arguments.age,
+    metavar="DURATION",
+    help="In a purge, a named key with history older than this keeps only its present value.",
+)
 
 
 @command(CONSISTENCY, PROJECTION)
@@ -45,6 +53,30 @@ async def _as_it_stands(target: Target) -> admin.Status:
     """Opened so that it folds nothing, and needs no broker."""
     async with target.open(consistency="local", fold=False) as mem:
         return await admin.status(mem)
+
+
+@command(SCOPE[0], CONSISTENCY)
+@click.option(
+    "--limit", "-n", type=click.IntRange(min=0), default=100, metavar="N", help="At most this many."
+)
+@json_option
+async def usage(target: Target, limit: int, as_json: bool) -> None:
+    """List what each user stores, the largest first.
+
+    Examples:
+      logmem usage --limit 10
+    """
+    async with target.open() as scope:
+        found = await scope.usage(limit=limit)
+    if as_json:
+        for each in found:
+            output.say_json(each.to_dict())
+    else:
+        rows = [
+            {"memories": f"{u.memories:,}", "size": output.size(u.bytes), "user": u.user}
+            for u in found
+        ]
+        output.table(rows, "No user has stored anything.")
 
 
 def _show_status(found: admin.Status) -> None:
@@ -143,16 +175,18 @@ async def verify(target: Target, as_json: bool) -> None:
 
 
 @command(PROJECTION)
+@trim_option
 @json_option
-async def purge(target: Target, as_json: bool) -> None:
+async def purge(target: Target, trim_history: float | None, as_json: bool) -> None:
     """Erase forgotten and expired data from the log and the disk.
 
     Examples:
       logmem forget --all --user ana && logmem purge
+      logmem purge --trim-history 90d
     """
     async with target.open() as mem:
         with output.progress("Purging") as bar:
-            done = await admin.purge(mem, progress=bar)
+            done = await admin.purge(mem, trim_history=trim_history, progress=bar)
     lines = [f"Removed {output.counted(done.removed, 'event')} in {done.seconds:.2f} s."]
     if done.deferred:
         lines.append(f"{done.deferred:,} could not be removed yet; purge again.")

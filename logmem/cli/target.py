@@ -74,6 +74,15 @@ EMBEDDER = Setting(
     help="Search by meaning too: 'local', 'local:MODEL' or your own 'module:function'.",
     metavar="WHICH",
 )
+QUOTAS = tuple(
+    Setting(
+        [f"--quota-{unit}"],
+        help=f"The most {unit} that each user may store.",
+        type=click.IntRange(min=0),
+        metavar="N",
+    )
+    for unit in ("memories", "bytes")
+)
 PROJECTION = Setting(
     ["--projection"],
     help="A projection of your own. May be repeated.",
@@ -98,6 +107,8 @@ class Target:
     embedder: str | None = None
     redactor: str | None = None
     shared: bool = False
+    quota_memories: int | None = None
+    quota_bytes: int | None = None
     projection: Sequence[str] = ()
 
     @property
@@ -118,7 +129,9 @@ class Target:
 
     def options(self) -> dict[str, Any]:
         """For `logmem.open`. Loads the embedder and the projections."""
+        quota = logmem.Quota(memories=self.quota_memories, bytes=self.quota_bytes)
         return {
+            "quota": None if quota == logmem.Quota() else quota,
             "log": self.log,
             "namespace": self.namespace,
             "timeout": self.timeout,

@@ -30,6 +30,7 @@ class Schedule(NamedTuple):
     purge_every: float | None = None
     model: Callable[..., Any] | None = None
     consolidate_every: float = 60
+    trim_history: float | None = None
 
 
 async def run(
@@ -140,7 +141,7 @@ class _Jobs:
         self._set_aside = count
 
     async def _purge(self, mem: Memory) -> None:
-        done = await admin.purge(mem)
+        done = await admin.purge(mem, trim_history=self._schedule.trim_history)
         self._health.purged_events += done.removed
         self._health.last_purge = time.time()
         seconds = round(done.seconds, 3)

@@ -11,6 +11,7 @@ from logmem.api.sessions.replacing import replace_run
 from logmem.integrations.bridge import Bridge, Handle
 from logmem.integrations.names import fitted
 from logmem.runtime.extras import require
+from logmem.runtime.timing import one_deadline
 
 require("agents.memory", "openai-agents")
 
@@ -120,6 +121,7 @@ class LogmemSession(SessionABC):
         # The runner counts on a cancelled call having ended, one way or the other.
         return await await_session_mutation(self._bridge.run(work))
 
+    @one_deadline
     async def _pop(self, mem: Memory, claim: _Claim | None = None) -> Any:
         """Of the workers that forget one item at once, only one is told that it was there."""
         chat = self._in(mem)

@@ -10,6 +10,8 @@ from logmem_projections.errors import InvalidInput
 
 # Marks the rows that `export` writes, and says what each is. They are read exactly.
 MARKER = "logmem_row"
+# Such a row is an earlier change to a named key. It is for people, and is never imported.
+HISTORY = "history"
 SCOPE_FIELDS = ("user", "agent", "conversation")
 COLUMNS_OF = {
     "memory": (

@@ -9,7 +9,7 @@ from typing import Any, Literal, TextIO, cast
 
 from logmem import Memory
 from logmem.admin.dump import dump
-from logmem.transfer.columns import COLUMNS_OF, MARKER, SCOPE_FIELDS
+from logmem.transfer.columns import COLUMNS_OF, HISTORY, MARKER, SCOPE_FIELDS
 from logmem.transfer.escapes import guard_cell, json_text
 from logmem.transfer.readable import readable_cell
 from logmem_projections.errors import InvalidInput
@@ -30,24 +30,41 @@ async def export_to(
     out: TextIO,
     format: ExportFormat = "jsonl",
     *,
+    history: bool = False,
     progress: Callable[[int], None] | None = None,
 ) -> int:
-    """Write a scope's live memories, feedback and named state. Returns the number of rows."""
+    """Write a scope's live memories, feedback and named state. Returns the number of rows.
+
+    `history` adds each change that the log still has to the named keys that are alive.
+    """
     is_binary = isinstance(out, io.RawIOBase | io.BufferedIOBase)
     if is_binary or not hasattr(out, "write") or getattr(out, "closed", False):
         raise InvalidInput('out must be an open text file, such as open(path, "w", newline="")')
     write, rows = _row_writer(out, format), 0
-    # Closed here and now, since it holds a read transaction that must not outlive the store.
-    async with aclosing(cast(AsyncGenerator[Content, None], dump(memory))) as events:
-        async for event in events:
-            row = row_of(event, typed=format == "jsonl")
-            if format == "jsonl" and isinstance(event, Set):
-                row |= await readable_cell(memory, event)
+    async with aclosing(_rows(memory, format == "jsonl", history)) as found:
+        async for row in found:
             write(row)
             rows += 1
             if progress:
                 progress(rows)
     return rows
+
+
+async def _rows(memory: Memory, typed: bool, history: bool) -> AsyncGenerator[dict[str, Any], None]:
+    # Closed here and now, since it holds files that must not outlive the store.
+    async with aclosing(cast(AsyncGenerator[Content, None], dump(memory))) as events:
+        async for event in events:
+            readable = (
+                await readable_cell(memory, event) if typed and isinstance(event, Set) else {}
+            )
+            yield row_of(event, typed=typed) | readable
+    if history:
+        async for change in memory.watch("start", follow=False):
+            if change.key is not None and change.data:
+                cells = {name: getattr(change, name) for name in (*SCOPE_FIELDS, "key")}
+                cells |= {"at": change.time.isoformat(), "kind": change.type}
+                cells |= payload_cell("value", change.to_dict()["data"], typed=typed)
+                yield {MARKER: HISTORY} | {n: cell for n, cell in cells.items() if cell is not None}
 
 
 def _row_writer(out: TextIO, format: ExportFormat) -> Callable[[dict[str, Any]], object]:

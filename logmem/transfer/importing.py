@@ -17,7 +17,7 @@ from logmem.engine.options import Progress
 from logmem.runtime.tasks import on_own_thread
 from logmem.transfer.notes import NOTE_KIND, Folder
 from logmem.transfer.reading import CheckedFile, File, Reading, ReadOptions, check_file
-from logmem_projections.errors import InvalidInput
+from logmem_projections.errors import InvalidInput, QuotaExceeded
 from logmem_projections.format.codec import MAX_RECORD_BYTES
 from logmem_projections.format.events import Remembered, Scope, Set
 from logmem_projections.query.export import Content
@@ -63,7 +63,12 @@ async def write_checked(memory: Memory, checked: CheckedFile, progress: Progress
             batch = [await _under_unused_id(memory, each) for each in new]
         elif checked.is_chat_export:
             batch = await _unseen(memory, batch)
-        await load(memory, [_sparing_own_text(event) for event in batch])
+        try:
+            await load(memory, [_sparing_own_text(event) for event in batch])
+        except QuotaExceeded as error:
+            raise QuotaExceeded(
+                f"the import stopped, and earlier rows may be in: {error}"
+            ) from None
     # Other writers move the count too, so it is kept within what the file can account for.
     reading.added = min(max(await memory.count() - before, 0), reading.memories)
     # Last, so that an interruption leaves both texts and never neither.
@@ -71,8 +76,8 @@ async def write_checked(memory: Memory, checked: CheckedFile, progress: Progress
 
 
 def _sparing_own_text(event: Content) -> Content:
-    """A redactor must not mangle the encodings, ids and times that the layers keep."""
-    if isinstance(event, Set) and event.key.startswith(("langgraph.writes.", "consolidation/")):
+    """A redactor must not mangle the ids and times that the layers keep."""
+    if isinstance(event, Set) and event.key.startswith("consolidation/"):
         event.value = calls.verbatim(event.value)
     elif (
         isinstance(event, Set)

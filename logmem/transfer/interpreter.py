@@ -8,7 +8,15 @@ from uuid import uuid4
 from logmem.api.sessions.messages import MESSAGE_KIND
 from logmem.transfer import cells
 from logmem.transfer.column_types import ColumnTypes
-from logmem.transfer.columns import COLUMNS_OF, CONTENT_FIELDS, MARKER, SCOPE_FIELDS, Columns, plain
+from logmem.transfer.columns import (
+    COLUMNS_OF,
+    CONTENT_FIELDS,
+    HISTORY,
+    MARKER,
+    SCOPE_FIELDS,
+    Columns,
+    plain,
+)
 from logmem.transfer.identities import Identities, fingerprint
 from logmem.transfer.times import Times
 from logmem_projections.errors import InvalidInput
@@ -173,6 +181,9 @@ class Interpreter:
 
     def _exported(self, line: int, row: dict[str, Any]) -> list[Content]:
         what = row.pop(MARKER)
+        if what == HISTORY:
+            self.notes.add("the rows of named keys' history are left out")
+            return []
         if not isinstance(what, str) or what not in COLUMNS_OF:
             raise InvalidInput(f"{MARKER} must be one of {', '.join(COLUMNS_OF)}")
         others = {name: cell for name, cell in row.items() if name not in COLUMNS_OF[what]}

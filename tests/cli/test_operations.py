@@ -3,6 +3,8 @@ import os
 from datetime import UTC, datetime
 from pathlib import Path
 
+import pytest
+
 import logmem
 from logmem_projections.format.events import Scope
 from logmem_projections.rows import keys
@@ -134,3 +136,31 @@ def test_a_restored_snapshot_catches_up_if_the_log_is_shared(cli_on_both, site):
     cli("restore backup --path new")
     assert cli.contents("recall --path new") == (["after", "before"] if site.log else ["before"])
     assert cli.contents("recall") == ["after", "before"]
+
+
+def test_quotas_refuse_writes_and_usage_reports_them(cli):
+    cli("remember one --user bo")
+    cli("import - --user ana --quota-memories 2", input="content\na\nb\n")
+    assert "quota of 2" in cli("remember c --user ana --quota-memories 2", status=1).stderr
+    refused = cli("import - --user cy --quota-bytes 10", input="content\na\n", status=1)
+    assert "the import stopped" in refused.stderr
+    assert [(row["user"], row["memories"]) for row in cli.rows("usage")] == [("ana", 2), ("bo", 1)]
+    assert "ana" not in cli("usage --user bo").stdout
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv"])
+def test_a_keys_history_is_exported_until_it_is_trimmed(cli, format):
+    cli("state set card --user ana", '{"number": "zz4111"}')
+    cli("state patch card --user ana", '{"number": null}')
+    cli("state set card zzbo --user bo")
+    cli("state set gone zzgone --user ana")
+    cli("state forget gone --user ana")
+    export = f"export --user ana --format {format}"
+    text = cli(f"{export} --history").stdout
+    assert "zz4111" in text and text.count("zz") == 1 and "zz" not in cli(export).stdout
+    assert "history are left out" in cli("import - --path copy", input=text).stderr
+    assert cli("state get card --user ana --path copy").stdout == "{}\n"
+    cli("purge --trim-history 1h")
+    assert "zz4111" in cli(f"{export} --history").stdout
+    cli("purge --trim-history 0")
+    assert "zz4111" not in cli(f"{export} --history").stdout

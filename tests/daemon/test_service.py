@@ -222,3 +222,13 @@ async def test_it_consolidates_and_rides_out_a_model_that_fails(start, tmp_path)
             assert daemon.metric("logmem_failures_total", job="consolidate") == [1]
             daemon.stop()
         assert await mem.count(keyed=True) == 1 and "Walnut" not in daemon.output
+
+
+async def test_its_purges_can_trim_history(start, tmp_path):
+    async with logmem.open(tmp_path / "store") as mem:
+        for value in ("old", "new"):
+            await mem.set_named("k", value)
+        daemon = start("--path", "store", "--purge-every", "1h", "--trim-history", "0")
+        assert (await daemon.logs("purged"))["removed"]
+        daemon.stop()
+        assert "old" not in str(await mem.history("k")) and await mem.fetch_named("k") == "new"

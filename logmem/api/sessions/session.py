@@ -25,6 +25,7 @@ from logmem.api.sessions.messages import (
     message_of,
 )
 from logmem.api.sessions.tokens import counting_with, tokens_in
+from logmem.runtime.timing import one_deadline
 from logmem_projections.errors import (
     NotFound,
     ScopeError,
@@ -51,6 +52,7 @@ class Sessions:
         """The session of that id, which its first message creates."""
         return Session(self._mem.scope(conversation=id), self)
 
+    @one_deadline
     async def create(self, id: str | None = None) -> "Session":
         """A new, empty session. If one has this `id` already, it is returned as it is."""
         if id is None:
@@ -66,6 +68,7 @@ class Sessions:
 
         return await calls.then(session.memory.remember({}, kind=PLACEHOLDER_KIND), created)
 
+    @one_deadline
     async def get(self, id: str) -> "Session":
         session = self.session(id)
         if not await session.exists():
@@ -76,6 +79,7 @@ class Sessions:
         owners = [] if session.user else await newest_of_each(session.memory, 2)
         return self._session_of(owners[0]) if len(owners) == 1 else session
 
+    @one_deadline
     async def find(self, *, limit: int | None = None) -> list["Session"]:
         """The sessions in this scope and below, the most recently written first."""
         arguments.check_count(limit, "limit")
@@ -113,6 +117,7 @@ class Session:
     def __repr__(self) -> str:
         return f"<logmem.Session id={self.id!r} user={self.user!r} agent={self.agent!r}>"
 
+    @one_deadline
     async def add_message(self, message: Any, *, role: str = "user", id: str | None = None) -> str:
         """Store a message, or a text said by `role`, and return its id.
 
@@ -132,11 +137,13 @@ class Session:
 
         return await calls.then(self.memory.remember(message, id=id, kind=MESSAGE_KIND), added)
 
+    @one_deadline
     async def add_messages(self, messages: Iterable[Any]) -> list[str]:
         """Store all of them or none, with no other writer's in between. Returns their ids."""
         batch = message_ids.batch_of(self.memory, messages)
         return await self._add(batch) if batch else []
 
+    @one_deadline
     async def replace(
         self, messages: Iterable[Any], *, read: Iterable[Any] | None = None
     ) -> list[str]:
@@ -154,6 +161,7 @@ class Session:
         await message_ids.yield_before_replacing(own, batch)
         return await self._write(own, batch, starts, replace=True)
 
+    @one_deadline
     async def clear(self) -> None:
         """Forget the messages, and keep the session."""
         own = await self._of_one_user()
@@ -162,6 +170,7 @@ class Session:
             placeholder = NewMemory({}, kind=PLACEHOLDER_KIND)
             await own.remember_many([placeholder], kind=MESSAGE_KIND, replace=True)
 
+    @one_deadline
     async def delete(self) -> bool:
         """Forget the session and its messages. Returns whether it was there."""
         own = await self._of_one_user()
@@ -173,14 +182,17 @@ class Session:
         forgetting = calls.for_each(lambda kind: own.forget_all(kind=kind), KINDS)
         return await calls.then(forgetting, deleted)
 
+    @one_deadline
     async def exists(self) -> bool:
         return await self._limits.exists(self.memory)
 
+    @one_deadline
     async def count(self) -> int:
         if await self._limits.has_expired(self.memory):
             return 0
         return await self.memory.count(kind=MESSAGE_KIND)
 
+    @one_deadline
     async def messages(self, limit: int | None = None) -> list[Message]:
         """All of them or the last `limit`, oldest first and exactly as given."""
         arguments.check_count(limit, "limit")
@@ -189,6 +201,7 @@ class Session:
         items = await self.memory.recall(kind=MESSAGE_KIND, limit=limit)
         return [message_of(item) for item in reversed(items)]
 
+    @one_deadline
     async def window(
         self, max_tokens: int = 2048, *, counter: Any = None, clip: bool = False
     ) -> list[Message]:

@@ -21,6 +21,7 @@ from logmem.integrations.mcp.arguments import (
     when,
 )
 from logmem.integrations.mcp.results import Reply
+from logmem.runtime.timing import one_deadline
 from logmem_projections.query.lookups import GetExact
 
 READS = {"recall", "get", "versions", "fetch_named", "list_named"}
@@ -55,6 +56,7 @@ class Tools:
         self._mem = mem
         self._shared = shared
 
+    @one_deadline
     async def remember(
         self,
         *,
@@ -102,6 +104,7 @@ class Tools:
         wanted = [item for item in found if min_score is not None or not _is_only_nearest(item)]
         return results.memories(wanted, max_tokens)
 
+    @one_deadline
     async def get(self, *, id: _Id, start: _Start = 0, max_tokens: _Budget = _BUDGET) -> Reply:
         """Use to read all of a memory that recall truncated."""
         return results.memory(await self._item(id), max_tokens, start=start)
@@ -112,6 +115,7 @@ class Tools:
         await self._mem.revise(id, content)
         return {"id": id, "corrected": True}
 
+    @one_deadline
     async def retire(self, *, key: _FactKey) -> Reply:
         """Use when a fact with a key is no longer true, and nothing takes its place."""
         if not await self._mem.versions(key):
