@@ -16,8 +16,10 @@ from logmem.engine.options import Consistency
 from logmem.runtime.timing import Clock
 from logmem_projections.fold.effects import Change
 from logmem_projections.fold.outcomes import Outcome
+from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.events import Event, Format, Scope
 from logmem_projections.query.base import Read
+from logmem_projections.query.changes import Decision
 from logmem_projections.query.export import Content
 from logmem_projections.query.search import Search
 from logmem_projections.query.store_items import SearchItems
@@ -32,6 +34,8 @@ class Backend(Protocol):
     timeout: float
     # The time that expiry is judged by, which stands still in a past store.
     now: Callable[[], datetime]
+    # The moment that a past store shows, or None for a live one.
+    frozen_at: datetime | None
     # Passes a JSON value's texts through the user's redactor, if there is one.
     redact: Callable[[Any], Any]
 
@@ -87,3 +91,15 @@ class Backend(Protocol):
     def stats(self) -> Stats: ...
 
     async def close(self) -> None: ...
+
+
+class Served(Backend, Protocol):
+    """What a server needs besides, since its clients outlive it and may go to another host."""
+
+    async def position(self, scope: Scope) -> str:
+        """Where a watch of `scope` that began now would start."""
+
+    async def repeat(
+        self, events: Sequence[Event], since: Cursors, *, atomic: bool, decides: bool
+    ) -> Decision | None:
+        """Retry an `append` or a `decide` that began after a `Bookmark` read gave `since`."""

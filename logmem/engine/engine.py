@@ -76,7 +76,7 @@ class Engine:
         self.clock, self.worker = clock, worker
         self.timeout = timeout = options.timeout
         self.partitions = log.header.partitions
-        frozen_at = log.header.frozen_at
+        self.frozen_at = frozen_at = log.header.frozen_at
         self.now: Callable[[], datetime] = (lambda: frozen_at) if frozen_at else clock.now
         self.redact: Callable[[Any], Any] = (
             partial(redacted, redactor=options.redactor) if options.redactor else lambda same: same
@@ -108,14 +108,16 @@ class Engine:
         self.search = self.indexes.search
         self.search_items = self.indexes.search_items
         self.history = history.of_key
-        self.watch = Watches(life, log, self.appender, self.follower, reader, worker).stream
+        watches = Watches(life, log, self.appender, self.follower, reader, worker)
+        self.watch, self.position = watches.stream, watches.position
         self.append = self.writer.append
         self.append_one = self.writer.append_one
         self.decide = self.writer.decide
+        self.repeat = self.writer.repeat
         if options.quota is not None:
             limited = Limited(self.writer, Quotas(options.quota, reader))
             self.append, self.append_one = limited.append, limited.append_one
-            self.decide = limited.decide
+            self.decide, self.repeat = limited.decide, limited.repeat
         self.event_limit = self.writer.event_limit
         self.log_format = self.writer.log_format
         self.require_format_2 = self.writer.require_format_2

@@ -10,6 +10,7 @@ from logmem.engine.reader import Reader
 from logmem.engine.writer import Interpret, Writer
 from logmem.runtime.timing import one_deadline
 from logmem_projections.errors import InvalidInput, QuotaExceeded
+from logmem_projections.fold.projector import Cursors
 from logmem_projections.format import codec
 from logmem_projections.format.events import (
     Cleared,
@@ -23,6 +24,7 @@ from logmem_projections.format.events import (
     Set,
 )
 from logmem_projections.format.values import MAX_EVENT_BYTES
+from logmem_projections.query.changes import Decision
 from logmem_projections.query.usage import UsageOf
 from logmem_projections.rows import keys
 
@@ -48,7 +50,7 @@ class Quotas:
                 size[user] += len(codec.encode_json(event))
                 if isinstance(event, Set) and len(events) == 1:
                     replaced.append(keys.named_key(keys.tokens(event.scope).named, event.key))
-        # A write that also forgets is how a full user makes room, so only its own size counts.
+        # A write that also forgets is how a full user makes room, so it may overdraw.
         frees = any(isinstance(event, Cleared | Forgotten) for event in events)
         self._memories += memories
         self._bytes += size
@@ -60,8 +62,8 @@ class Quotas:
                 if quota is not None:
                     used = await self._reader.read(UsageOf(user, tuple(replaced)), "local")
                     if memories[user]:
-                        _check("memories", quota.memories, used.memories * (not frees), claimed[0])
-                    _check("bytes", quota.bytes, used.bytes * (not frees), claimed[1])
+                        _check("memories", quota.memories, used.memories, claimed[0], frees)
+                    _check("bytes", quota.bytes, used.bytes, claimed[1], frees)
             yield
         finally:
             self._memories -= memories
@@ -97,9 +99,17 @@ class Limited:
         async with self._room_for(events):
             return await self._writer.decide(events, interpret, certain=certain)
 
+    @one_deadline
+    async def repeat(
+        self, events: Sequence[Event], since: Cursors, *, atomic: bool, decides: bool
+    ) -> Decision | None:
+        async with self._room_for(events):
+            return await self._writer.repeat(events, since, atomic=atomic, decides=decides)
 
-def _check(unit: str, limit: int | None, used: int, wanted: int) -> None:
-    if limit is not None and used + wanted > limit:
+
+def _check(unit: str, limit: int | None, used: int, wanted: int, frees: bool) -> None:
+    # Only by one quota, since what it forgets may be nothing at all.
+    if limit is not None and max(used - limit * frees, 0) + wanted > limit:
         raise QuotaExceeded(
             f"this user has {used:,} {unit}, and {wanted:,} more would pass the quota of "
             f"{limit:,}; forget something, or raise quota="

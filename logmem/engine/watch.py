@@ -8,7 +8,7 @@ itself until it has caught up, and so costs the others nothing.
 import asyncio
 import contextvars
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
 from logmem.engine.appender import Appender
@@ -72,6 +72,13 @@ class Watches:
         """The start is settled now, so that nothing written before the first step is missed."""
         self._lifecycle.check_usable()
         return self._changes(scope, self._start(after), follow)
+
+    async def position(self, scope: Scope) -> str:
+        """Where a watch that began now would start."""
+        return self._position(await self._reader.catch_up("fresh"))
+
+    def _position(self, cursors: Sequence[int]) -> str:
+        return f"{self._log_id}:{'.'.join(map(str, cursors))}"
 
     def _start(self, after: object) -> Cursors:
         if after is None:
@@ -139,7 +146,7 @@ class Watches:
             return None
         change = await self._reader.read(AsChange(scope, event, partition, offset), "local")
         if change is not None:
-            change.position = f"{self._log_id}:{'.'.join(map(str, cursors))}"
+            change.position = self._position(cursors)
         return change
 
     def _is_shown(self, event: ScopedEvent, partition: int, scope: Scope) -> bool:

@@ -135,17 +135,25 @@ class Writer:
                 return interpret(Outcome(Verdict.APPLIED, max(offsets.values()) + 1), MISSING)
             decision = await self._learn(events[0], offsets, deadline)
         except OutcomeUnknown as unknown:
-
-            @one_deadline
-            async def again() -> Decision:
-                landed = offsets or await self._landed_with_memories(events)
-                if not landed:
-                    retry = await self._as_retry(encoded, before)
-                    landed = await self._append(retry, self._deadline())
-                return await self._learn(events[0], landed, self._deadline())
-
+            again = partial(self._decide_again, events, encoded, before, offsets)
             raise _resumable(unknown, again, lambda decided: _told(interpret, *decided)) from None
         return _told(interpret, *decision)
+
+    async def repeat(
+        self, events: Sequence[Event], since: Cursors, *, atomic: bool, decides: bool
+    ) -> Decision | None:
+        """Retry a write whose first attempt, perhaps on another host, began at `since`."""
+        if self._appender.queued_bytes >= QUEUE_BYTES:
+            await self._appender.wait_for_room(self._deadline())
+        encoded, before = self._encode(events, atomic, codec.MAX_RECORD_BYTES), (since, since)
+        cause = OutcomeUnknown("its answer was lost")
+        if decides:
+            again = partial(self._decide_again, events, encoded, before, None)
+            unknown = _resumable(cause, again, lambda decided: _told(lambda *_: decided, *decided))
+        else:
+            unknown = _resumable(cause, partial(self._append_again, encoded, before, None))
+        decision: Decision | None = await unknown.retry()
+        return decision
 
     async def log_format(self) -> Format:
         if self._format == 1:
@@ -177,6 +185,19 @@ class Writer:
     async def _append_again(self, encoded: _Encoded, before: _Before, result: _T) -> _T:
         await self._append(await self._as_retry(encoded, before), self._deadline())
         return result
+
+    @one_deadline
+    async def _decide_again(
+        self,
+        events: Sequence[Event],
+        encoded: _Encoded,
+        before: _Before,
+        offsets: dict[int, int] | None,
+    ) -> Decision:
+        landed = offsets or await self._landed_with_memories(events)
+        if not landed:
+            landed = await self._append(await self._as_retry(encoded, before), self._deadline())
+        return await self._learn(events[0], landed, self._deadline())
 
     async def _as_retry(self, encoded: _Encoded, before: _Before) -> _Encoded:
         """Each event with the offset from which its first attempt could have landed.

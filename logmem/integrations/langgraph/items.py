@@ -91,7 +91,7 @@ async def namespaces(mem: Memory, op: ListNamespacesOp) -> list[Namespace]:
 
 async def refresh(mem: Memory, entry: Entry) -> None:
     """Restart an item's ttl, unless someone has written or deleted it since it was read."""
-    if backend_of(mem).local.log.header.frozen_at:
+    if backend_of(mem).frozen_at:
         return  # In a past store, time stands still.
     patch = {"at": written_at(entry).isoformat()}
     with suppress(Conflict):

@@ -38,14 +38,14 @@ class _Returned(Struct):
     score: float | None
 
 
-class _Recorded(Struct):
+class Recorded(Struct):
     query: str | None
     items: list[_Returned]
 
 
 def value_for(query: str | None, items: list[Item]) -> Any:
     returned = [_Returned(sources.reference_to(item), item.revision, item.score) for item in items]
-    return msgspec.to_builtins(_Recorded(query, returned))
+    return msgspec.to_builtins(Recorded(query, returned))
 
 
 class GetReceipt(Read[Receipt | None]):
@@ -56,7 +56,7 @@ class GetReceipt(Read[Receipt | None]):
         entry = self._entry(txn, now(), budget)
         if entry is None:
             return None
-        recorded = msgspec.convert(entry.value, _Recorded)
+        recorded = msgspec.convert(entry.value, Recorded)
         receipt = Receipt(self.id, recorded.query, entry.at, [])
         for each in recorded.items:
             scope = each.memory.scope if each.memory.scope in self.shared else self.scope
