@@ -96,6 +96,9 @@ class Backend(Protocol):
 class Served(Backend, Protocol):
     """What a server needs besides, since its clients outlive it and may go to another host."""
 
+    # Of the log, or of each of its shards.
+    partitions: int
+
     async def position(self, scope: Scope) -> str:
         """Where a watch of `scope` that began now would start."""
 

@@ -18,12 +18,10 @@ from logmem_projections.format.events import Scope
 from logmem_projections.format.values import check_name
 
 
-class Opening:
+class Awaited:
     """Await it for a handle to close yourself, or use it in `async with`."""
 
-    def __init__(self, options: Options, scope: Scope) -> None:
-        self.options = options
-        self.scope = scope
+    def __init__(self) -> None:
         self._entered: list[Memory] = []
 
     def __await__(self) -> Generator[Any, None, Memory]:
@@ -35,6 +33,16 @@ class Opening:
 
     async def __aexit__(self, *error: object) -> None:
         await self._entered.pop().close()
+
+    async def _open(self) -> Memory:
+        raise NotImplementedError
+
+
+class Opening(Awaited):
+    def __init__(self, options: Options, scope: Scope) -> None:
+        super().__init__()
+        self.options = options
+        self.scope = scope
 
     async def _open(self) -> Memory:
         return Memory(await opening.start(self.options, Clock()), self.scope)

@@ -54,6 +54,13 @@ class NeedsUpgrade(LogMismatch, InvalidInput):
     """Both a call that cannot be made and a log that is too old, so either `except` catches it."""
 
 
+def needs_upgrade(feature: str) -> NeedsUpgrade:
+    return NeedsUpgrade(
+        f"{feature} needs format 2, and this log is of format 1; replace every host that "
+        "runs an older logmem, then run `logmem upgrade` (admin.upgrade in Python)"
+    )
+
+
 class _TooLate(Exception):
     """A retry cannot be applied safely, now or later."""
 
@@ -162,10 +169,7 @@ class Writer:
 
     async def require_format_2(self, feature: str) -> None:
         if await self.log_format() == 1:
-            raise NeedsUpgrade(
-                f"{feature} needs format 2, and this log is of format 1; replace every host that "
-                "runs an older logmem, then run `logmem upgrade` (admin.upgrade in Python)"
-            )
+            raise needs_upgrade(feature)
 
     async def wait_for_calls(self, timeout: float) -> None:
         """Let calls whose intents have landed learn their outcomes."""

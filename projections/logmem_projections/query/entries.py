@@ -47,6 +47,16 @@ class ListEntries(Read[list[Entry]]):
         return list(islice(wanted, self.limit))
 
 
+class ListReserved(Read[list[Entry]]):
+    """logmem's own keys, which `ListEntries` hides."""
+
+    prefix: str
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> list[Entry]:
+        found = _candidates(txn, self.scope, self.prefix, None, False, budget)
+        return [entry for entry in found if entry.expires is None or entry.expires > now()]
+
+
 def _candidates(
     txn: Transaction, scope: Scope, prefix: str, after: str | None, reverse: bool, budget: Budget
 ) -> Iterator[Entry]:
