@@ -28,11 +28,13 @@ _RESTATING_ROUNDS = 3
 
 
 class Purged(Struct):
-    """`deferred` records could not go safely yet. A later purge takes them."""
+    """`removed` and `deferred` count records with content. A later purge takes the deferred."""
 
     removed: int
     deferred: int
     seconds: float
+    # Those that had lapsed, and were removed too.
+    tombstones: int = 0
 
 
 async def purge(
@@ -94,12 +96,13 @@ async def _purge(age: timedelta | None, job: Job) -> Purged:
 
 
 def _removable(plan: Plan, at_once: bool, tally: Purged) -> Iterator[tuple[int, Record]]:
-    for partition, record, safe in plan.dead_records(at_once):
+    for partition, record, safe, is_tombstone in plan.dead_records(at_once):
         if safe and (at_once or record.key is not None):
-            tally.removed += 1
+            tally.removed += not is_tombstone
+            tally.tombstones += is_tombstone
             yield partition, record
         else:
-            tally.deferred += 1
+            tally.deferred += not is_tombstone
 
 
 async def _restate(job: Job, plan: Plan, *, trimming: bool) -> None:

@@ -4,12 +4,16 @@ from msgspec import Struct
 
 from logmem.admin.job import Job, perform
 from logmem.api.memory import Memory
+from logmem.logs.embedded.log import EmbeddedLog
 from logmem_projections.errors import OutcomeUnknown, Unavailable
+from logmem_projections.format import codec
 from logmem_projections.format.events import FORMAT, Upgraded
 
 _CHANGES = [
     "Replace every host that runs a logmem of format 1 first. One that is left stops folding at "
     "the upgrade, so its fresh reads fail, though its writes still land and stay valid.",
+    "An embedded log needs its folder to itself for this. It then syncs once for each commit, "
+    "not twice, and a logmem of format 1 can no longer open it.",
     "Each partition gets one event that marks the upgrade. No stored event changes.",
     "Keys, sources, revisions, receipts and feedback's givers become available.",
     "Forgetting a memory then also withdraws what was derived from it.",
@@ -34,7 +38,13 @@ async def upgrade(mem: Memory, *, dry_run: bool = False) -> Upgrade:
         if (found := await engine.log_format()) == FORMAT:
             return Upgrade(found, FORMAT, False, [])
         if not dry_run:
-            await engine.append([Upgraded(2, engine.clock.now())], None)
+            mark = Upgraded(2, engine.clock.now())
+            if isinstance(log := engine.log, EmbeddedLog):
+                await log.check_removable(engine.lifecycle.deadline())
+                marks = {partition: [codec.encode(mark)] for partition in range(engine.partitions)}
+                await log.upgrade(marks, engine.timeout)
+            else:
+                await engine.append([mark], None)
             await engine.catch_up()
         return Upgrade(found, FORMAT, not dry_run, list(_CHANGES))
 

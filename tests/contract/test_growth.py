@@ -148,7 +148,8 @@ async def records_in(mem):
 
 async def purge_fully(mem):
     async def nothing_left():
-        return (await admin.purge(mem)).removed == 0
+        purged = await admin.purge(mem)
+        return purged.removed + purged.tombstones == 0
 
     await raw.eventually(nothing_left, 120)
 

@@ -67,7 +67,7 @@ async def test_records_are_json_each_with_a_key_of_its_own(kafka_url):
     ) as consumer:
         records = [await consumer.getone() for _ in range(total)]
     assert len({record.key for record in records} - {None}) == total
-    assert {json.loads(record.value)["v"] for record in records} == {1}
+    assert {json.loads(record.value)["v"] for record in records} == {1, 2}
 
 
 async def test_someone_elses_topic_is_not_written_to(kafka_url):

@@ -82,7 +82,7 @@ def test_any_part_of_a_purge_folds_to_the_same_rows(tmp_path, name):
     plan.mark_dead(Batch(0, 0, judged, records[:judged]))
     restated = [event for event in events[judged:] if isinstance(event, Restated)]
     plan.note_anchors([erasure.Restatement(0, event, b"") for event in restated])
-    assert [record.offset for _, record, safe in plan.dead_records(False) if safe] == expected
+    assert [record.offset for _, record, safe, _ in plan.dead_records(False) if safe] == expected
     with folded(CoreFold()).read() as whole:
         for size in range(1, len(expected) + 1):
             for gone in combinations(expected, size):

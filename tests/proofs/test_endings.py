@@ -63,7 +63,7 @@ async def test_closing_ends_a_job_under_way_and_the_folder_opens_again(site, nam
         try:
             await job
         except logmem.Unavailable as error:
-            assert "this handle is closed" in str(error)
+            assert "closed; open it again" in str(error) or "handle is closed" in str(error)
             interrupted += 1
     assert interrupted
     async with site.open() as mem:

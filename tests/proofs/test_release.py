@@ -1,6 +1,7 @@
 """This version beside the real first release, on one folder and one log."""
 
 import shutil
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -10,6 +11,7 @@ from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.projector import Projector
 from tests.admin.test_purge import Copies
 from tests.support import raw
+from tests.support.sites import Site
 
 CONTENTS = "[item.content for item in await ana.recall({})]"
 
@@ -116,7 +118,9 @@ async def test_an_operator_sets_aside_a_record_that_only_looks_newer(site):
 
 
 async def test_a_log_stays_format_1_until_it_is_upgraded(site, release):
-    async with release(site) as old, site.open() as mem:
+    stack = AsyncExitStack()
+    old = await stack.enter_async_context(release(site))
+    async with stack, site.open() as mem:
         ana = mem.scope(user="ana", agent="a")
         kept = await ana.remember("kept", vector=[0.5])
         await ana.improve(kept)
@@ -137,12 +141,36 @@ async def test_a_log_stays_format_1_until_it_is_upgraded(site, release):
         assert await old(CONTENTS.format("")) == ["kept"]
         assert await old("(await admin.status(mem)).projections[0].set_aside") == 0
 
+        if site.log is None:
+            with pytest.raises(logmem.Unavailable, match="stop its workers"):
+                await admin.upgrade(mem)
+            await old("await ana.remember('from a host that was left behind')")
+            await stack.aclose()
         assert (await admin.upgrade(mem)).applied and not (await admin.upgrade(mem)).applied
         assert (await admin.status(mem)).format == 2
-        assert "upgrade logmem" in await old(CONTENTS.format(""))
-        await old("await ana.remember('from a host that was left behind')")
+        if site.log:
+            assert "upgrade logmem" in await old(CONTENTS.format(""))
+            await old("await ana.remember('from a host that was left behind')")
         await ana.remember("a fact", key="k", sources=[kept])
         assert await mem.count() == 3
         await ana.forget(kept)
         assert await contents(mem) == ["from a host that was left behind"]
         assert (await admin.verify(mem)).differences == []
+
+
+async def test_the_release_cannot_append_past_a_journal(tmp_path, release):
+    site = Site(tmp_path, None)
+    async with release(site) as old:
+        await old("await ana.remember('old')")
+    async with site.open() as mem, site.open() as other:
+        await mem.remember_many(["one"]), await mem.remember_many(["two"])
+        assert not (tmp_path / "log/journal").exists()
+        await admin.upgrade(mem)
+        await other.remember("three", key="k"), await other.remember("four")
+        assert (tmp_path / "log/journal").exists()
+        async with release(site, opens=False) as old:
+            assert "upgrade logmem" in await old("None")
+        await admin.purge(mem)
+        assert await mem.count() == 5
+    async with release(site, opens=False) as old:
+        assert "upgrade logmem" in await old("None")

@@ -223,7 +223,8 @@ class World:
             replicas.append(await self._open(host))
         for _ in range(3):
             topic.compact()
-            if not (await admin.purge(replicas[0])).removed:
+            purged = await admin.purge(replicas[0])
+            if not purged.removed + purged.tombstones:
                 break
         topic.compact()
         replicas.append(await self._open(newcomers[1]))

@@ -38,7 +38,11 @@ async def main(path, log):
                 answer = f"{type(error).__name__}: {error}"
             print(json.dumps(answer, default=str), flush=True)
 
-asyncio.run(main(*json.loads(sys.argv[1])))
+try:
+    asyncio.run(main(*json.loads(sys.argv[1])))
+except logmem.LogmemError as error:
+    print(json.dumps(str(error)), flush=True)
+    sys.stdin.read()
 """
 
 
@@ -54,7 +58,7 @@ def release(tmp_path_factory):
         files.extractall(folder, filter="data")
 
     @asynccontextmanager
-    async def running(site):
+    async def running(site, opens=True):
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-c", SERVER, json.dumps([str(site.path), site.log])),
             cwd=folder,
@@ -68,7 +72,7 @@ def release(tmp_path_factory):
             return json.loads(await process.stdout.readline())
 
         try:
-            assert (await ask("logmem.__file__")).startswith(str(folder))
+            assert not opens or (await ask("logmem.__file__")).startswith(str(folder))
             yield ask
         finally:
             process.stdin.close()

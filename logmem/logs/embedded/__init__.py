@@ -1,1 +1,1 @@
-"""The log that needs no broker: log.py, and its file format in segments.py."""
+"""The log that needs no broker. files.py says how its segments and its journal fit together."""

@@ -1,4 +1,4 @@
-"""The embedded log: partitions and offsets as in Kafka, in an LMDB store that syncs each commit."""
+"""The embedded log: partitions and offsets as in Kafka, in files that are synced at each commit."""
 
 import asyncio
 import threading
@@ -9,6 +9,7 @@ from typing import Any
 
 from logmem.logs.base import Appended, new_header
 from logmem.logs.embedded import segments
+from logmem.logs.embedded.files import READ_BYTES, LogFiles
 from logmem.runtime.tasks import on_own_thread, until_stopped
 from logmem.runtime.timing import Pause, seconds_until
 from logmem.runtime.worker import Worker, settle
@@ -16,14 +17,13 @@ from logmem_projections.errors import (
     Corrupt,
     InvalidInput,
     LogmemError,
-    LogMismatch,
     OutcomeUnknown,
 )
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.codec import MAX_RECORD_BYTES
-from logmem_projections.format.events import Batch, Created, Record
+from logmem_projections.format.events import Batch, Record
 from logmem_projections.storage import registry
-from logmem_projections.storage.database import Database, discard
+from logmem_projections.storage.database import discard
 from logmem_projections.storage.files import STORAGE_ERRORS, DiskFault, explained
 from logmem_projections.storage.generation import Generation
 
@@ -33,7 +33,6 @@ _Records = Iterator[tuple[int, Record]]
 _Stoppable = Callable[[Iterable[Any]], Iterator[Any]]
 _NONE: _Records = iter(())
 
-_READ_BYTES = 1024 * 1024
 _BUSY_POLL = 0.04
 _IDLE_POLL = 0.2
 
@@ -42,13 +41,13 @@ class EmbeddedLog:
     batch_limit = MAX_RECORD_BYTES + 1024
     removes_at_once = True
 
-    def __init__(self, database: Database, header: Created) -> None:
-        self.database = database
-        self.header = header
+    def __init__(self, files: LogFiles, timeout: float) -> None:
+        self.database = files.database
+        self.header = files.header
         self.location = EMBEDDED
+        self._files = files
+        self._timeout = timeout
         self._worker = Worker("logmem-append")
-        self._ends: Cursors = ()
-        self._ends_in: tuple[Generation, int] | None = None
 
     @classmethod
     def open(cls, folder: Path, *, partitions: int | None, timeout: float) -> "EmbeddedLog":
@@ -58,7 +57,8 @@ class EmbeddedLog:
             with store.read() as txn:
                 header = segments.header(txn)
             created = new_header(partitions)
-            return cls(store, header or store.write(lambda t: segments.begin(t, created), timeout))
+            header = header or store.write(lambda txn: segments.begin(txn, created), timeout)
+            return cls(LogFiles(folder, store, header, timeout), timeout)
         except BaseException as error:
             registry.detach(store, timeout, intact=False)
             if isinstance(error, STORAGE_ERRORS):
@@ -68,9 +68,7 @@ class EmbeddedLog:
     async def append(self, batches: Mapping[int, list[bytes]], deadline: float) -> Appended:
         # Giving up on the lock just before the deadline lets us say that nothing was written.
         lock_timeout = seconds_until(deadline) * 0.9
-        commit = self._worker.run(
-            lambda: self.database.write(lambda txn: segments.append(txn, batches), lock_timeout)
-        )
+        commit = self._worker.run(partial(self._files.append, batches, lock_timeout))
         timer = commit.get_loop().call_at(deadline, _give_up, commit)
         try:
             return dict(await commit)
@@ -82,15 +80,10 @@ class EmbeddedLog:
             timer.cancel()
 
     def known_ends(self) -> Cursors:
-        live, txn = self.database.live, self.database.read()
         try:
-            if (state := (live, txn.id())) != self._ends_in:
-                self._ends, self._ends_in = segments.ends(txn), state
-            return self._ends
+            return self._files.ends()
         except STORAGE_ERRORS as error:
             raise self._explained(error) from None
-        finally:
-            txn.abort()
 
     async def ends(self, deadline: float) -> Cursors:
         return self.known_ends()
@@ -101,17 +94,7 @@ class EmbeddedLog:
 
     def read_now(self, offsets: Mapping[int, int]) -> list[Batch]:
         try:
-            with self.database.read() as txn:
-                ends = segments.ends(txn)
-                behind = {p: offset for p, offset in offsets.items() if offset != ends[p]}
-                if any(offset > ends[p] for p, offset in behind.items()):
-                    raise LogMismatch(
-                        f"{self.database.folder} ends before a position already read from it, so "
-                        "it is damaged or an older copy; restore the newest copy, or delete "
-                        "projection/ to accept the loss"
-                    )
-                share = _READ_BYTES // max(len(behind), 1)
-                return [segments.read(txn, p, at, ends[p], share) for p, at in behind.items()]
+            return self._files.read(offsets)
         except STORAGE_ERRORS as error:
             raise self._explained(error) from None
 
@@ -127,11 +110,20 @@ class EmbeddedLog:
         stoppable = partial(until_stopped, stop=stop)
         await on_own_thread(partial(self._rewrite, iter(records), stoppable, timeout), stop.set)
 
-    def copy_into(
+    async def upgrade(self, marks: Mapping[int, list[bytes]], timeout: float) -> None:
+        await on_own_thread(partial(self._files.upgrade, marks, timeout))
+
+    def copy_into(self, draft: Generation, stoppable: _Stoppable = iter) -> None:
+        """Fill `draft` with a log that is whole without a journal. Blocks."""
+        self._files.empty_journal(self._timeout)
+        self._copy_segments(draft, stoppable)
+
+    def _copy_segments(
         self, draft: Generation, stoppable: _Stoppable = iter, without: _Records = _NONE
     ) -> None:
-        """Add to `draft` what it lacks of this log. Blocks."""
-        done = draft.write(lambda txn: (segments.begin(txn, self.header), segments.ends(txn))[1])
+        """Add to `draft` those that it lacks."""
+        header = self._files.header
+        done = draft.write(lambda txn: (segments.begin(txn, header), segments.ends(txn))[1])
         unwanted = _Unwanted(without)
         try:
             for partition, end in enumerate(self._read_ends()):
@@ -148,7 +140,7 @@ class EmbeddedLog:
             raise self._explained(error) from None
 
     async def close(self, timeout: float) -> None:
-        self._worker.run(lambda: registry.detach(self.database, timeout))
+        self._worker.run(partial(self._files.close, timeout))
         await self._worker.close(timeout)
 
     def _read_ends(self) -> Cursors:
@@ -157,16 +149,25 @@ class EmbeddedLog:
 
     def _rewrite(self, without: _Records, stoppable: _Stoppable, timeout: float) -> None:
         """LMDB leaves deleted bytes in its file, so the rest is copied to a new one."""
+        self._files.empty_journal(timeout)
         self.database.remove_leftovers(timeout)
         draft = self.database.draft("purge")
         try:
-            self.copy_into(draft, stoppable, without)
-            self.copy_into(draft, stoppable)
-            self.database.switch(draft, partial(self.copy_into, draft), timeout)
+            self._copy_segments(draft, stoppable, without)
+            self._copy_segments(draft, stoppable)
+            self.database.switch(draft, partial(self._finish, draft), timeout)
         except BaseException:
             if not draft.is_closed:
                 discard(draft)
             raise
+
+    def _finish(self, draft: Generation) -> None:
+        """The journal goes on from the same offsets, so it only has to be named."""
+        self._copy_segments(draft)
+        with self.database.read() as txn:
+            lap, header = segments.lap(txn), segments.header(txn) or self.header
+        draft.write(partial(segments.set_lap, packed=lap))
+        draft.write(partial(segments.set_header, created=header))
 
     def _explained(self, error: Exception) -> LogmemError:
         reason = explained(error, self.database.folder)
@@ -197,7 +198,7 @@ class _Unwanted:
 
 
 def _take(sized: Iterator[tuple[Batch, int]], end: int) -> list[Batch]:
-    chunk, room = [], _READ_BYTES
+    chunk, room = [], READ_BYTES
     for segment, size in sized:
         chunk.append(segment)
         room -= size

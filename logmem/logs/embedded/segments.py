@@ -2,6 +2,7 @@
 
     HEADER                    -> the `created` event
     ENDS                      -> each partition's next offset
+    LAP                       -> the journal's present lap, if there is a journal
     SEGMENT partition end     -> start, records
 
 Every value begins with a checksum of its key and the rest of it. Each segment starts where the
@@ -22,6 +23,7 @@ from logmem_projections.storage.scans import Transaction, rows_under
 
 _HEADER = b"h"
 _ENDS = b"e"
+_LAP = b"j"
 _SEGMENT = b"s"
 _CHECKSUM = Struct(">I")
 
@@ -33,14 +35,14 @@ def header(txn: Transaction) -> Created | None:
     row = txn.get(_HEADER)
     if row is None:
         if txn.stat()["entries"]:
-            raise _damaged("its header is missing")
+            raise damaged("its header is missing")
         return None
     try:
         event = codec.decode(_checked(_HEADER, row))
     except codec.Undecodable:
         event = None
     if not isinstance(event, Created):
-        raise _damaged("its header cannot be read")
+        raise damaged("its header cannot be read")
     return event
 
 
@@ -48,9 +50,25 @@ def begin(txn: Transaction, created: Created) -> Created:
     """Start the log, unless someone has. Returns the header that it has either way."""
     if existing := header(txn):
         return existing
-    _put(txn, _HEADER, codec.encode(created))
+    set_header(txn, created)
     _put(txn, _ENDS, pack((0,) * created.partitions))
     return created
+
+
+def set_header(txn: Transaction, created: Created) -> None:
+    _put(txn, _HEADER, codec.encode(created))
+
+
+def lap(txn: Transaction) -> bytes | None:
+    row = txn.get(_LAP)
+    return None if row is None else _checked(_LAP, row)
+
+
+def set_lap(txn: Transaction, packed: bytes | None) -> None:
+    if packed is None:
+        txn.delete(_LAP)
+    else:
+        _put(txn, _LAP, packed)
 
 
 def ends(txn: Transaction) -> Cursors:
@@ -92,7 +110,7 @@ def each(txn: Transaction, partition: int, offset: int, end: int) -> Iterator[tu
         yield Batch(partition, offset, after, records), len(row)
         offset = after
     if offset != end:
-        raise _damaged(f"partition {partition} breaks off at offset {offset}, not {end}")
+        raise damaged(f"partition {partition} breaks off at offset {offset}, not {end}")
 
 
 def read(txn: Transaction, partition: int, offset: int, end: int, max_bytes: int) -> Batch:
@@ -114,9 +132,9 @@ def _put(txn: Transaction, key: bytes, body: bytes) -> None:
 def _checked(key: bytes, row: bytes) -> bytes:
     body = row[_CHECKSUM.size :]
     if _CHECKSUM.pack(crc32(body, crc32(key))) != row[: _CHECKSUM.size]:
-        raise _damaged(f"row {key.hex()} fails its checksum")
+        raise damaged(f"row {key.hex()} fails its checksum")
     return body
 
 
-def _damaged(what: str) -> Corrupt:
+def damaged(what: str) -> Corrupt:
     return Corrupt(f"the embedded log is damaged: {what}; restore it from a snapshot")

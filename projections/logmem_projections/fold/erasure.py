@@ -211,8 +211,8 @@ class Plan:
 
         self._rows.write(note)
 
-    def dead_records(self, at_once: bool) -> Iterator[tuple[int, Record, bool]]:
-        """Each with whether it is safe to remove, all `at_once` or gradually."""
+    def dead_records(self, at_once: bool) -> Iterator[tuple[int, Record, bool, bool]]:
+        """Each with whether it is safe to remove, `at_once` or gradually, and is a tombstone."""
         with self._rows.read() as txn:
             for key, row in rows_under(txn, _DEAD):
                 position, dead = key[len(_DEAD) :], _unpack_dead(row)
@@ -224,7 +224,7 @@ class Plan:
                 else:
                     note = txn.get(_UNANCHORED + dead.named_key)
                     safe = note is None or not _is_unanchored(txn, _unpack_unanchored(note))
-                yield partition, Record(offset, b"", dead.record_key), safe
+                yield partition, Record(offset, b"", dead.record_key), safe, dead.lapses
 
     def without_dead(self, batch: Batch) -> Batch:
         here = _DEAD + keys.PARTITION.pack(batch.partition)

@@ -10,7 +10,7 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -86,12 +86,25 @@ class Database:
     def write(self, work: Callable[[Transaction], _T], timeout: float) -> _T:
         self.write_lock.acquire(timeout)
         try:
-            if self.durable and self._gate.is_deleted():
-                raise self._gone()
-            self.read().abort()
-            return self.live.write(work)
+            return self.write_locked(work)
         finally:
             self.write_lock.release()
+
+    def write_locked(self, work: Callable[[Transaction], _T]) -> _T:
+        """For a caller that holds the write lock."""
+        if self.durable and self._gate.is_deleted():
+            raise self.gone()
+        self.read().abort()
+        return self.live.write(work)
+
+    @contextmanager
+    def gate(self, timeout: float) -> Iterator[bool]:
+        """Holds off whoever would open or close it. Gives whether no other process has it open."""
+        with self._gate.held(timeout):
+            try:
+                yield self._users.try_exclusive()
+            finally:
+                self._users.share()
 
     def show(self, view: Callable[[Transaction], Transaction]) -> None:
         """From now on, reads go through `view`, which is asked again after each commit."""
@@ -111,7 +124,7 @@ class Database:
     def check_in_place(self) -> None:
         """Comes before any use of `folder`, which after a move may name another store."""
         if not self._gate.is_in_place():
-            raise self._gone()
+            raise self.gone()
 
     def draft(self, purpose: str, *, resume: bool = False) -> Generation:
         """A generation to build beside the live one. One process at a time may draft a store."""
@@ -182,7 +195,7 @@ class Database:
             for lock in (self._users, self._gate, self.write_lock):
                 lock.close()
 
-    def _gone(self) -> Unavailable:
+    def gone(self) -> Unavailable:
         return Unavailable(
             f"{self.folder} was moved or deleted while in use; close every handle on it in this "
             "process, and open the store where it is now"

@@ -47,6 +47,10 @@ def detach(store: Database, timeout: float, *, intact: bool = True) -> None:
             store.close(timeout, intact)
 
 
+def has_one_user(store: Database) -> bool:
+    return _users[store] == 1
+
+
 def _identity(folder: Path) -> tuple[int, int]:
     try:
         stat = (folder / GATE_FILE).stat()
