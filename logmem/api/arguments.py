@@ -30,6 +30,8 @@ _MAX_VECTOR_LENGTH = 65536
 
 def payload(value: Any, what: str, redact: Redact) -> tuple[Any, bytes | None]:
     """The JSON part and the binary part, of which an event carries one."""
+    if type(value) is str and value.isascii() and len(value) < MAX_EVENT_BYTES - 2:
+        return redact(value), None
     if isinstance(value, bytes):
         if len(value) > MAX_EVENT_BYTES:
             raise InvalidInput(f"{what} is past the limit of 8 MiB; split it, or store a reference")

@@ -20,7 +20,7 @@ QUEUE_BYTES = 32 * 1024 * 1024
 _ROUND_BYTES = 16 * 1024 * 1024
 
 
-class _Write(Struct, eq=False):
+class _Write(Struct, eq=False, gc=False):
     partition: int
     values: list[bytes]
     size: int
@@ -67,11 +67,10 @@ class Appender:
         """Append `values` together. The future gives the offset of the first."""
         if self._closing:
             raise closed()
-        write = _Write(
-            partition, values, size_of(values), deadline, asyncio.Future(loop=self._loop)
-        )
+        size = len(values[0]) + RECORD_OVERHEAD if len(values) == 1 else size_of(values)
+        write = _Write(partition, values, size, deadline, asyncio.Future(loop=self._loop))
         self._queue.append(write)
-        self.queued_bytes += write.size
+        self.queued_bytes += size
         if deadline < self._round_deadline:
             self._loop.call_at(deadline, self._expire, write)
         if not self._wake.done():

@@ -4,6 +4,7 @@ import asyncio
 import os
 import weakref
 from collections.abc import Callable, Coroutine
+from threading import get_ident
 from typing import Any, TypeVar
 
 from logmem.runtime.tasks import in_own_task
@@ -16,6 +17,7 @@ _T = TypeVar("_T")
 class Lifecycle:
     def __init__(self, timeout: float) -> None:
         self.loop = asyncio.get_running_loop()
+        self._thread = get_ident()
         self.timeout = timeout
         self.is_closed = False
         self.is_inherited = False
@@ -43,8 +45,11 @@ class Lifecycle:
 
     def deadline(self) -> float:
         """When the call that is under way must end."""
-        self.check_usable()
-        return call_began() + self.timeout
+        loop = self.loop
+        # Asking asyncio for the running loop costs a system call, and every write comes here.
+        if self.is_closed or get_ident() != self._thread or not loop.is_running():
+            self.check_usable()
+        return call_began(loop) + self.timeout
 
     async def run_job(self, job: Coroutine[Any, Any, _T]) -> _T:
         """Run a long job, which closing cancels and waits for before it closes any file."""

@@ -26,10 +26,10 @@ def seconds_until(deadline: float) -> float:
     return deadline - asyncio.get_running_loop().time()
 
 
-def call_began() -> float:
+def call_began(loop: asyncio.AbstractEventLoop | None = None) -> float:
     """When the public call that is under way began, or now if it takes only one step."""
     began = _call_began.get()
-    return asyncio.get_running_loop().time() if began is None else began
+    return (loop or asyncio.get_running_loop()).time() if began is None else began
 
 
 @contextmanager

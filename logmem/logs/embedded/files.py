@@ -86,8 +86,8 @@ class LogFiles:
             ends, file, lap = self._settled_ends(), self._journal, self._lap
             if file is None or lap is None or not journal.has_room(self._position, body):
                 return self._checkpoint(batches, begins_journal=self._has_written)
-            if file.is_deleted():
-                raise self.database.gone()
+            # Asked of another file: a stat of the journal slows its next sync by half.
+            self.database.check_not_deleted()
             file.begin()
             position = file.write(lap, self._position, body)
             with self._lock:

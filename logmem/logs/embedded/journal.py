@@ -68,9 +68,6 @@ class Journal:
     def is_unfinished(self) -> bool:
         return bool(self.tail[1])
 
-    def is_deleted(self) -> bool:
-        return not os.fstat(self._file).st_nlink
-
     def begin(self) -> None:
         self.tail[1] = 1
 

@@ -6,6 +6,7 @@ intent is decided here, once, in log order, and its outcome is recorded for its 
 """
 
 import threading
+from collections import defaultdict
 from typing import Any, assert_never
 
 from logmem_projections.fold import (
@@ -64,7 +65,7 @@ class CoreFold(threading.local):
         self._slices = slices
         self._changed: list[bytes] = []
         # The sizes of the memories that this batch has added, for one update of each user's usage.
-        self._added: dict[Scope, list[int]] = {}
+        self._added: dict[Scope, list[int]] = defaultdict(list)
         self._stale: clears.Stale | None = None
 
     def begin(self, txn: Transaction) -> None:
@@ -76,10 +77,11 @@ class CoreFold(threading.local):
         if self._stale is not None:
             clears.make_way(txn, self._stale, event, partition, offset)
         changed = self._changed
+        if type(event) is Remembered and event.v == 1:
+            if size := memories.add(txn, event, partition, offset, changed):
+                self._added[event.scope].append(size)
+            return
         match event:
-            case Remembered() if event.v == 1:
-                if size := memories.add(txn, event, partition, offset, changed):
-                    self._added.setdefault(event.scope, []).append(size)
             case Remembered() | Retired():
                 assertions.add(txn, event, partition, offset, changed)
             case Revised():

@@ -25,6 +25,7 @@ MAX_RECORD_BYTES = MAX_EVENT_BYTES + 64 * 1024
 # Any integer too large for some replica's Python has at least this many digits.
 _LONG_NUMBER = re.compile(rb"\d{600}")
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"', re.DOTALL)
+_NONE_OF_FOUR = (None,) * 4
 _BRACKET = re.compile(rb"[\[\]{}]")
 
 
@@ -87,6 +88,14 @@ def decode(raw: bytes) -> Event:
                 f"{FORMAT}; upgrade logmem to go on"
             ) from None
         raise Undecodable(_without_content(error)) from None
+    if (
+        type(event) is Remembered
+        and type(event.content) is str
+        and (event.metadata, event.key, event.vector32, event.retry_since) == _NONE_OF_FOUR
+        and not event.sources
+        and len(raw) <= MAX_RECORD_BYTES
+    ):
+        return event  # Plain text, as most records are, has nothing more to check.
     if event.v == 2:
         _check_format_2(event)
     elif format_needed(event) == 2:
@@ -133,8 +142,6 @@ def _check_format_2(event: Event) -> None:
 def _check_limits(event: Event, raw: bytes) -> None:
     if len(raw) > MAX_RECORD_BYTES:
         raise Undecodable("larger than 8 MiB")
-    if type(event) is Remembered and type(event.content) is str and event.metadata is None:
-        return
     values = json_values_of(event)
     # Searching the bytes clears most records far faster than walking their values would.
     if values and (raw.count(b"{") + raw.count(b"[") > MAX_DEPTH or _LONG_NUMBER.search(raw)):

@@ -20,7 +20,7 @@ assertions.py, clears.py, horizon.py and usage.py. Those with capital letters ar
 batching and purging change.
 """
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import lru_cache
 from hashlib import blake2b
 from struct import Struct
@@ -80,7 +80,6 @@ POSITION = Struct(">HQ")
 TIMED_POSITION = Struct(">QHQ")
 
 _YEAR_ONE = datetime.min.replace(tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
 _LENGTHS = [bytes([length]) for length in range(INLINE_BYTES + 1)]
 
 Pattern = tuple[bytes | None, ...]
@@ -112,7 +111,8 @@ def split_tokens(key: bytes) -> list[bytes]:
 
 def micros(moment: datetime) -> int:
     """Microseconds since year 1, which sort as unsigned bytes."""
-    return (moment - _YEAR_ONE) // _MICROSECOND
+    age = moment - _YEAR_ONE
+    return (age.days * 86_400 + age.seconds) * 1_000_000 + age.microseconds
 
 
 def time_key(moment: datetime) -> bytes:

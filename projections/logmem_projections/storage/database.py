@@ -92,10 +92,14 @@ class Database:
 
     def write_locked(self, work: Callable[[Transaction], _T]) -> _T:
         """For a caller that holds the write lock."""
-        if self.durable and self._gate.is_deleted():
-            raise self.gone()
+        if self.durable:
+            self.check_not_deleted()
         self.read().abort()
         return self.live.write(work)
+
+    def check_not_deleted(self) -> None:
+        if self._gate.is_deleted():
+            raise self._gone()
 
     @contextmanager
     def gate(self, timeout: float) -> Iterator[bool]:
@@ -124,7 +128,7 @@ class Database:
     def check_in_place(self) -> None:
         """Comes before any use of `folder`, which after a move may name another store."""
         if not self._gate.is_in_place():
-            raise self.gone()
+            raise self._gone()
 
     def draft(self, purpose: str, *, resume: bool = False) -> Generation:
         """A generation to build beside the live one. One process at a time may draft a store."""
@@ -195,7 +199,7 @@ class Database:
             for lock in (self._users, self._gate, self.write_lock):
                 lock.close()
 
-    def gone(self) -> Unavailable:
+    def _gone(self) -> Unavailable:
         return Unavailable(
             f"{self.folder} was moved or deleted while in use; close every handle on it in this "
             "process, and open the store where it is now"
