@@ -4,19 +4,21 @@
     langgraph.writes.THREAD.NAMESPACE.ID.TASK      -> one list of Writes for each call, compressed
     langgraph.chunk.THREAD.NAME                    -> part of a large value, compressed
 
-A checkpoint shares the chunks that its parent has too, so a list that grows is stored once. Chunks
-are written before their row, and new ones get a new name, so pruning never takes one from a run
-that is under way. A row whose chunks are gone was being deleted, and counts as absent.
+A checkpoint shares the chunks that its parent or its parent's writes have too, so a list that grows
+is stored once. Chunks are written before their row, and new ones get a new name, so pruning never
+takes one from a run that is under way. A row whose chunks are gone counts as deleted.
 
 The start of a long value is cut into larger chunks than its end. So a row names only a few dozen
 however long its thread grows, at the price of storing each byte once for each size.
 """
 
+import asyncio
 import os
 import re
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -26,6 +28,7 @@ from msgspec.structs import replace
 
 from logmem.api.calls import for_each, verbatim
 from logmem.api.handle import Handle
+from logmem.api.scoped import backend_of
 from logmem.runtime.timing import one_deadline
 from logmem_projections.rows.types import Entry
 
@@ -45,6 +48,9 @@ class Place(NamedTuple):
     thread: str
     namespace: str
     id: str
+
+
+_writing: dict[tuple[object, Place], set[asyncio.Future[None]]] = {}
 
 
 class _Value(Struct, array_like=True):
@@ -92,6 +98,11 @@ async def put(mem: Handle, row: Row, values: dict[str, Typed]) -> None:
     if row.parent and any(len(data) >= _CHUNK_SIZES[-1] for _, data in values.values()):
         parent = await _row_at(mem, row.place._replace(id=row.parent))
         await chunks.share(parent.values.values() if parent else ())
+        # The first release would delete a chunk that only a kept checkpoint's writes still name.
+        if parent and await backend_of(mem).log_format() == 2:
+            if under_way := _writing.get((backend_of(mem), parent.place)):
+                await asyncio.wait(under_way, timeout=backend_of(mem).timeout / 4)
+            await chunks.share(_written(await _write_entries(mem, parent.place)))
     row = replace(row, values={channel: chunks.split(value) for channel, value in values.items()})
     await chunks.write()
     await mem.set_named(_row_key(row.place), _pack(row))
@@ -103,9 +114,10 @@ async def put_writes(
 ) -> None:
     chunks = _Chunks(mem, _key(_CHUNKS, place.thread))
     call = _Writes(task, path, [(n, channel, chunks.split(value)) for n, channel, value in values])
-    await chunks.write()
     packed = verbatim(b64encode(_pack(call)).decode())
-    await mem.append_at(_key(_WRITES, *place) + _token(task), (), packed)
+    with _noted_as_writing(mem, place):
+        await chunks.write()
+        await mem.append_at(_key(_WRITES, *place) + _token(task), (), packed)
 
 
 @one_deadline
@@ -198,7 +210,9 @@ async def delete(mem: Handle, thread: str, choose: Callable[[list[Row]], list[Ro
     values = [v for row in rows if row.place in doomed for v in row.values.values()]
     kept = {n for row in rows if row.place not in doomed for n in _names(row.values.values())}
     writes = [entry for place in doomed for entry in await _write_entries(mem, place)]
-    values += [value for call in _calls(e.value for e in writes) for *_, value in call.values]
+    values += _written(writes)
+    for place in {row.place for row in rows} - doomed if doomed else ():
+        kept |= _names(_written(await _write_entries(mem, place)))
     for keys in (
         [_key(_CHUNKS, thread) + name.hex() for name in _names(values) - kept],
         [entry.key for entry in writes],
@@ -216,6 +230,20 @@ async def copy_thread(mem: Handle, source: str, target: str) -> None:
             await _set_all(mem, [(new + each.key.removeprefix(old), each.value) for each in page])
     copies = [replace(row, place=row.place._replace(thread=target)) for row in reversed(rows)]
     await _set_all(mem, [(_row_key(row.place), _pack(row)) for row in copies])
+
+
+@contextmanager
+def _noted_as_writing(mem: Handle, place: Place) -> Iterator[None]:
+    """LangGraph saves a step's writes and its checkpoint at once, and they hold the same values."""
+    done, key = asyncio.get_running_loop().create_future(), (backend_of(mem), place)
+    _writing.setdefault(key, set()).add(done)
+    try:
+        yield
+    finally:
+        done.set_result(None)
+        _writing[key].remove(done)
+        if not _writing[key]:
+            del _writing[key]
 
 
 class _Deleted(Exception):
@@ -306,6 +334,10 @@ def _unpack_row(packed: bytes) -> Row:
 def _calls(values: Iterable[list[str]]) -> list[_Writes]:
     packed = [b64decode(call) for value in values for call in value]
     return [msgpack.decode(zlib.decompress(each), type=_Writes) for each in packed]
+
+
+def _written(entries: list[Entry]) -> list[_Value]:
+    return [value for call in _calls(e.value for e in entries) for *_, value in call.values]
 
 
 async def _write_entries(mem: Handle, place: Place) -> list[Entry]:

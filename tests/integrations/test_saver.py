@@ -149,6 +149,23 @@ async def test_deleting_takes_only_the_chunks_that_nothing_else_needs(embedded):
     assert await embedded.list_named() == []
 
 
+@pytest.mark.parametrize("deleted", ["1", "2"])
+async def test_a_checkpoint_shares_the_chunks_of_the_writes_that_made_it(embedded, deleted):
+    saver = LogmemSaver(embedded)
+    first = await save(saver, thread("t"), {"run_id": "1"})
+    await asyncio.gather(
+        saver.aput_writes(first, [("data", NOISE)], "task"),
+        save(saver, first, {"run_id": "2"}, data=NOISE),
+    )
+    assert sum(len(entry.value) for entry in await embedded.list_named()) < 1.1 * len(NOISE)
+
+    await saver.adelete_for_runs([deleted])
+    if deleted == "1":
+        assert await values_in(saver, thread("t")) == {"data": NOISE}
+    else:
+        assert (await saver.aget_tuple(first)).pending_writes == [("task", "data", NOISE)]
+
+
 async def test_a_checkpoint_cut_short_at_any_write_is_whole_or_absent(embedded, monkeypatch):
     saver, set_named = LogmemSaver(embedded), logmem.Memory.set_named
     first = await save(saver, thread("t"), data=b"old")
