@@ -1,14 +1,19 @@
-"""What format 1 stored must read the same in every later version. Never change tests/format-1."""
+"""What each format stored must read the same in every later version. Never change tests/format-*.
+
+The store of format 2 began as that of format 1. It was upgraded and purged, and its log was copied
+while in use, so its last records are in the journal.
+"""
 
 import base64
 import json
 import re
 import shutil
 import typing
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
 import jsonschema
+import pytest
 from aiokafka import AIOKafkaProducer
 
 import logmem
@@ -17,17 +22,25 @@ from logmem_projections.format import codec, events
 from tests.support import topics
 
 ROOT = Path(__file__).parents[2]
-FIXTURE = ROOT / "tests/format-1"
+FORMATS = range(1, events.FORMAT + 1)
 ITEM = "id content kind metadata at expires user agent conversation feedback partition offset"
 ENTRY = "key value version at expires"
+FACT = f"{ITEM} key valid_until sources revision"
+
+each_format = pytest.mark.parametrize("version", FORMATS)
 
 
-def recorded():
-    return [json.loads(line) for line in (FIXTURE / "events.jsonl").read_text().splitlines()]
+def fixture(version):
+    return ROOT / f"tests/format-{version}"
 
 
-def expected():
-    return json.loads((FIXTURE / "answers.json").read_text())
+def recorded(version):
+    lines = (fixture(version) / "events.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def expected(version):
+    return json.loads((fixture(version) / "answers.json").read_text())
 
 
 def plain(row, fields):
@@ -39,7 +52,20 @@ def plain(row, fields):
     return {name: cell(getattr(row, name)) for name in fields.split()}
 
 
-async def everything(path, log=None):
+async def facts(bo):
+    receipt, april = await bo.receipt("request-1"), datetime(2025, 4, 1, tzinfo=UTC)
+    return {
+        "current": [plain(item, FACT) for item in await bo.recall(limit=None)],
+        "versions": [plain(item, FACT) for item in await bo.versions("home")],
+        "in april": [item.id for item in await bo.recall(as_of=april)],
+        "by 32-bit vector": [item.id for item in await bo.recall(vector=[1, 0.5])],
+        "feedback": [plain(f, "weight note giver") for f in await bo.list_feedback("lisbon")],
+        "receipt": [item.id for item in receipt.items],
+        "named beside a receipt": [plain(entry, ENTRY) for entry in await bo.list_named()],
+    }
+
+
+async def everything(version, path, log=None):
     async with (
         logmem.open(path, log=log) as mem,
         logmem.open(path, log=log, namespace="other") as other,
@@ -54,42 +80,47 @@ async def everything(path, log=None):
             "named": [plain(entry, ENTRY) for entry in await ana.list_named()],
             "history": [plain(c, "type version value") for c in await ana.history("game")],
             "set aside": (await admin.status(mem)).projections[0].set_aside,
-        }
+        } | (await facts(mem.scope(user="bo")) if version > 1 else {})
 
 
-async def test_a_store_of_format_1_reads_the_same(tmp_path):
-    shutil.copytree(FIXTURE / "store", tmp_path / "store")
-    assert await everything(tmp_path / "store") == expected()
+@each_format
+async def test_a_stored_folder_reads_the_same(version, tmp_path):
+    shutil.copytree(fixture(version) / "store", tmp_path / "store")
+    assert await everything(version, tmp_path / "store") == expected(version)
 
 
-async def test_a_snapshot_of_format_1_reads_the_same(tmp_path):
-    await admin.restore(FIXTURE / "snapshot", tmp_path / "store")
-    assert await everything(tmp_path / "store") == expected()
+@each_format
+async def test_a_stored_snapshot_reads_the_same(version, tmp_path):
+    await admin.restore(fixture(version) / "snapshot", tmp_path / "store")
+    assert await everything(version, tmp_path / "store") == expected(version)
 
 
-async def test_events_of_format_1_read_the_same_from_kafka(kafka_url, tmp_path):
+@each_format
+async def test_stored_events_read_the_same_from_kafka(version, kafka_url, tmp_path):
     servers, topic = topics.parts(kafka_url)
     await topics.create(kafka_url, {"cleanup.policy": "compact"}, partitions=2)
     ends = [0, 0]
     async with AIOKafkaProducer(bootstrap_servers=servers, acks="all") as producer:
-        for line in recorded():
+        for line in recorded(version):
             partition = line["partition"]
             gap = [None] * (line["offset"] - ends[partition])
             for value in (*gap, json.dumps(line["event"]).encode()):
                 await producer.send_and_wait(topic, value, b"%d" % ends[partition], partition)
                 ends[partition] += 1
-    assert await everything(tmp_path / "store", kafka_url) == expected()
+    assert await everything(version, tmp_path / "store", kafka_url) == expected(version)
 
 
 def test_the_fixture_the_schema_and_the_page_cover_every_event():
     schema = json.loads((ROOT / "docs/event.schema.json").read_text())
     assert schema == codec.schema()
-    for line in recorded():
-        jsonschema.validate(line["event"], schema)
+    stored = [line["event"] for version in FORMATS for line in recorded(version)]
+    for event in stored:
+        if event["v"] in FORMATS:  # One is not, for an operator to set aside.
+            jsonschema.validate(event, schema)
     page = (ROOT / "docs/event-format.md").read_text()
     for struct in typing.get_args(events.Event):
         tag = struct.__struct_config__.tag
-        assert any(line["event"]["type"] == tag for line in recorded())
+        assert any(event["type"] == tag for event in stored), tag
         fields = re.search(rf"^\| `{tag}` \|(.*?)\|", page, re.MULTILINE)[1]
         own = set(struct.__struct_fields__) - {"v", "time", "scope", "retry_since"}
         assert set(re.findall(r"`(\w+)`", fields)) == own
