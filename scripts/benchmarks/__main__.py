@@ -10,7 +10,10 @@ from pathlib import Path
 
 from scripts.benchmarks.measuring import Report
 
-PARTS = ("peers", "kafka", "growth", "search", "checkpoints")
+PARTS = (
+    *("peers", "release", "mem0", "kafka", "growth", "operations", "neighbours", "facts"),
+    *("search", "checkpoints"),
+)
 
 
 def main() -> None:
@@ -29,7 +32,7 @@ def main() -> None:
     report = Report()
     for part in asked.parts or PARTS:
         module = import_module(f"scripts.benchmarks.{part}")
-        sizes = [asked.memories] if part in ("growth", "search") else []
+        sizes = [asked.memories] if part in ("growth", "neighbours", "search") else []
         sizes += [asked.data] if part == "search" else []
         if hasattr(module, "main"):
             print()

@@ -49,6 +49,7 @@ async def run(report: Report, folder: Path, memories: int) -> None:
     large = list(paths.values())[1]
     log, projection = (size_of(large / part) / memories for part in ("log", "projection"))
     print(f"\nBytes on disk for a memory of 200: {log:.0f} in the log, {projection:.0f} projected")
+    report.within("bytes for a memory, log and projection", log + projection, 900)
 
     def compare(title: str, results: dict[str, Result]) -> None:
         small, big, *_ = report.table(title, results).values()
@@ -76,8 +77,20 @@ async def run(report: Report, folder: Path, memories: int) -> None:
         calls = {name: lambda n, c=c, f=call: f(c[n % len(c)]) for name, c in chats.items()}
         compare(title, await latencies(calls))
     await _awkward_scopes(report, next(iter(stores.values())))
-    for mem in stores.values():
+    for name, mem in stores.items():
+        await _purge_one(name, mem, paths[name])
         await mem.close()
+
+
+async def _purge_one(name: str, mem: logmem.Memory, path: Path) -> None:
+    await mem.forget(await mem.remember(VALUE))
+    before = peak = size_of(path)
+    began, purging = perf_counter(), asyncio.ensure_future(admin.purge(mem))
+    while not (await asyncio.wait([purging], timeout=0.1))[0]:
+        peak = max(peak, size_of(path))
+    assert purging.result().removed
+    took = f"{perf_counter() - began:.1f} s, and {peak / before:.1f} times the folder on disk"
+    print(f"\nA purge among {name}: {took}")
 
 
 async def _replay(report: Report, paths: dict, sizes: dict[str, int], folder: Path) -> None:
@@ -90,7 +103,7 @@ async def _replay(report: Report, paths: dict, sizes: dict[str, int], folder: Pa
             results[name].runs.append(replayed.events / replayed.seconds)
         floor.runs.append(_bare_replay(folder / "bare", max(sizes.values())))
     report.table("Replay, in events", results)
-    report.faster("replay, times the floor", large, floor, 0.5)
+    report.faster("replay, times the floor", large, floor, 0.6)
     report.within(
         "replay's cost for each event, at ten times the size", large.cost / small.cost, 1.5
     )

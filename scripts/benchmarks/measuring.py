@@ -34,13 +34,16 @@ class Result:
 Results = dict[str, Result]
 
 
-async def latencies(operations: dict[str, Operation], seconds: float = 0.3) -> Results:
+async def latencies(
+    operations: dict[str, Operation], seconds: float = 0.3, *, settling: bool = True
+) -> Results:
     """One call at a time. The first turn warms up, and is dropped."""
     results = {name: Result("µs") for name in operations}
     counters = dict.fromkeys(operations, 0)
     for repeat in range(REPEATS + 1):
         for name, operation in operations.items():
-            await _quiet()
+            if settling:
+                await _quiet()
             times, end = [], perf_counter() + seconds
             while (began := perf_counter()) < end:
                 await operation(counters[name])

@@ -32,14 +32,14 @@ async def run(report: Report, folder: Path) -> None:
             assert len(await last_ten(1)) == 10, name
 
         fetch = report.table(FETCH, await latencies(doing("fetch")))
-        report.faster("fetch_named, times Redis", fetch[OURS], fetch[REDIS], 20)
+        report.faster("fetch_named, times Redis", fetch[OURS], fetch[REDIS], 44)
         report.within("fetch_named, times the floor", fetch[OURS].cost / fetch[FLOOR].cost, 4)
         ten = report.table(LAST_TEN, await latencies(doing("last_ten")))
-        report.faster("the last 10, times Redis", ten[OURS], ten[REDIS], 10)
+        report.faster("the last 10, times Redis", ten[OURS], ten[REDIS], 12)
         report.within("the last 10, times the floor", ten[OURS].cost / ten[FLOOR].cost, 4)
         found = report.table("Search a store with a filter", await latencies(doing("filtered")))
         one = report.table(ONE_WRITE, await latencies(doing("write"), 0.5))
-        report.faster("one write, times the best peer", one[OURS], _best_peer(one), 1)
+        report.faster("one write, times the best peer", one[OURS], _best_peer(one), 1.2)
         for call, results in (("get", fetch), ("search", ten), ("filter", found), ("put", one)):
             what = f"LogmemStore {call}, times the SQLite store"
             report.faster(what, results[OUR_STORE], results[SQLITE_STORE], 1)
