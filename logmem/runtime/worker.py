@@ -8,6 +8,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from logmem_projections.pacing import give_way_to
+
 _T = TypeVar("_T")
 _Job = tuple[Callable[[], Any], "asyncio.Future[Any]"]
 
@@ -19,14 +21,15 @@ class Worker:
 
     def run(self, job: Callable[[], _T]) -> "asyncio.Future[_T]":
         """A job whose future is done before its turn comes is skipped."""
+        loop = asyncio.get_running_loop()
         if self._jobs is None:
             self._jobs = SimpleQueue()
             # No thread outlives its owner. But exit handlers still need theirs, to close stores.
             weakref.finalize(self, self._jobs.put, None).atexit = False
             threading.Thread(
-                target=_serve, args=(self._jobs,), name=self._name, daemon=True
+                target=_serve, args=(self._jobs, loop), name=self._name, daemon=True
             ).start()
-        future = asyncio.get_running_loop().create_future()
+        future = loop.create_future()
         self._jobs.put((job, future))
         return future
 
@@ -39,7 +42,8 @@ class Worker:
             await asyncio.wait([last], timeout=timeout)
 
 
-def _serve(jobs: "SimpleQueue[_Job | None]") -> None:
+def _serve(jobs: "SimpleQueue[_Job | None]", loop: asyncio.AbstractEventLoop) -> None:
+    give_way_to(loop.call_soon_threadsafe)
     while (item := jobs.get()) is not None:
         _run(*item)
         del item  # An idle thread must not keep the last batch alive.

@@ -69,6 +69,8 @@ async def write_checked(memory: Memory, checked: CheckedFile, progress: Progress
             raise QuotaExceeded(
                 f"the import stopped, and earlier rows may be in: {error}"
             ) from None
+        # Writing faster than the fold would leave a backlog, which every fresh read waits for.
+        await memory.recall(limit=1, consistency="local")
     # Other writers move the count too, so it is kept within what the file can account for.
     reading.added = min(max(await memory.count() - before, 0), reading.memories)
     # Last, so that an interruption leaves both texts and never neither.

@@ -25,6 +25,7 @@ from logmem_projections.errors import InvalidInput, Unavailable
 from logmem_projections.format import codec
 from logmem_projections.format.events import Improved, Remembered, Retired, Scope
 from logmem_projections.format.values import MAX_EVENT_BYTES
+from logmem_projections.pacing import give_way
 from logmem_projections.query.export import Content
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
@@ -32,7 +33,8 @@ Format = Literal["json", "jsonl", "csv", "notes"]
 
 MOST_PROBLEMS_LISTED = 20
 _MOST_PROBLEMS_COUNTED = 10_000
-_BYTES_IN_A_BATCH = 1 << 20
+# Others' reads wait for a batch to be folded, and the event loop for it to be encoded.
+_BYTES_IN_A_BATCH = 64 * 1024
 # The most that `_size_as_written` can add.
 _MOST_ADDED = 64
 _DATA_FIELDS = ("content", "value", "binary", "metadata", "vector", "note")
@@ -249,6 +251,7 @@ class _Checker:
             interpreter = Interpreter(self.scope, columns, types, times, typed=rows.typed)
             with closing(interpreter):
                 for count, (line, cells) in enumerate(rows):
+                    give_way()
                     if self.progress and count % 1000 == 0:
                         self.progress(read.bytes_read, read.size)
                     try:

@@ -1,6 +1,5 @@
 """The two logs, for the parts that run on both."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +9,5 @@ from scripts.local_kafka import Cluster
 def each_log(folder: Path) -> Iterator[tuple[str, str | None]]:
     """Its name, and the `log` argument of `open`."""
     yield "embedded", None
-    if os.environ.get("NOKAFKA"):
-        return
     with Cluster.create(folder / "broker") as cluster:
         yield "Kafka", f"kafka://{cluster.servers}/memory"

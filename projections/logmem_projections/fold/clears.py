@@ -37,7 +37,7 @@ from logmem_projections.storage.scans import (
     rows_under,
 )
 
-SLICE_ROWS = 200
+SLICE_ROWS = 100
 _TABLES = (keys.VERSIONS, keys.MEMORIES, keys.NAMED, keys.TOMBSTONES)
 
 

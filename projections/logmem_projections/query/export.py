@@ -33,7 +33,7 @@ from logmem_projections.storage.scans import Budget, Transaction, rows_matching,
 Content: TypeAlias = Remembered | Retired | Improved | Set
 Rows: TypeAlias = list[tuple[bytes, bytes]]
 
-_PAGE_ROWS = 400
+_PAGE_ROWS = 100
 _PAGE_BYTES = 1024 * 1024
 
 

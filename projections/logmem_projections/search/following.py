@@ -14,6 +14,7 @@ from typing import TypeAlias, TypeVar
 
 from logmem_projections.fold import versions
 from logmem_projections.fold.projector import Cursors, Projector, reached
+from logmem_projections.pacing import paced
 from logmem_projections.rows import keys
 from logmem_projections.search.corpus import Corpus, Stream, fingerprint
 from logmem_projections.search.index import FINGERPRINT, Index
@@ -126,7 +127,7 @@ def _compare_all(index: Index, corpus: Corpus, core: Projector, cursors: Cursors
 
 def _take(index: Index, corpus: Corpus, rows: list[_Row]) -> Steps[None]:
     added, gone = [], []
-    for key, row in dict(rows).items():
+    for key, row in paced(dict(rows).items(), 32):
         number = index.numbers.get(key)
         if number and row is not None and index.table[FINGERPRINT, number] == fingerprint(row):
             continue

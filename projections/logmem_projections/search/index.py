@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from logmem_projections.pacing import paced
 from logmem_projections.search import segment
 from logmem_projections.search.english import TIME_WORDS
 from logmem_projections.search.segment import COUNT_BITS, Mask, Numbers, Segment
@@ -107,11 +108,13 @@ class Index:
     def add(self, documents: Sequence[Document]) -> None:
         """Each replaces any document that has its key."""
         analyzer = self.analyzer
-        chunks = [[*chunks_of(document.text), *document.fields] for document in documents]
+        chunks = [
+            [*chunks_of(document.text), *document.fields] for document in paced(documents, 32)
+        ]
         built = segment.build(self.size, chunks, analyzer, _time_terms(analyzer))
         rows = [
             (*columns, fact, _speaker(speaker_of(text), analyzer), _asks(text), 0)
-            for _, text, _, columns, fact in documents
+            for _, text, _, columns, fact in paced(documents, 32)
         ]
         table = np.array(rows, np.int64).T
         table[TRAITS] |= built.marked * TELLS_TIME | (table[FACT] != 0) * REDIRECTS

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from logmem_projections.pacing import give_way, paced
 from logmem_projections.search.terms import FIELD, STOP, VARIANT, Analyzer
 
 Numbers: TypeAlias = NDArray[np.int64]
@@ -65,8 +66,8 @@ def build(
     Python sees each distinct chunk once. What is done for each occurrence is done by NumPy.
     """
     size, numbering = len(documents), defaultdict[Any, int](count().__next__)
-    chunks = _numbers(map(numbering.__getitem__, chain.from_iterable(documents)))
-    analysed = [(c,) if type(c) is str else analyzer.chunk_terms(c) for c in numbering]
+    chunks = _numbers(map(numbering.__getitem__, chain.from_iterable(paced(documents, 32))))
+    analysed = [(c,) if type(c) is str else analyzer.chunk_terms(c) for c in paced(numbering, 256)]
     terms, term_numbers = _vocabulary(list(chain.from_iterable(analysed)))
 
     widths = _numbers(map(len, analysed))
@@ -75,6 +76,7 @@ def build(
     places = (starts - (repeats.cumsum() - repeats)).repeat(repeats) + np.arange(len(owners))
     occurrences = term_numbers[places]
 
+    give_way()
     is_word = np.ones(len(terms), np.bool_)
     for sign in (STOP, VARIANT, FIELD):
         is_word[bisect_left(terms, sign) : bisect_left(terms, chr(ord(sign) + 1))] = False
@@ -108,8 +110,9 @@ def _from_pairs(first: int, size: int, terms: list[str], pairs: Numbers) -> Segm
 
 def _vocabulary(terms: list[str]) -> tuple[list[str], Numbers]:
     """The distinct terms in order, and where each of `terms` lies among them."""
-    distinct = sorted(dict.fromkeys(terms))
-    return distinct, _numbers(map(dict(zip(distinct, count())).__getitem__, terms))
+    distinct = sorted(dict.fromkeys(paced(terms, 4096)))
+    places = dict(zip(paced(distinct, 4096), count()))
+    return distinct, _numbers(map(places.__getitem__, paced(terms, 4096)))
 
 
 def _numbers(values: Iterable[int]) -> Numbers:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 import lmdb
 from msgspec import Struct
 
+from logmem_projections.pacing import give_way
 from logmem_projections.rows.keys import DIGEST_BYTES, HASHED, PAST, Pattern
 
 # Rows are always copied out as bytes, never lent as buffers. Only lmdb's stubs are generic.
@@ -56,6 +57,7 @@ class Interruptible(Budget, gc=False):
     def limit(self, rows: Iterator[_T]) -> Iterator[_T]:
         while chunk := list(islice(rows, 64)):
             self.spend(len(chunk))
+            give_way()
             yield from chunk
 
 
