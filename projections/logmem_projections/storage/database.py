@@ -8,6 +8,7 @@ so nobody can use an old generation once it has one. The `current` file is only 
 import logging
 import os
 import shutil
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +21,7 @@ from logmem_projections.errors import Corrupt, LogmemError, Unavailable
 from logmem_projections.rows.keys import OWN
 from logmem_projections.storage import integrity
 from logmem_projections.storage.files import (
+    FULL_SYNC,
     STORAGE_ERRORS,
     explained,
     make_folder,
@@ -37,7 +39,10 @@ SUCCESSOR = OWN + b">"
 GATE_FILE = "open.lock"
 _CURRENT = "current"
 _STATE = "state"
+_WRITING = "writing"
 _FOLLOW_ATTEMPTS = 8
+# Elsewhere LMDB's writer lock is a semaphore, which its holder's death does not release.
+ROBUST_LOCKS = sys.platform == "linux"
 
 logger = logging.getLogger("logmem.storage")
 
@@ -95,7 +100,7 @@ class Database:
         if self.durable:
             self.check_not_deleted()
         self.read().abort()
-        return self.live.write(work)
+        return self.live.write(work) if ROBUST_LOCKS else self._write_marked(work)
 
     def check_not_deleted(self) -> None:
         if self._gate.is_deleted():
@@ -199,6 +204,24 @@ class Database:
             for lock in (self._users, self._gate, self.write_lock):
                 lock.close()
 
+    def _write_marked(self, work: Callable[[Transaction], _T]) -> _T:
+        """A mark that a killed writer left means that LMDB's lock would never be granted."""
+        mark = self.folder / _WRITING
+        try:
+            mark.touch(0o600, exist_ok=False)
+        except FileExistsError:
+            raise Unavailable(
+                f"a process was killed while it wrote to {self.folder}, and on this system it "
+                "still holds LMDB's lock; close every handle on the folder, then open it again"
+            ) from None
+        try:
+            result = self.live.write(work)
+            if self.durable and FULL_SYNC is not None:
+                sync(self.live.path / DATA_FILE)
+            return result
+        finally:
+            mark.unlink(missing_ok=True)
+
     def _gone(self) -> Unavailable:
         return Unavailable(
             f"{self.folder} was moved or deleted while in use; close every handle on it in this "
@@ -207,6 +230,7 @@ class Database:
 
     def _inspect(self) -> None:
         """Run by the first to open the folder, so nothing is changing it."""
+        (self.folder / _WRITING).unlink(missing_ok=True)
         path = self._current_path()
         state = read_text(self.folder / _STATE)
         if path is None and state is None:
@@ -247,7 +271,8 @@ class Database:
         with self._following:
             old = self.live
             try:
-                old.write(lambda txn: txn.put(SUCCESSOR, successor.name.encode()))
+                write = old.write if ROBUST_LOCKS else self._write_marked
+                write(lambda txn: txn.put(SUCCESSOR, successor.name.encode()))
             except Corrupt:
                 if self.durable:
                     raise

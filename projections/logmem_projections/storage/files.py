@@ -1,7 +1,9 @@
 """Private, durable files and folders, and the errors that the file system and LMDB give."""
 
 import errno
+import fcntl
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import lmdb
@@ -9,6 +11,8 @@ import lmdb
 from logmem_projections.errors import Damaged, LogmemError, Unavailable
 
 STORAGE_ERRORS = (lmdb.Error, OSError)
+# On macOS, `fsync` leaves data in the drive's cache, and only this flushes it.
+FULL_SYNC: int | None = getattr(fcntl, "F_FULLFSYNC", None)
 
 _DAMAGE = (
     lmdb.CorruptedError,
@@ -59,7 +63,7 @@ def write_atomically(path: Path, text: str) -> None:
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
         file.write(text)
         file.flush()
-        os.fsync(file.fileno())
+        _flush(file.fileno())
     os.replace(draft, path)
     sync(path.parent)
 
@@ -74,9 +78,16 @@ def read_text(path: Path) -> str | None:
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _flush(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _flush(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if FULL_SYNC is not None:
+        with suppress(OSError):  # Not every file system has it.
+            fcntl.fcntl(descriptor, FULL_SYNC)
 
 
 def size_of(folder: Path) -> int:

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -14,6 +15,7 @@ from typing import Protocol, TypeVar
 import lmdb
 
 from logmem_projections.errors import LogmemError, closed
+from logmem_projections.storage import readers
 from logmem_projections.storage.files import STORAGE_ERRORS, explained, make_folder, sync
 from logmem_projections.storage.scans import Transaction
 
@@ -48,16 +50,7 @@ class Generation:
         self._growing = threading.Lock()
         try:
             make_folder(path)
-            self.env = lmdb.open(
-                str(path),
-                map_size=_reserve(),
-                mode=0o600,
-                sync=durable,
-                metasync=durable,
-                max_readers=_READER_SLOTS,
-                max_spare_txns=4,
-                create=False,
-            )
+            self.env = readers.join(path, partial(_open, path, durable))
             self.env.reader_check()
         except STORAGE_ERRORS as error:
             raise explained(error, path.parent) from None
@@ -115,7 +108,7 @@ class Generation:
 
     def close(self) -> None:
         self.is_closed = True
-        self.env.close()
+        readers.leave(self.env)
 
     def _explained(self, error: Exception) -> LogmemError:
         return closed() if self.is_closed else explained(error, self.path.parent)
@@ -126,6 +119,21 @@ class Generation:
             with suppress(FileNotFoundError):  # Scratch rows have no name, and no other user.
                 used = max(used, (self.path / DATA_FILE).stat().st_size)
             self.env.set_mapsize(2 * used)
+
+
+def _open(path: Path, durable: bool) -> lmdb.Environment:
+    return lmdb.open(
+        str(path),
+        map_size=_reserve(),
+        mode=0o600,
+        sync=durable,
+        metasync=durable,
+        max_readers=_READER_SLOTS,
+        max_spare_txns=4,
+        create=False,
+        # LMDB 0.9's file format, whatever LMDB_DEFAULT_LIB_VERSION says. integrity.py reads it.
+        lib_version=0,
+    )
 
 
 def _reserve() -> int:
