@@ -8,7 +8,7 @@ from logmem.api.arguments import NOT_GIVEN
 from logmem.api.memory import Memory
 from logmem.engine import opening
 from logmem.engine.folder import checked_path
-from logmem.engine.options import Consistency, Options, Progress, Quota
+from logmem.engine.options import Consistency, OnDivergence, Options, Progress, Quota
 from logmem.logs import address
 from logmem.logs.address import KafkaSecurity
 from logmem.runtime.timing import Clock
@@ -66,6 +66,7 @@ def open(
     fold: bool = True,
     partitions: int | None = None,
     progress: Progress | None = None,
+    on_divergence: OnDivergence = "refuse",
     **security: Unpack[KafkaSecurity],
 ) -> Opening:
     """Open the store in the folder `path`, or a throwaway one if no path is passed.
@@ -96,5 +97,6 @@ def open(
         fold=fold,
         partitions=partitions,
         progress=progress,
+        on_divergence=on_divergence,
     )
     return Opening(options, Scope(check_name(namespace, "namespace")))

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from logmem.engine import export
+from logmem.engine import epochs, export
 from logmem.engine.appender import Appender
 from logmem.engine.folder import Folder
 from logmem.engine.follower import Follower
@@ -34,6 +34,7 @@ from logmem.runtime.fair_queue import FairQueue
 from logmem.runtime.tasks import keep
 from logmem.runtime.timing import Clock, deadline_in, seconds_until
 from logmem.runtime.worker import Worker
+from logmem.search.folders import VECTORS
 from logmem_projections.errors import NotFound
 from logmem_projections.fold.projector import Projector
 from logmem_projections.format.conversion import redacted
@@ -84,7 +85,14 @@ class Engine:
         self.lifecycle = life = Lifecycle(timeout)
         self.loop = life.loop
         self.followers = {
-            name: Follower(projector, database, log, folds=options.fold, timeout=timeout)
+            name: Follower(
+                projector,
+                database,
+                log,
+                folds=options.fold,
+                timeout=timeout,
+                on_divergence=options.on_divergence,
+            )
             for name, (projector, database) in projections.items()
         }
         self.follower = self.followers[CORE]
@@ -100,6 +108,7 @@ class Engine:
         self.sweeper = Sweeper(reader, self.writer, clock, runs=options.fold and not frozen_at)
         self.indexes = Indexes(options, folder, self.follower, reader, self.now)
         reader.on_long_read = self.sweeper.hurry  # Expired rows may be what made it long.
+        self.follower.before_rebuild = self._accept_loss
         self.closes_first: list[Callable[[], Awaitable[object]]] = []
         self._closing: asyncio.Task[None] | None = None
 
@@ -164,6 +173,12 @@ class Engine:
             await asyncio.wait([self._closing], timeout=self.timeout + _CLOSING_GRACE)
             if self._closing.done():
                 self._closing.result()
+
+    async def _accept_loss(self) -> None:
+        """Before the core starts again. Other followers check for themselves."""
+        await epochs.begin(self.writer, self.clock, [])
+        own = {follower.database.folder.name for follower in self.followers.values()}
+        await self.worker.run(partial(self.folder.empty_all_but, {*own, VECTORS}))
 
     async def _close(self) -> None:
         deadline = deadline_in(self.timeout)

@@ -5,23 +5,25 @@ rest on its thread. A caller who waits for this handle's own writes folds them a
 appender's copy. Any process on the folder may fold the same batches, and the projector applies
 only what is past its cursors, so each event takes effect exactly once. A follower that finds
 others folding backs off. One that meets damage empties the projection and folds the log again.
+One whose log has lost what it folded does the same or refuses to answer, as its operator chose.
 """
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
 from logmem.engine.append_cache import AppendCache
-from logmem.engine.options import Progress
+from logmem.engine.divergence import Diverged, Divergence
+from logmem.engine.options import OnDivergence, Progress
 from logmem.engine.skips import Skips
 from logmem.logs.base import Log, Tail
 from logmem.runtime.tasks import keep
 from logmem.runtime.timing import Pause, deadline_in, seconds_until
 from logmem.runtime.worker import Worker, settle
 from logmem_projections.errors import Damaged, LogmemError, Unavailable, closed
-from logmem_projections.fold import clears
+from logmem_projections.fold import clears, marks
 from logmem_projections.fold.horizon import Outlived
 from logmem_projections.fold.projector import Cursors, Projector, reached
 from logmem_projections.format.events import Batch
@@ -41,6 +43,12 @@ _SLOW_SECONDS = 0.01
 _LOCK_TIMEOUT = 0.02
 _LONGEST_BACKOFF = 0.2
 _RETRY_SECONDS = 0.5
+# The name of a generation that began after a loss, which tells the folder's other processes.
+_AFTER_LOSS = "diverged"
+_REMEDY = (
+    'open it with on_divergence="rebuild" to accept the loss. To save what only this folder '
+    "holds, first run: logmem export --consistency local --on-divergence salvage"
+)
 
 logger = logging.getLogger("logmem.follower")
 
@@ -49,7 +57,14 @@ class Follower:
     """With `folds` off, it only watches the cursors that another process moves."""
 
     def __init__(
-        self, projector: Projector, database: Database, log: Log, *, folds: bool, timeout: float
+        self,
+        projector: Projector,
+        database: Database,
+        log: Log,
+        *,
+        folds: bool,
+        timeout: float,
+        on_divergence: OnDivergence,
     ) -> None:
         self.projector = projector
         self.database = database
@@ -59,6 +74,20 @@ class Follower:
         self.latest: list[Batch] = []
         self.error: LogmemError | None = None
         self.skips = Skips(log, timeout)
+        self.generation = database.live
+        self.divergence = Divergence(log, projector, self._checked)
+        # What the log has lost, while this projection still holds it.
+        self.loss: str | None = None
+        with suppress(Damaged, *STORAGE_ERRORS), database.read() as txn:
+            self.loss = marks.known_loss(txn)
+        self.salvages = on_divergence == "salvage"
+        self.on_loss: Callable[[], None] = lambda: None
+        self.before_rebuild: Callable[[], Awaitable[None]] | None = None
+        # Told when a rebuild after a loss begins, with the ends of the own writes that still stand.
+        self.on_rebuild: list[Callable[[Cursors], None]] = []
+        self._rebuilds = folds and on_divergence == "rebuild"
+        self._stored_loss = self.loss
+        self._partitions = range(log.header.partitions)
         self._log = log
         self._folds = folds
         self._timeout = timeout
@@ -83,12 +112,36 @@ class Follower:
                 cursors, self._unswept = self.projector.cursors(txn), isinstance(txn, Masked)
         except STORAGE_ERRORS as error:
             raise explained(error, self.database.folder) from None
+        if self.generation is not self.database.live:
+            self._switched()
         self._moved(cursors)
         return cursors
+
+    async def confirm(self, deadline: float, partition: int | None = None) -> None:
+        """Return once the log is known to hold all that was folded, of one partition or of all."""
+        while self.loss is not None or not self.divergence.is_checked(partition):
+            if self._task.done():
+                raise closed()
+            self.refresh_cursors()
+            narrow = partition is not None and self.loss is None
+            await self.divergence.wait([partition or 0] if narrow else self._partitions, deadline)
+            if self.loss is not None and self.divergence.is_checked():
+                if not self._rebuilds or seconds_until(deadline) <= 0:
+                    raise self.refusal()
+                await asyncio.sleep(_LOCK_TIMEOUT)
+
+    def refusal(self) -> LogmemError:
+        if self._rebuilds:
+            return Unavailable(f"{self.loss}; the projection is being rebuilt, so try again")
+        return Diverged(f"{self.loss}; {_REMEDY}")
 
     async def reach(self, target: Cursors, deadline: float) -> None:
         if self._task.done():
             raise closed()
+        if self.loss is not None or self.divergence.written_unchecked:
+            for partition in [p for p, offset in enumerate(target) if offset]:
+                if self.loss is not None or partition in self.divergence.written_unchecked:
+                    await self.confirm(deadline, partition)
         if not reached(self.cursors, target) and (own := self._own_appends.take(self.cursors)):
             self._fold_if_quick(own)
         if reached(self.cursors, target):
@@ -106,11 +159,15 @@ class Follower:
 
     async def catch_up(self, progress: Progress | None) -> None:
         """Reach the log's end, however long that takes, for as long as the cursors keep moving."""
-        begun = self.refresh_cursors()
         ends = await self._log.ends(deadline_in(self._timeout))
-        if not reached(ends, begun):
-            # The cursors are past the log's end, and reading from there raises with the reason.
-            await self._log.read(dict(enumerate(begun)), deadline_in(self._timeout))
+        while True:
+            try:
+                await self.confirm(deadline_in(self._timeout))
+                break
+            except Unavailable:
+                if not self._log.is_receiving():
+                    raise
+        begun = self.refresh_cursors()
         if not self._folds:
             return
         total = sum(ends) - sum(map(min, begun, ends))
@@ -119,6 +176,8 @@ class Follower:
             try:
                 await self.reach(ends, deadline_in(min(self._timeout, 0.2)))
             except Unavailable:
+                if self._log.is_receiving() and self.error is None:
+                    moved_at = deadline_in(0)
                 folding = self.database.write_lock.in_process.locked() and self.error is None
                 idle = self.cursors == cursors and not folding
                 if self._task.done() or (idle and seconds_until(moved_at + self._timeout) <= 0):
@@ -156,7 +215,7 @@ class Follower:
         self._writing = True
         if self._watchers:
             self._tail.hurry()
-        if self._folds:
+        if self.divergence.note_write(partition, start, values) and self._folds:
             self._own_appends.add(partition, start, values)
 
     async def _fold(self, batches: Sequence[Batch]) -> None:
@@ -188,7 +247,7 @@ class Follower:
         tasks = [task for task in (self._task, self._sweeping) if task is not None]
         for task in tasks:
             task.cancel()
-        await asyncio.wait(tasks)
+        await asyncio.wait([*tasks, *self.divergence.cancel()])
         self._tail.close()
         self._changed.set()
         self._fail_waiters(closed())
@@ -219,6 +278,11 @@ class Follower:
         except Damaged:
             await self.start_over()
             return
+        if self.loss != self._stored_loss or not self.divergence.is_checked() or self.loss:
+            self.divergence.begin(self._partitions)
+            if self.loss != self._stored_loss or self.loss:
+                await self._face_loss()
+                return
         if self._folds and not any(cursors) and self._began_in is not self.database.live:
             live, ends = self.database.live, await self._log.ends(deadline_in(self._timeout))
             await self._worker.run(partial(self.projector.note_beginning, ends, self._timeout))
@@ -227,12 +291,61 @@ class Follower:
             self._sweeping = keep(self._loop.create_task(self.sweep_clears(), name="logmem-clear"))
         if not all(waiter.done() for waiter in self._waiters):
             self._tail.hurry()
-        batches = await self._tail.next(cursors)
+        terms, batches = self._log.terms, await self._tail.next(cursors)
+        if batches and (self.loss or terms != self._log.terms or terms != self.divergence.checked):
+            batches = await self._checked_of(batches, terms)
         self.latest = batches if self._watchers else []
         if batches and not self._has_news(batches):
             self._back_off()
         elif batches:
             await self._fold(batches)
+
+    async def _checked_of(self, batches: list[Batch], terms: tuple[int, ...]) -> list[Batch]:
+        """The rest are read again, once their partitions have been checked."""
+        with suppress(Unavailable):
+            touched = {batch.partition for batch in batches}
+            await self.divergence.wait(touched, deadline_in(_GATHER_SECONDS))
+        now, checked = self._log.terms, self.divergence.checked
+        passed = {p for p in self._partitions if terms[p] == now[p] == checked[p]}
+        return [] if self.loss else [batch for batch in batches if batch.partition in passed]
+
+    def _checked(self) -> None:
+        if self.divergence.losses:
+            self.loss = self.divergence.describe()
+            self.on_loss()
+            self._tail.hurry()
+        elif self.divergence.is_checked():
+            self.loss = None
+        self._pause.cut_short()
+
+    async def _face_loss(self) -> None:
+        """It is stored, so that a handle that opens with no broker refuses too."""
+        live = self.database.live
+        if self.loss is not None:
+            await self.divergence.wait(self._partitions, deadline_in(self._timeout))
+        if (loss := self.loss) != self._stored_loss and self.database.live is live:
+            note = partial(self.database.write, partial(marks.note_loss, loss), self._timeout)
+            await self._worker.run(note)
+            self._stored_loss = loss
+        if loss is None or self.database.live is not live:
+            return
+        if not self._rebuilds:
+            raise self.refusal()
+        logger.warning("%s will be rebuilt from the log: %s", self.database.folder, loss)
+        if self.before_rebuild is not None:
+            await self.before_rebuild()
+        await self._worker.run(partial(self.database.start_over, live, self._timeout, _AFTER_LOSS))
+        self.refresh_cursors()
+
+    def _switched(self) -> None:
+        self.generation = self.database.live
+        if self.loss is not None or self.generation.path.name.startswith(_AFTER_LOSS):
+            self.loss = self._stored_loss = None
+            self._own_appends, self.latest = AppendCache(), []
+            standing = self.divergence.start_again()
+            self._fail_waiters(Unavailable("the log has lost writes; try again"))
+            for tell in self.on_rebuild:
+                tell(standing)
 
     def _back_off(self) -> None:
         """Another process is folding. If a crowd of them all kept trying, none would get on."""

@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 
+from logmem.engine.divergence import Diverged
 from logmem.engine.engine import Engine
 from logmem.engine.folder import Folder
 from logmem.engine.options import Options
-from logmem.logs.base import Log
+from logmem.logs.base import Log, new_header
 from logmem.logs.embedded.log import EMBEDDED, EmbeddedLog
 from logmem.runtime.tasks import in_own_task, keep
 from logmem.runtime.timing import Clock, deadline_in
@@ -28,20 +29,18 @@ Connect = Callable[[Options, Source | None], Awaitable[Log]]
 
 
 async def connect_kafka(options: Options, source: Source | None) -> Log:
-    from logmem.logs.kafka.log import KafkaLog
+    from logmem.logs.kafka.log import Client, KafkaLog
 
     assert options.address is not None
-    log = KafkaLog(options.address, options.security, options.timeout)
+    client = Client(options.address, options.security, options.timeout)
+    log = KafkaLog(client, options.address, owns_client=True)
     if source and options.consistency == "local" and source.location == log.location:
-        log.header = source.header  # Checked against the broker when one first answers.
+        log.expect(source.header)
         return log
     try:
-        await log.connect(
-            # A folder that knows its log must not bring a deleted topic back empty.
-            create=options.create and source is None,
-            partitions=options.partitions,
-            deadline=deadline_in(options.timeout),
-        )
+        # A folder that knows its log must not bring a deleted topic back empty.
+        new = new_header if options.create and source is None else None
+        await log.connect(new, options.partitions, deadline_in(options.timeout))
     except BaseException as error:
         await log.close(0)
         if source and isinstance(error, NotFound):
@@ -93,7 +92,8 @@ async def _start(options: Options, clock: Clock, connect: Connect) -> Engine:
         undo.push_async_callback(engine.close)
         # With a broker to wait for, local consistency starts from what is there.
         if options.consistency == "fresh" or options.address is None or source is None:
-            await engine.catch_up(options.progress)
+            with suppress(*[Diverged] * (options.on_divergence == "salvage")):
+                await engine.catch_up(options.progress)
         undo.pop_all()
         return engine
 

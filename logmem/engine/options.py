@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import isfinite
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from logmem.logs.address import Address
 from logmem_projections.errors import InvalidInput
@@ -12,6 +12,7 @@ from logmem_projections.fold.custom import Projection, check_projections
 from logmem_projections.format.values import is_number
 
 Consistency: TypeAlias = Literal["fresh", "local"]
+OnDivergence: TypeAlias = Literal["refuse", "rebuild", "salvage"]
 # Called with the events done so far, and their total.
 Progress: TypeAlias = Callable[[int, int], object]
 
@@ -52,6 +53,7 @@ class Options:
     fold: bool = True
     partitions: int | None = None
     progress: Progress | None = None
+    on_divergence: OnDivergence = "refuse"
 
     def __post_init__(self) -> None:
         if not is_number(self.timeout) or not (0 < self.timeout < 1e9 and isfinite(self.timeout)):
@@ -59,6 +61,8 @@ class Options:
                 f"timeout must be a positive number of seconds, not {self.timeout!r}"
             )
         check_consistency(self.consistency)
+        if self.on_divergence not in get_args(OnDivergence):
+            raise InvalidInput('on_divergence must be "refuse", "rebuild" or "salvage"')
         for name in ("embedder", "reranker", "redactor", "progress"):
             if (given := getattr(self, name)) is not None and not callable(given):
                 raise InvalidInput(f"{name} must be a function, not {type(given).__name__}")

@@ -5,6 +5,8 @@ end offsets. A local read needs only this handle's own writes. Either waits for 
 reach that target, and then runs in one transaction, on the event loop unless it proves long.
 Long reads go to one thread and the longest to another, and on each the users take turns.
 
+A key or a conversation lies in one partition, so a fresh read of it waits for no other.
+
 Most reads find nothing new. The reader remembers the very objects (the log's ends, the handle's
 acknowledged offsets and the generation) with which it last caught up. The log and the appender
 make a new object whenever they move, so three identity tests prove that a read may go ahead.
@@ -25,6 +27,7 @@ from logmem_projections.errors import Damaged
 from logmem_projections.fold.projector import Cursors, reached
 from logmem_projections.format.events import Scope
 from logmem_projections.query.base import Now, Query
+from logmem_projections.query.partitions import only_partition
 from logmem_projections.query.progress import FoldedUpTo
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 from logmem_projections.storage.generation import Generation
@@ -75,6 +78,8 @@ class Reader:
         self._caught_up_ends: Cursors = ()
         self._caught_up_own: Cursors = ()
         lifecycle.on_end.append(self._forget_caught_up)
+        follower.on_loss = self._forget_caught_up
+        follower.on_rebuild.append(self._forget_seen)
 
     async def read(self, query: Query[_T], consistency: Consistency | None) -> _T:
         self.reads += 1
@@ -82,7 +87,8 @@ class Reader:
         try:
             txn = self._begin_if_caught_up(self._default if consistency is None else consistency)
             if txn is None:
-                txn = await self._begin(consistency, deadline := self._lifecycle.deadline())
+                deadline = self._lifecycle.deadline()
+                txn = await self._begin(query, consistency, deadline)
             try:
                 busy = self._busy and _tenant_of(query) in self._busy
                 budget = Budget(_ROWS_ON_THE_LOOP_IF_BUSY if busy else _ROWS_ON_THE_LOOP)
@@ -102,15 +108,32 @@ class Reader:
         """Wait until the projection is as new as `consistency` asks, and return its cursors."""
         return await self.read(FoldedUpTo(), consistency) or (0,) * len(self._seen)
 
-    async def target(self, consistency: Consistency | None, deadline: float) -> Cursors:
-        check_consistency(consistency := self._default if consistency is None else consistency)
-        own = tuple(map(max, self._seen, self._appender.acknowledged))
+    async def _target(
+        self, consistency: Consistency, partition: int | None, deadline: float
+    ) -> Cursors:
+        follower, ends = self._follower, None
         if consistency == "local":
-            return own
-        return tuple(map(max, own, await self._log.ends(deadline)))
+            if follower.loss is not None and follower.salvages:
+                return (0,) * len(self._seen)
+        elif partition is None:
+            ends = await self._log.ends(deadline)
+        else:
+            ends = (await self._log.end_of(partition, deadline),) * len(self._seen)
+        if follower.loss is not None and ends is None:
+            raise follower.refusal()
+        if ends is not None:
+            await follower.confirm(deadline, partition)
+        own = self._seen, self._appender.acknowledged
+        target = tuple(map(max, *own, ends) if ends else map(max, *own))
+        if partition is None:
+            return target
+        return tuple([offset * (p == partition) for p, offset in enumerate(target)])
 
     def _forget_caught_up(self) -> None:
         self._caught_up_in = None
+
+    def _forget_seen(self, standing: Cursors) -> None:
+        self._seen = self._appender.acknowledged = standing
 
     def _begin_if_caught_up(self, consistency: Consistency) -> Transaction | None:
         if self._caught_up_in is None or not self.reads % _READS_BETWEEN_YIELDS:
@@ -126,23 +149,35 @@ class Reader:
         txn.abort()
         return None
 
-    async def _begin(self, consistency: Consistency | None, deadline: float) -> Transaction:
+    async def _begin(
+        self, query: Query[_T], consistency: Consistency | None, deadline: float
+    ) -> Transaction:
+        check_consistency(consistency := self._default if consistency is None else consistency)
         if not self.reads % _READS_BETWEEN_YIELDS:
             await asyncio.sleep(0)
-        own, ends = self._appender.acknowledged, self._log.known_ends()
-        target = await self.target(consistency, deadline)
+        follower, own, ends = self._follower, self._appender.acknowledged, self._log.known_ends()
+        narrow = ends is None and consistency == "fresh"
+        partition = only_partition(query, len(own)) if narrow else None
+        generation, target = None, own
         while True:
+            if generation is not follower.generation:  # After a loss, the target is another.
+                generation = follower.generation
+                target = await self._target(consistency, partition, deadline)
             self._lifecycle.check_open()
             live, txn = self._database.live, self._database.read()
-            cursors = self._follower.projector.cursors(txn)
-            if reached(cursors, target):
-                self._seen, self._caught_up_in, self._caught_up_own = cursors, live, own
-                self._caught_up_ends = ends if ends and reached(cursors, ends) else ()
+            cursors = follower.projector.cursors(txn)
+            if reached(cursors, target) and self._database.live is generation:
+                if partition is not None:
+                    self._seen = tuple(map(max, self._seen, cursors))
+                elif follower.loss is None:
+                    self._seen, self._caught_up_in, self._caught_up_own = cursors, live, own
+                    self._caught_up_ends = ends if ends and reached(cursors, ends) else ()
                 return txn
             txn.abort()
             del txn
-            self._follower.refresh_cursors()
-            await self._follower.reach(target, deadline)
+            follower.refresh_cursors()
+            if generation is follower.generation:
+                await follower.reach(target, deadline)
 
     async def _read_on_thread(
         self, query: Query[_T], consistency: Consistency | None, deadline: float
@@ -151,8 +186,10 @@ class Reader:
         rebuilt, lane = False, 0
         while True:
             try:
-                (await self._begin(consistency, deadline)).abort()
-                job = partial(self._read_past, self._seen, query, LANE_ROWS[lane])
+                with await self._begin(query, consistency, deadline) as txn:
+                    seen = self._follower.projector.cursors(txn)
+                del txn
+                job = partial(self._read_past, seen, query, LANE_ROWS[lane])
                 for result in await self._lanes[lane].run(_tenant_of(query), job, deadline):
                     return result
             except OverBudget:

@@ -36,6 +36,7 @@ class Indexes:
         self._reader = reader
         self._now = now
         self._searcher: Searcher | None = None
+        follower.on_rebuild.append(self._forget)
 
     @property
     def searcher(self) -> "Searcher":
@@ -73,6 +74,10 @@ class Indexes:
     async def close(self) -> None:
         if self._searcher is not None:
             await self._searcher.close()
+
+    def _forget(self, _: object) -> None:
+        if self._searcher is not None:
+            self._searcher.forget_indexes()
 
     def _has(self, name: str) -> bool:
         return (self._folder.projection / name).exists()

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
+from logmem.engine import epochs
 from logmem.engine.appender import Appender
 from logmem.engine.follower import Follower
 from logmem.engine.lifecycle import Lifecycle
@@ -67,18 +68,24 @@ class Watches:
         self._inboxes: dict[str | None, set[_Inbox]] = {}
         self._delivered: Cursors = ()
         self._task: asyncio.Task[None] | None = None
+        self._losses = 0
+        follower.on_rebuild.append(self._end_all)
 
     def stream(self, scope: Scope, after: str | None, follow: bool) -> AsyncIterator[Change]:
         """The start is settled now, so that nothing written before the first step is missed."""
         self._lifecycle.check_usable()
-        return self._changes(scope, self._start(after), follow)
+        start = self._start(after)
+        name, colon, _ = (after or "").partition(":")
+        return self._changes(scope, start, name.partition("-")[2] if colon else None, follow)
 
     async def position(self, scope: Scope) -> str:
         """Where a watch that began now would start."""
-        return self._position(await self._reader.catch_up("fresh"))
+        return await self._position(await self._reader.catch_up("fresh"))
 
-    def _position(self, cursors: Sequence[int]) -> str:
-        return f"{self._log_id}:{'.'.join(map(str, cursors))}"
+    async def _position(self, cursors: Sequence[int]) -> str:
+        """The log's id and its epoch, then an offset for each partition."""
+        epoch, _ = await epochs.current(self._reader)
+        return f"{self._log_id}{'-' * bool(epoch)}{epoch}:{'.'.join(map(str, cursors))}"
 
     def _start(self, after: object) -> Cursors:
         if after is None:
@@ -90,21 +97,32 @@ class Watches:
         numbers = offsets.split(".")
         if not log_id or not all(n.isascii() and n.isdigit() and len(n) < 19 for n in numbers):
             raise InvalidInput(f'after must be "start" or a change\'s position, not {after!r:.60}')
-        if log_id != self._log_id or len(numbers) != self._partitions:
+        if log_id.partition("-")[0] != self._log_id or len(numbers) != self._partitions:
             raise LogMismatch('that position is in another log; watch from "start", or from now')
         return tuple(map(int, numbers))
 
-    async def _changes(self, scope: Scope, start: Cursors, follow: bool) -> AsyncIterator[Change]:
+    async def _changes(
+        self, scope: Scope, start: Cursors, epoch: str | None, follow: bool
+    ) -> AsyncIterator[Change]:
         cursors = list(start)
         # Only as far as the core has got, since that is what knows each event's fate.
         ends = await self._reader.catch_up("fresh")
+        losses, (present, earlier) = self._losses, await epochs.current(self._reader)
+        if epoch not in (None, present) and not (
+            epoch in earlier and reached(tuple(earlier[epoch]), start)
+        ):
+            raise _from_lost_history()
         if not reached(ends, start):
             raise LogMismatch('that position is past the end of this log; watch from "start"')
         while True:
             inbox = self._subscribe(scope, ends) if follow else None
             try:
                 behind = self._delivered if inbox else ends
+                if losses != self._losses:
+                    raise _from_lost_history()
                 async for batch in scan(self._log, dict(enumerate(cursors)), behind, self._timeout):
+                    if losses != self._losses:
+                        raise _from_lost_history()
                     for event, _, offset in await self._decoded(_about(scope, batch)):
                         if change := await self._change(
                             scope, event, batch.partition, offset, cursors
@@ -146,7 +164,7 @@ class Watches:
             return None
         change = await self._reader.read(AsChange(scope, event, partition, offset), "local")
         if change is not None:
-            change.position = self._position(cursors)
+            change.position = await self._position(cursors)
         return change
 
     def _is_shown(self, event: ScopedEvent, partition: int, scope: Scope) -> bool:
@@ -182,6 +200,12 @@ class Watches:
             if not self._inboxes and self._task is not None:
                 self._task.cancel()
                 self._task = None
+
+    def _end_all(self, _: Cursors) -> None:
+        self._losses += 1
+        for inbox in self._watching(None):
+            inbox.events.clear()
+            self._cut_off(inbox, _from_lost_history())
 
     async def _deliver(self) -> None:
         try:
@@ -230,6 +254,13 @@ class Watches:
             if (error := self._follower.error) and not isinstance(error, Unavailable):
                 raise type(error)(*error.args)
         return cursors
+
+
+def _from_lost_history() -> LogMismatch:
+    return LogMismatch(
+        "that position is from before the log was restored or lost writes; read the present "
+        'state again, and watch from "start" or from now'
+    )
 
 
 def _about(scope: Scope, batch: Batch) -> Batch:

@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from logmem.runtime.extras import MissingExtra
 from logmem_projections.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ _MECHANISMS = (*_WITH_PASSWORD, "OAUTHBEARER", "GSSAPI")
 class KafkaSecurity(TypedDict, total=False):
     """Named as in aiokafka."""
 
+    client_id: str
     security_protocol: str
     ssl_context: "ssl.SSLContext"
     sasl_mechanism: str
@@ -59,6 +62,8 @@ def parse(url: object) -> Address:
 
 def checked_security(given: KafkaSecurity) -> dict[str, Any]:
     settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if not isinstance(name := settings.get("client_id", ""), str) or len(name) > 255:
+        raise InvalidInput("client_id must be a string of at most 255 characters")
     protocol = settings.setdefault("security_protocol", "PLAINTEXT")
     if protocol not in _PROTOCOLS:
         raise InvalidInput(f"security_protocol must be one of {', '.join(_PROTOCOLS)}")
@@ -85,8 +90,15 @@ def _check_sasl(settings: dict[str, Any]) -> None:
         for name in ("sasl_plain_username", "sasl_plain_password"):
             if not isinstance(settings.get(name), str):
                 raise InvalidInput(f"{mechanism} needs {name}, as a string")
-    elif mechanism == "OAUTHBEARER" and "sasl_oauth_token_provider" not in settings:
-        raise InvalidInput("OAUTHBEARER needs sasl_oauth_token_provider")
+    elif mechanism == "OAUTHBEARER":
+        provider = settings.get("sasl_oauth_token_provider")
+        if not callable(getattr(provider, "token", provider)):
+            raise InvalidInput(
+                "OAUTHBEARER needs sasl_oauth_token_provider: a function that returns a token, "
+                "or an object with such a token() method"
+            )
+    elif find_spec("gssapi") is None:
+        raise MissingExtra("GSSAPI needs Kerberos's libraries, and then: pip install gssapi")
 
 
 def _server(text: str) -> tuple[str, int]:

@@ -3,10 +3,11 @@
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Protocol
 
 from logmem.runtime.timing import deadline_in
-from logmem_projections.errors import LogmemError
+from logmem_projections.errors import LogmemError, LogMismatch
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.events import FORMAT, Batch, Created, Record
 from logmem_projections.format.routing import DEFAULT_PARTITIONS
@@ -15,6 +16,10 @@ from logmem_projections.format.routing import DEFAULT_PARTITIONS
 RECORD_OVERHEAD = 64
 
 Appended = dict[int, int | LogmemError]
+
+
+class OffsetDeleted(LogMismatch):
+    """The partition now begins after the offset that was asked for."""
 
 
 class Tail(Protocol):
@@ -37,6 +42,19 @@ class Log(Protocol):
     # Whether `remove` takes effect all at once. If not, a reader may meet any part of it.
     removes_at_once: bool
 
+    @property
+    def terms(self) -> tuple[int, ...]:
+        """A number for each partition, which changes whenever it may have lost records."""
+
+    def epoch_of(self, partition: int) -> int:
+        """Its leader's epoch as last heard, or -1."""
+
+    async def epoch_end(self, partition: int, epoch: int, deadline: float) -> int | None:
+        """Where the records of `epoch` and those before it now stop, if the log can say."""
+
+    def is_receiving(self) -> bool:
+        """Whether a large read is under way and making progress."""
+
     async def append(self, batches: Mapping[int, list[bytes]], deadline: float) -> Appended:
         """Durably add each partition's values, all or none, at consecutive offsets.
 
@@ -50,6 +68,9 @@ class Log(Protocol):
     async def ends(self, deadline: float) -> Cursors:
         """End offsets that cover every append acknowledged to anyone before this call."""
 
+    async def end_of(self, partition: int, deadline: float) -> int:
+        """As `ends` for one partition, which needs no other to be available."""
+
     async def read(self, offsets: Mapping[int, int], deadline: float) -> list[Batch]:
         """A bounded amount from each partition's offset on. An append is never split."""
 
@@ -62,6 +83,31 @@ class Log(Protocol):
         """Erase records, given in order of partition and offset. Others keep their offsets."""
 
     async def close(self, timeout: float) -> None: ...
+
+
+class Leaderless:
+    """The part of `Log` that is about leaders, for a log that cannot change under its readers."""
+
+    header: Created
+
+    @cached_property
+    def terms(self) -> tuple[int, ...]:
+        return (0,) * self.header.partitions
+
+    def epoch_of(self, partition: int) -> int:
+        return -1
+
+    async def epoch_end(self, partition: int, epoch: int, deadline: float) -> int | None:
+        return None
+
+    def is_receiving(self) -> bool:
+        return False
+
+    async def ends(self, deadline: float) -> Cursors:
+        raise NotImplementedError
+
+    async def end_of(self, partition: int, deadline: float) -> int:
+        return (await self.ends(deadline))[partition]
 
 
 def new_header(partitions: int | None) -> Created:

@@ -132,6 +132,10 @@ class Searcher:
         """Catch up the scopes that have been searched, so that their next search need not."""
         await self._repairing(self._refresh)
 
+    def forget_indexes(self) -> None:
+        """Their cursors are of a history that the log has lost."""
+        self._indexes = IndexCache(self._keywords, self._core)
+
     async def adopt_released_vectors(self) -> None:
         await self._repairing(partial(self._maintain, self._vectors.adopt_released))
 

@@ -92,8 +92,7 @@ class History:
 
 
 def leader_of_the_counter(cluster, mem):
-    kafka = mem._backend.log.cluster
-    _, port = kafka.leaders[key_partition(mem._scope, "n", 8)]
+    _, port = mem._backend.log.topic.leader_of(key_partition(mem._scope, "n", 8))
     return cluster.client_ports.index(port) + 1
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from logmem.logs.base import Leaderless
 from logmem.runtime.timing import deadline_in, seconds_until
 from logmem_projections.errors import OutcomeUnknown, Unavailable
 from logmem_projections.format import codec
@@ -96,7 +97,7 @@ class Topic:
         return found
 
 
-class Link:
+class Link(Leaderless):
     """One handle's connection to the topic, which the engine takes as its log."""
 
     location = "kafka://simulated/topic"

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from logmem.logs.base import Appended, new_header
+from logmem.logs.base import Appended, Leaderless, new_header
 from logmem.logs.embedded import segments
 from logmem.logs.embedded.files import READ_BYTES, LogFiles
 from logmem.runtime.tasks import on_own_thread, until_stopped
@@ -37,7 +37,7 @@ _BUSY_POLL = 0.04
 _IDLE_POLL = 0.2
 
 
-class EmbeddedLog:
+class EmbeddedLog(Leaderless):
     batch_limit = MAX_RECORD_BYTES + 1024
     removes_at_once = True
 

@@ -1,64 +1,112 @@
 """A Kafka topic as a log. Its identity is the first `created` event in partition 0."""
 
 import asyncio
+import contextvars
+import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
 from logmem.logs.address import Address
-from logmem.logs.base import Appended, new_header
-from logmem.logs.kafka import topic
-from logmem.logs.kafka.cluster import Cluster, Server, TopicAbsent, all_of
-from logmem.logs.kafka.fetcher import EARLIEST, LATEST, fetch, list_offsets
-from logmem.logs.kafka.producer import Message, Producer
+from logmem.logs.base import Appended, OffsetDeleted
+from logmem.logs.kafka import creation, fetcher, offsets
+from logmem.logs.kafka.cluster import Cluster, all_of
+from logmem.logs.kafka.producer import Producer
+from logmem.logs.kafka.settings import Settings
+from logmem.logs.kafka.tail import TRUST_SECONDS, KafkaTail, Poller
+from logmem.logs.kafka.topic import Topic, TopicAbsent
+from logmem.logs.kafka.wire import Message
+from logmem.runtime.tasks import keep
 from logmem.runtime.timing import deadline_in, seconds_until
-from logmem.runtime.worker import settle
-from logmem_projections.errors import LogmemError, LogMismatch, NotFound, Unavailable
+from logmem_projections.errors import LogmemError, LogMismatch, NotFound, Unavailable, closed
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format import codec
 from logmem_projections.format.events import Batch, Created, Record
 from logmem_projections.format.routing import DEFAULT_PARTITIONS
 
 _BATCH_FRAMING = 128
-_POLL_MS = 500
-# A re-created topic upsets the long poll. This covers a process that slept through that.
-_TRUST_SECONDS = 3.0
 _REMOVALS_PER_BATCH = 1000
 _WORTH_WAITING_SECONDS = 10
+# A broker takes one connection's appends in turn, so the logs of one client spread over a few.
+_PRODUCE_LANES = 4
+
+logger = logging.getLogger("logmem.kafka")
+
+
+class Client:
+    """What several logs can share: connections, and long polls."""
+
+    def __init__(self, address: Address, security: dict[str, Any], timeout: float) -> None:
+        self.cluster = Cluster(address.servers, security, timeout)
+        self.lanes = (("produce", number % _PRODUCE_LANES) for number in count())
+        self._pollers: list[Poller] = []
+
+    def poller_for(self, topic: Topic) -> Poller:
+        if all(topic in poller.tails for poller in self._pollers):
+            self._pollers.append(Poller(self.cluster))
+        return next(poller for poller in self._pollers if topic not in poller.tails)
 
 
 class KafkaLog:
     header: Created
     removes_at_once = False
 
-    def __init__(self, address: Address, security: dict[str, Any], timeout: float) -> None:
+    def __init__(self, client: Client, address: Address, *, owns_client: bool) -> None:
         self.location = address.url
         self.batch_limit = codec.MAX_RECORD_BYTES + 1024
-        self.cluster = Cluster(address, security, timeout)
-        self.timeout = timeout
-        self._producer = Producer(self.cluster, self.ready)
+        self.topic = topic = Topic(client.cluster, address)
+        self._client = client
+        self._owns_client = owns_client
+        self._producer = Producer(topic, next(client.lanes), self.ready)
+        self._ends = offsets.Ends(topic)
         self._key_prefix = os.urandom(12).hex().encode()
         self._key_numbers = count()
-        self._checked_at = -_TRUST_SECONDS
-        self._upsets_seen = -1
-        self._checking = asyncio.Lock()
-        self._wanting_ends: list[tuple[asyncio.Future[Cursors], float]] = []
-        self._asker: asyncio.Task[None] | None = None
+        self._checked_at = -TRUST_SECONDS
+        self._checked_id: tuple[int, int] | None = None
+        self._failures_seen = -1
+        self._checking: asyncio.Task[None] | None = None
+        self._is_closed = False
 
-    async def connect(self, *, create: bool, partitions: int | None, deadline: float) -> None:
-        self.header = await self.cluster.persist(
-            lambda: self._find_or_begin(create, partitions, deadline), deadline
-        )
-        await self.cluster.persist(self.ready, deadline)
+        self.epoch_of = topic.epoch_of
+        self.is_receiving = client.cluster.is_receiving
 
-    async def ready(self, trust: float = _TRUST_SECONDS) -> None:
+    @property
+    def terms(self) -> tuple[int, ...]:
+        return self.topic.terms
+
+    def expect(self, header: Created) -> None:
+        """Take this for the log's header. It is checked when a broker first answers."""
+        self.header = header
+        self.topic.terms = (0,) * header.partitions
+
+    async def connect(
+        self, new: Callable[[int], Created] | None, partitions: int | None, deadline: float
+    ) -> None:
+        """With `new`, which makes a header for so many partitions, begin a log if there is none."""
+        find = partial(self._find_or_begin, new, partitions, deadline)
+        self.expect(await self.topic.persist(find, deadline))
+        self._checked_id = self.topic.id
+        await self.topic.persist(self.ready, deadline)
+
+    async def ready(self, trust: float = TRUST_SECONDS) -> None:
         """After any trouble, and every few seconds, see that this is still the same log."""
-        if not self._trusted(trust):
-            async with self._checking:
-                if not self._trusted(trust):
-                    await self._check()
+        # A check that is already under way may have begun before the trouble.
+        for _ in range(1 if self._checking is None or self._checking.done() else 2):
+            if self._is_closed:
+                raise closed()
+            is_recent = seconds_until(self._checked_at + trust) > 0
+            if is_recent and self._failures_seen == self.topic.failures:
+                return
+            if self._checking is None or self._checking.done():
+                check = asyncio.create_task(self._check(), context=contextvars.Context())
+                self._checking = keep(check)
+            await asyncio.wait([check := self._checking])
+            if check.cancelled():
+                raise closed()
+            check.result()
 
     async def append(self, batches: Mapping[int, list[bytes]], deadline: float) -> Appended:
         keyed = {partition: self._keyed(values) for partition, values in batches.items()}
@@ -68,37 +116,52 @@ class KafkaLog:
         return None
 
     async def ends(self, deadline: float) -> Cursors:
-        """Concurrent callers share one request, sent after each of them began."""
-        answer: asyncio.Future[Cursors] = asyncio.get_running_loop().create_future()
-        self._wanting_ends.append((answer, deadline))
-        if self._asker is None:
-            self._asker = asyncio.create_task(self._ask_for_ends())
-        return await answer
+        ask = partial(self._ends_of, range(self.header.partitions))
+        return tuple(await self.topic.persist(ask, deadline))
+
+    async def end_of(self, partition: int, deadline: float) -> int:
+        return (await self.topic.persist(partial(self._ends_of, (partition,)), deadline))[0]
+
+    async def epoch_end(self, partition: int, epoch: int, deadline: float) -> int | None:
+        async def attempt() -> int | None:
+            await self.ready()
+            return await offsets.epoch_end(self.topic, partition, epoch)
+
+        return await self.topic.persist(attempt, deadline)
 
     async def read(self, offsets: Mapping[int, int], deadline: float) -> list[Batch]:
         async def attempt() -> list[Batch]:
             await self.ready()
+            read = partial(fetcher.read, self.topic, "read", max_bytes=fetcher.FETCH_BYTES)
             fetches = [
-                fetch(self.cluster, "read", server, {p: offsets[p] for p in led})
-                for server, led in self.cluster.by_leader(offsets).items()
+                read(server, {p: offsets[p] for p in led})
+                for server, led in self.topic.by_leader(offsets).items()
             ]
             return [batch for batches in await all_of(list(fetches)) for batch in batches]
 
-        return await self.cluster.persist(attempt, deadline)
+        return await self.topic.persist(attempt, deadline)
 
-    def tail(self) -> "_Tail":
-        return _Tail(self)
+    def tail(self) -> KafkaTail:
+        return KafkaTail(self.topic, self._client.poller_for(self.topic), self.ready)
+
+    async def settings(self, deadline: float) -> Settings:
+        async def attempt() -> Settings:
+            await self.topic.refresh()
+            return await Settings.of(self.topic)
+
+        return await self.topic.persist(attempt, deadline)
 
     async def check_removable(self, deadline: float) -> None:
-        topic.check_compacts(self.cluster.topic, await self._settings(deadline))
+        (await self.settings(deadline)).check_erases()
 
     async def remove(self, records: Iterable[tuple[int, Record]], timeout: float) -> None:
         """A null value under a record's key has the broker's cleaner drop that record."""
-        producer = Producer(self.cluster, self.ready)
+        producer = Producer(self.topic, lane := object(), self.ready)
         records = iter(records)
         touched: set[int] = set()
+        most = max(min(_REMOVALS_PER_BATCH, self.batch_limit // 64), 1)
         try:
-            while chunk := list(islice(records, _REMOVALS_PER_BATCH)):
+            while chunk := list(islice(records, most)):
                 nulls: dict[int, list[Message]] = {}
                 for partition, record in chunk:
                     if record.key is not None:
@@ -106,22 +169,24 @@ class KafkaLog:
                 _raise_any(await producer.send(nulls, deadline_in(timeout)))
                 touched |= nulls.keys()
             # The cleaner sees only closed segments, and only a later write closes one.
-            roll = topic.seconds_to_roll(await self._settings(deadline_in(timeout)))
+            roll = (await self.settings(deadline_in(timeout))).seconds_to_roll
             if touched and roll <= _WORTH_WAITING_SECONDS:
                 await asyncio.sleep(roll + 0.01)
                 nudges = {partition: [(self._new_key(), None)] for partition in touched}
                 _raise_any(await producer.send(nudges, deadline_in(timeout)))
         finally:
-            self.cluster.close_lane(producer)
+            self.topic.cluster.close_lane(lane)
 
     async def close(self, timeout: float) -> None:
-        if self._asker is not None:
-            self._asker.cancel()
-            await asyncio.wait([self._asker], timeout=timeout)
-        self.cluster.close()
-
-    async def _settings(self, deadline: float) -> dict[str, str]:
-        return await self.cluster.persist(lambda: topic.settings_of(self.cluster), deadline)
+        self._is_closed = True
+        tasks = self._ends.close()
+        if self._checking is not None and self._checking.cancel():
+            tasks.append(self._checking)
+        self.topic.close()
+        if self._owns_client:
+            self.topic.cluster.close()
+        if tasks:
+            await asyncio.wait(tasks, timeout=timeout)
 
     def _new_key(self) -> bytes:
         return b"%b-%x" % (self._key_prefix, next(self._key_numbers))
@@ -129,39 +194,43 @@ class KafkaLog:
     def _keyed(self, values: list[bytes]) -> list[Message]:
         return [(self._new_key(), value) for value in values]
 
-    def _trusted(self, seconds: float) -> bool:
-        return self._upsets_seen == self.cluster.upsets and (
-            seconds_until(self._checked_at + seconds) > 0
-        )
+    async def _ends_of(self, partitions: Sequence[int]) -> list[int]:
+        await self.ready()
+        return await self._ends.of(partitions)
 
     async def _check(self) -> None:
-        began, upsets = deadline_in(0), self.cluster.upsets
-        await self.cluster.refresh()
-        found = await self._first_header()
-        if found is None or found.id != self.header.id:
-            raise LogMismatch(
-                f"{self.location} is not the log that this folder follows ({self.header.id}): it "
-                "is another topic, or was re-created; use a new folder, or delete projection/"
-            )
-        if upsets != self._upsets_seen:
-            settings = await topic.settings_of(self.cluster)
-            topic.check_keeps_events(self.cluster.topic, settings)
-            allowed = int(settings["max.message.bytes"]) - _BATCH_FRAMING
+        topic = self.topic
+        began, failures = deadline_in(0), topic.failures
+        await topic.refresh()
+        if topic.id is None or topic.id != self._checked_id:
+            seen, found = topic.id, await self._first_header()
+            if found is None or found.id != self.header.id:
+                raise LogMismatch(
+                    f"{self.location} is not the log that this folder follows ({self.header.id}): "
+                    "it is another topic, or was re-created; use a new folder, or delete "
+                    "projection/"
+                )
+            self._checked_id = seen
+        if failures != self._failures_seen:
+            settings = await Settings.of(topic)
+            settings.check_keeps_events()
+            allowed = settings.message_bytes - _BATCH_FRAMING
             self.batch_limit = min(allowed, codec.MAX_RECORD_BYTES + 1024)
-        self._checked_at, self._upsets_seen = began, upsets
+            # A lone broker can do no better, which `doctor` says.
+            is_first = self._failures_seen < 0 and not self.header.shard
+            if is_first and len(topic.cluster.brokers) > 1 and (weak := settings.weakness()):
+                logger.warning("%s, so one broker's loss may lose writes; %s", *weak)
+        self._checked_at, self._failures_seen = began, failures
 
     async def _first_header(self) -> Created | None:
         """Only records that lost the race to be first, or garbage, can come before it."""
-        (server,) = self.cluster.by_leader([0])
-        offset = 0
+        topic, offset = self.topic, 0
         for _ in range(16):
             try:
-                batches = await fetch(self.cluster, "control", server, {0: offset}, max_bytes=1024)
-            except LogMismatch:
-                # Its head was deleted. A projection past that point can still go on.
-                starts = await list_offsets(self.cluster, [0], EARLIEST)
-                if starts[0] and hasattr(self, "header"):
-                    return self.header
+                batches = await fetcher.read(topic, "read", topic.leader_of(0), {0: offset}, 1024)
+            except OffsetDeleted:
+                if hasattr(self, "header"):
+                    return self.header  # A projection past that point can still go on.
                 raise
             if not batches:
                 break
@@ -173,117 +242,41 @@ class KafkaLog:
         return None
 
     async def _find_or_begin(
-        self, create: bool, partitions: int | None, deadline: float
+        self, new: Callable[[int], Created] | None, partitions: int | None, deadline: float
     ) -> Created:
-        cluster = self.cluster
+        topic = self.topic
         absent = NotFound(
             f"there is no log at {self.location}; check the name, or write to it first"
         )
         try:
-            await cluster.refresh()
+            await topic.refresh()
         except TopicAbsent:
-            if not create:
+            if new is None:
                 raise absent from None
-            await topic.create(cluster, partitions or DEFAULT_PARTITIONS)
-            await cluster.refresh()
-        # Ends first: if they show records, the header of a rival creator is there already.
-        ends = await list_offsets(cluster, cluster.leaders, LATEST)
+            await creation.create(topic, partitions or DEFAULT_PARTITIONS)
+            await topic.refresh()
         if found := await self._first_header():
             return found
-        topic.check_keeps_events(cluster.topic, await topic.settings_of(cluster))
-        if any(ends.values()):
+        # Ends first: if they show records, the header of a rival creator is there already.
+        ends = await offsets.list_offsets(topic, list(topic.partitions), offsets.LATEST)
+        if found := await self._first_header():
+            return found
+        (await Settings.of(topic)).check_keeps_events()
+        if any(ends):
             raise LogMismatch(
                 f"{self.location} holds records but is not a logmem log; use a new topic"
             )
-        if not create:
+        if new is None:
             raise absent
-        first = self._keyed([codec.encode(new_header(min(len(cluster.leaders), 1024)))])
-        producer = Producer(cluster, cluster.refresh)
-        try:
-            await producer.send({0: first}, deadline)
-        finally:
-            cluster.close_lane(producer)
+        first = self._keyed([codec.encode(new(min(len(topic.partitions), 1024)))])
+        producer = Producer(topic, next(self._client.lanes), topic.refresh)
+        outcome = (await producer.send({0: first}, deadline))[0]
         if found := await self._first_header():
             return found
-        raise Unavailable(f"cannot write to {self.location}; check the topic's ACLs and replicas")
-
-    async def _ask_for_ends(self) -> None:
-        waiting: list[tuple[asyncio.Future[Cursors], float]] = []
-        try:
-            while self._wanting_ends:
-                waiting, self._wanting_ends = self._wanting_ends, []
-                deadline = min(deadline for _, deadline in waiting)
-                try:
-                    ends = await self.cluster.persist(self._list_ends, deadline)
-                except LogmemError as error:
-                    timed_out = seconds_until(deadline) <= 0.001
-                    for answer, own in waiting:
-                        if timed_out and own > deadline and not answer.done():
-                            self._wanting_ends.append((answer, own))
-                        else:
-                            settle(answer, None, type(error)(*error.args))
-                else:
-                    for answer, _ in waiting:
-                        settle(answer, ends)
-        finally:
-            self._asker = None
-            for answer, _ in waiting + self._wanting_ends:
-                if not answer.done():
-                    answer.set_exception(Unavailable("this handle was closed; open it again"))
-
-    async def _list_ends(self) -> Cursors:
-        await self.ready()
-        partitions = range(self.header.partitions)
-        ends = await list_offsets(self.cluster, partitions, LATEST)
-        return tuple([ends[partition] for partition in partitions])
+        raise Unavailable(f"cannot begin the log at {self.location}: {outcome}")
 
 
 def _raise_any(results: Appended) -> None:
     for result in results.values():
         if isinstance(result, LogmemError):
             raise Unavailable(f"the purge is unfinished: {result}; run it again")
-
-
-class _Tail:
-    """One long poll for each broker. The others stay open when one of them answers."""
-
-    def __init__(self, log: KafkaLog) -> None:
-        self._log = log
-        self._polls: dict[Server, asyncio.Task[list[Batch]]] = {}
-        self._turn = 0
-
-    async def next(self, cursors: Cursors) -> list[Batch]:
-        log = self._log
-        return await log.cluster.persist(lambda: self._poll(cursors), deadline_in(log.timeout + 1))
-
-    def hurry(self) -> None:
-        pass  # The broker answers a long poll as soon as it has records.
-
-    def close(self) -> None:
-        for poll in self._polls.values():
-            if not poll.cancel() and not poll.cancelled():
-                poll.exception()  # Seen, so that asyncio does not log it.
-        self._polls.clear()
-        self._log.cluster.close_lane(self)
-
-    async def _poll(self, cursors: Cursors) -> list[Batch]:
-        log = self._log
-        await log.ready()
-        # A broker fills its answer in the order asked, so each partition takes a turn at the front.
-        self._turn += 1
-        order = [(self._turn + step) % len(cursors) for step in range(len(cursors))]
-        fetches = {
-            server: fetch(log.cluster, self, server, {p: cursors[p] for p in led}, wait_ms=_POLL_MS)
-            for server, led in log.cluster.by_leader(order).items()
-            if server not in self._polls
-        }
-        if len(fetches) == 1 and not self._polls:
-            batches = await fetches.popitem()[1]
-        else:
-            self._polls |= {server: asyncio.create_task(poll) for server, poll in fetches.items()}
-            await asyncio.wait(self._polls.values(), return_when=asyncio.FIRST_COMPLETED)
-            server = next(server for server, poll in self._polls.items() if poll.done())
-            batches = self._polls.pop(server).result()
-        # Checking early, while idle, keeps the check out of the way of callers.
-        await log.ready(_TRUST_SECONDS if batches else _TRUST_SECONDS / 2)
-        return batches

@@ -1,80 +1,169 @@
-"""Creating a topic that keeps events for good, and refusing one that would not."""
+"""Who leads each partition of one topic, and retries that end at a deadline.
+
+Every read names the leader epoch that this client knows, so a broker refuses it once leadership has
+moved (KIP-320). A new epoch, or a leader that had to be connected to again, begins a new *term* of
+that partition. Within a term its records only grow. Across terms a broker may have lost some, which
+engine/divergence.py then checks.
+"""
+
+import asyncio
+import ssl
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
 
 from aiokafka import errors
-from aiokafka.protocol.admin import CreateTopicsRequest, DescribeConfigsRequest
 
-from logmem.logs.kafka.cluster import Cluster, check
-from logmem_projections.errors import InvalidInput, Unavailable
+from logmem.logs.address import Address
+from logmem.logs.kafka import codes, wire
+from logmem.logs.kafka.cluster import Cluster
+from logmem.logs.kafka.codes import BrokerError
+from logmem.logs.kafka.wire import Metadata, PartitionInfo, Server
+from logmem_projections.errors import LogmemError, LogMismatch, Unavailable
 
-_TOPIC_RESOURCE = 2
+_T = TypeVar("_T")
 
-_SETTINGS = {
-    # Each record has its own key, so compaction removes only what purge has marked.
-    "cleanup.policy": "compact",
-    # So that nothing is lost even if someone adds the `delete` policy.
-    "retention.ms": "-1",
-    "retention.bytes": "-1",
-    # The active segment is never compacted. This closes it at the first write after a day.
-    "max.compaction.lag.ms": str(24 * 3600 * 1000),
-    # Whatever the broker's default, so that reading needs no further package.
-    "compression.type": "producer",
-    # An 8 MiB event, and its framing.
-    "max.message.bytes": str(9 * 1024 * 1024),
-    # A replica that is behind would drop acknowledged writes if it led.
-    "unclean.leader.election.enable": "false",
-}
+_FIRST_PAUSE = 0.02
+_LONGEST_PAUSE = 0.5
+_METADATA_SECONDS = 2.0
+_NOT_SIGNED_IN = (
+    errors.SaslAuthenticationFailed,
+    errors.UnsupportedSaslMechanismError,
+    errors.IllegalSaslStateError,
+    ssl.SSLCertVerificationError,
+)
+TROUBLE = (errors.KafkaError, OSError, EOFError, wire.BrokerTooOld)
 
 
-async def create(cluster: Cluster, partitions: int) -> None:
-    replicas = min(len(cluster.brokers), 3)
-    settings = {**_SETTINGS, "min.insync.replicas": "2" if replicas == 3 else "1"}
-    no_placement: list[object] = []
-    wanted = (cluster.topic, partitions, replicas, no_placement, list(settings.items()))
-    request = CreateTopicsRequest([wanted], int(cluster.request_timeout * 900), False)
-    ((_, code, message),) = (await cluster.ask_any(request)).topic_errors
-    if code and code != errors.TopicAlreadyExistsError.errno:
-        if errors.for_code(code).retriable or not replicas:
-            check(code)
-        raise Unavailable(
-            f"Kafka would not create the topic of {cluster.address.url} ({message}); "
-            "have it created with cleanup.policy=compact, or choose another name"
+class TopicAbsent(errors.KafkaError):  # type: ignore[misc]
+    pass
+
+
+def is_permanent(error: BaseException) -> bool:
+    if isinstance(error, BrokerError):
+        return error.code in codes.PERMANENT
+    return isinstance(error, (*_NOT_SIGNED_IN, wire.BrokerTooOld))
+
+
+class Topic:
+    def __init__(self, cluster: Cluster, address: Address) -> None:
+        self.cluster = cluster
+        self.name = address.topic
+        self.url = address.url
+        self.id: tuple[int, int] | None = None
+        self.controller: Server | None = None
+        self.partitions: dict[int, PartitionInfo] = {}
+        # One for each partition that events are routed to, once that is known.
+        self.terms: tuple[int, ...] = ()
+        # Counts failures, so that callers can tell when to look at the cluster afresh.
+        self.failures = 0
+        cluster.on_reconnect.append(self._reconnected)
+
+    async def refresh(self, known_epochs: dict[int, int] | None = None) -> None:
+        """A broker that is cut off reports old epochs, so lower ones need every broker's word."""
+        cluster, request = self.cluster, wire.metadata(self.name)
+        patience = _METADATA_SECONDS if cluster.brokers else None
+        found = wire.metadata_in(await cluster.ask_any(request, patience))
+        cluster.brokers, self.controller = found.brokers, found.controller
+        if found.code == codes.UNKNOWN_TOPIC:
+            cluster.try_another()
+            raise TopicAbsent
+        codes.check(found.code)
+        least = {number: each.epoch for number, each in self.partitions.items()}
+        least |= known_epochs or {}
+        if _is_behind(found, least):
+            cluster.try_another()
+            found = await self._newest_of_all(found, least)
+        before, self.partitions, self.id = self.partitions, found.partitions, found.topic_id
+        self.begin_terms(
+            number
+            for number, now in found.partitions.items()
+            if number in before and before[number][:2] != now[:2]
         )
 
+    def leader_of(self, partition: int) -> Server:
+        if partition not in self.partitions or not (leader := self.partitions[partition].leader):
+            raise BrokerError(codes.NO_LEADER)
+        return leader
 
-async def settings_of(cluster: Cluster) -> dict[str, str]:
-    request = DescribeConfigsRequest([(_TOPIC_RESOURCE, cluster.topic, None)])
-    ((code, _, _, _, entries),) = (await cluster.ask_any(request)).resources
-    check(code)
-    return {name: value for name, value, *_ in entries}
+    def by_leader(self, partitions: Iterable[int]) -> dict[Server, list[int]]:
+        groups: dict[Server, list[int]] = {}
+        for partition in partitions:
+            groups.setdefault(self.leader_of(partition), []).append(partition)
+        return groups
 
+    def epoch_of(self, partition: int) -> int:
+        return self.partitions[partition].epoch if partition in self.partitions else -1
 
-def check_keeps_events(topic: str, settings: dict[str, str]) -> None:
-    changes = []
-    if "delete" in settings["cleanup.policy"]:
-        limits = ("retention.ms", "retention.bytes")
-        changes += [f"{name}=-1" for name in limits if int(settings[name]) >= 0]
-    if settings.get("unclean.leader.election.enable") == "true":
-        changes.append("unclean.leader.election.enable=false")
-    if changes:
-        raise InvalidInput(
-            f"the settings of topic {topic} would drop events; change them with: kafka-configs.sh "
-            f"--alter --topic {topic} --add-config {','.join(changes)}"
+    def begin_terms(self, partitions: Iterable[int]) -> None:
+        if changed := set(partitions):
+            self.terms = tuple(term + (p in changed) for p, term in enumerate(self.terms))
+
+    async def persist(self, attempt: Callable[[], Awaitable[_T]], deadline: float) -> _T:
+        """Repeat `attempt` through the cluster's troubles, until `deadline`."""
+        pause = _FIRST_PAUSE
+        last: BaseException = TimeoutError()
+        try:
+            async with asyncio.timeout_at(deadline):
+                while True:
+                    try:
+                        return await attempt()
+                    except TROUBLE as trouble:
+                        if is_permanent(trouble):
+                            raise self.explained(trouble) from None
+                        last = trouble
+                        self.failures += 1
+                    await asyncio.sleep(pause)
+                    pause = min(pause * 2, _LONGEST_PAUSE)
+        except TimeoutError:
+            self.failures += 1
+            raise self.explained(last) from None
+
+    def explained(self, error: BaseException) -> LogmemError:
+        if isinstance(error, TopicAbsent):
+            return LogMismatch(
+                f"the topic of {self.url} no longer exists; if it is gone for good, "
+                "export what this folder holds with local consistency, and import it into a new log"
+            )
+        if isinstance(error, wire.BrokerTooOld):
+            return Unavailable(f"Kafka at {self.url} lacks {error}; use Kafka 2.4 or later")
+        if isinstance(error, TimeoutError) and self.cluster.is_throttled():
+            error = BrokerError(codes.THROTTLED)
+        if not isinstance(error, BrokerError):
+            cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+        elif remedy := codes.PERMANENT.get(error.code):
+            return Unavailable(f"Kafka at {self.url} refused ({error}): {remedy}")
+        elif error.code in (codes.THROTTLED, codes.UNSTABLE):
+            return Unavailable(f"Kafka at {self.url} did not answer in time: {error}")
+        else:
+            cause = str(error)
+        if isinstance(error, _NOT_SIGNED_IN):
+            return Unavailable(
+                f"authentication failed at {self.url} ({cause}); "
+                "check the user name, password, token and certificates"
+            )
+        return Unavailable(
+            f"Kafka at {self.url} did not answer in time ({cause}); check that the "
+            "brokers are up, and that the address and security_protocol are right"
         )
 
+    def close(self) -> None:
+        if self._reconnected in self.cluster.on_reconnect:
+            self.cluster.on_reconnect.remove(self._reconnected)
 
-def seconds_to_roll(settings: dict[str, str]) -> float:
-    """The age at which the next write closes a segment."""
-    return min(int(settings["segment.ms"]), int(settings["max.compaction.lag.ms"])) / 1000
+    async def _newest_of_all(self, first: Metadata, least: dict[int, int]) -> Metadata:
+        request = wire.metadata(self.name)
+        asked = [self.cluster.send("control", server, request) for server in first.brokers]
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        known = [wire.metadata_in(each) for each in answers if not isinstance(each, BaseException)]
+        newest = max([first, *known], key=lambda m: sum(p.epoch for p in m.partitions.values()))
+        if _is_behind(newest, least) and len(known) < len(answers):
+            raise BrokerError(codes.STALE_METADATA)
+        return newest
+
+    def _reconnected(self, server: Server) -> None:
+        self.failures += 1
+        self.begin_terms(p for p, each in self.partitions.items() if each.leader == server)
 
 
-def check_compacts(topic: str, settings: dict[str, str]) -> None:
-    changes = []
-    if "compact" not in settings["cleanup.policy"]:
-        changes.append("cleanup.policy=compact")
-    if int(settings["max.compaction.lag.ms"]) >= 2**62:
-        changes.append(f"max.compaction.lag.ms={_SETTINGS['max.compaction.lag.ms']}")
-    if changes:
-        raise InvalidInput(
-            f"topic {topic} might never erase a record, so nothing was purged; change that with: "
-            f"kafka-configs.sh --alter --topic {topic} --add-config {','.join(changes)}"
-        )
+def _is_behind(found: Metadata, least: dict[int, int]) -> bool:
+    return any(each.epoch < least.get(number, -1) for number, each in found.partitions.items())

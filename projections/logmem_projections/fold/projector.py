@@ -12,7 +12,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from logmem_projections.errors import LogMismatch
-from logmem_projections.fold import horizon
+from logmem_projections.fold import horizon, marks
 from logmem_projections.format import codec
 from logmem_projections.format.events import Batch, Created, Event, Position, Record
 from logmem_projections.format.routing import owner
@@ -167,6 +167,7 @@ class Projector:
             if batch.start <= cursors[partition] < batch.end:
                 self._fold_batch(txn, batch, cursors[partition])
                 cursors[partition] = batch.end
+                marks.note(txn, batch)
                 self.fold.finish(txn, partition, batch.end)
         after = tuple(cursors)
         if after != before or before is self._start:

@@ -73,6 +73,8 @@ class Batch(NamedTuple):
     start: int
     end: int
     records: list[Record]
+    # On Kafka, the leader epoch in which the offset before `end` was appended.
+    epoch: int = -1
 
 
 class Position(NamedTuple):

@@ -167,7 +167,7 @@ class Database:
         draft.close()
         self._succeed(draft.path)
 
-    def start_over(self, damaged: Generation, timeout: float) -> None:
+    def start_over(self, damaged: Generation, timeout: float, purpose: str = "start") -> None:
         """Replace a derived store's generation with an empty one, unless someone already has."""
         with self.write_lock.held(timeout):
             self.check_in_place()
@@ -176,7 +176,7 @@ class Database:
                     if self.live is damaged:
                         self.live = self._open_current()
                 return
-            self._succeed(self._create())
+            self._succeed(self._create(purpose))
 
     def remove_leftovers(self, timeout: float) -> None:
         """Delete old generations and abandoned drafts. Only for the one process that may draft."""
@@ -253,8 +253,8 @@ class Database:
             path / DATA_FILE, state or integrity.open_state(), durable=self._syncs
         )
 
-    def _create(self) -> Path:
-        first = Generation(self.folder / f"start-{os.urandom(6).hex()}", durable=self._syncs)
+    def _create(self, purpose: str = "start") -> Path:
+        first = Generation(self.folder / f"{purpose}-{os.urandom(6).hex()}", durable=self._syncs)
         first.sync()
         first.close()
         return first.path
