@@ -22,12 +22,12 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-KAFKA_VERSION = "4.2.1"
+KAFKA_VERSION = os.environ.get("LOGMEM_KAFKA_VERSION", "4.2.1")
 HOST = "127.0.0.1"
 SASL_USER = "logmem"
 START_SECONDS = 120
@@ -69,7 +69,7 @@ def _jar_folder() -> Path:
     return cache_folder() / f"kafka-{KAFKA_VERSION}"
 
 
-def _class_path() -> str:
+def class_path() -> str:
     """Fetch the jars once. The folder appears whole or not at all, whoever else is fetching."""
     if missing := missing_tools():
         raise KafkaError(f"{' and '.join(missing)} not found: install Java 17 or later, and Maven")
@@ -92,7 +92,8 @@ def _java(*arguments: str) -> list[str]:
         "-Djava.net.preferIPv4Stack=true",
         "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
         "-Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info",  # says when it is ready
-        *("-cp", _class_path(), *arguments),
+        # A cluster's own plugins/ may hold classes that its settings name.
+        *("-cp", f"{class_path()}:plugins", *arguments),
     ]
 
 
@@ -129,7 +130,13 @@ class Cluster:
 
     @classmethod
     def create(
-        cls, folder: Path, *, brokers: int = 1, port: int | None = None, sasl_tls: bool = False
+        cls,
+        folder: Path,
+        *,
+        brokers: int = 1,
+        port: int | None = None,
+        sasl_tls: bool = False,
+        settings: Mapping[str, object] | None = None,
     ) -> Self:
         """Format a cluster in an empty folder. `start()`, or a `with` block, runs it."""
         folder = folder.resolve()
@@ -141,7 +148,7 @@ class Cluster:
         password = secrets.token_hex(12) if sasl_tls else None
         cluster = cls(folder, client_ports, free[1::3], free[2::3], password)
         try:
-            cluster._format()
+            cluster._format(settings or {})
         except BaseException:
             shutil.rmtree(folder)  # half a cluster would make the next attempt refuse the folder
             raise
@@ -267,13 +274,14 @@ class Cluster:
         if _STARTED not in said():
             raise KafkaError(f"broker {broker} did not start; {log} ends:\n{said()[-3000:]}")
 
-    def _format(self) -> None:
+    def _format(self, settings: Mapping[str, object]) -> None:
         if self.password:
             self._make_certificate(self.password)
         cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         for broker in self.brokers:
             properties = self._file(broker, "properties")
-            properties.write_text("".join(f"{k}={v}\n" for k, v in self._settings(broker).items()))
+            chosen = {**self._settings(broker), **settings}
+            properties.write_text("".join(f"{name}={value}\n" for name, value in chosen.items()))
             # One word, because an id may begin with a dash.
             arguments = ["format", f"--cluster-id={cluster_id}", "--config", str(properties)]
             quick = "-XX:TieredStopAtLevel=1"

@@ -1,15 +1,18 @@
 """Operating a store. Each call takes the handle that `open` returned, and covers all namespaces."""
 
+from logmem.admin.checkup import doctor
 from logmem.admin.erasure import Purged, purge
+from logmem.admin.findings import Finding
 from logmem.admin.formats import Upgrade, upgrade
 from logmem.admin.inspection import ProjectionStatus, Status, refresh_indexes, status
 from logmem.admin.rebuild import Replayed, Verified, replay, verify
 from logmem.admin.records import set_aside
-from logmem.admin.snapshots import restore, snapshot
+from logmem.admin.snapshots import VerifiedSnapshot, restore, snapshot, verify_snapshot
 from logmem.admin.time_travel import replay_until
 from logmem_projections.query.progress import SetAside
 
 __all__ = [
+    "Finding",
     "ProjectionStatus",
     "Purged",
     "Replayed",
@@ -17,6 +20,8 @@ __all__ = [
     "Status",
     "Upgrade",
     "Verified",
+    "VerifiedSnapshot",
+    "doctor",
     "purge",
     "refresh_indexes",
     "replay",
@@ -27,4 +32,5 @@ __all__ = [
     "status",
     "upgrade",
     "verify",
+    "verify_snapshot",
 ]

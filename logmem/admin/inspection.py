@@ -1,11 +1,14 @@
 """How a store stands."""
 
+from contextlib import suppress
 from datetime import datetime
 
 from msgspec import Struct
 
 from logmem.admin.job import engine_of
 from logmem.api.memory import Memory
+from logmem.engine.divergence import Diverged
+from logmem.engine.engine import Engine
 from logmem.engine.folder import Folder
 from logmem.runtime.timing import deadline_in
 from logmem_projections.errors import LogmemError, Unavailable
@@ -44,15 +47,22 @@ class Status(Struct):
 
 async def status(mem: Memory) -> Status:
     """Answers when the log is down too. Lists every projection in the folder, the core first."""
-    engine = engine_of(mem)
+    return await status_of(engine_of(mem))
+
+
+async def status_of(engine: Engine) -> Status:
     header, ends, error = engine.log.header, None, None
     try:
         ends = await engine.log.ends(deadline_in(engine.timeout))
+        with suppress(Diverged):
+            await engine.follower.confirm(deadline_in(engine.timeout))
     except LogmemError as raised:
         error = str(raised)
     size, projections = await engine.worker.run(lambda: _survey(engine.folder, ends))
     marked = format_of(engine.follower.database, header.partitions)
-    if not isinstance(engine.follower.error, Unavailable | None):
+    if engine.follower.loss is not None:
+        projections[0].halted = str(engine.follower.refusal())
+    elif not isinstance(engine.follower.error, Unavailable | None):
         projections[0].halted = str(engine.follower.error)
     return Status(
         header.id,

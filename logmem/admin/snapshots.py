@@ -1,7 +1,9 @@
 """Snapshots: a folder of LMDB files, and a manifest that says whose they are and checksums them."""
 
 import hashlib
+import logging
 import os
+import secrets
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
@@ -10,24 +12,40 @@ from typing import Unpack
 
 import msgspec
 
-from logmem.admin.job import Job, perform
+from logmem.admin.job import Job, engine_of, perform
 from logmem.admin.staging import staged
 from logmem.api import opening
 from logmem.api.memory import Memory
+from logmem.engine import epochs
 from logmem.engine.folder import CORE_NAME, checked_path
 from logmem.logs.address import KafkaSecurity
+from logmem.logs.embedded import segments
 from logmem.logs.embedded.log import EMBEDDED, EmbeddedLog
 from logmem.runtime.tasks import on_own_thread
 from logmem.search.folders import VECTORS
 from logmem_projections.errors import Corrupt, InvalidInput, LogMismatch, NotFound
 from logmem_projections.fold import custom
+from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.events import FORMAT
+from logmem_projections.storage import registry
 from logmem_projections.storage.database import discard, plant
 from logmem_projections.storage.files import explained, sync, write_atomically
 from logmem_projections.storage.generation import DATA_FILE, Generation
 
 _MANIFEST = "snapshot.json"
 _LOG = "log"
+_LEAST_LEAP = 2**32
+_UNSHARED_SECONDS = 10
+
+logger = logging.getLogger("logmem.admin")
+
+
+class VerifiedSnapshot(msgspec.Struct):
+    """A restore rebuilds any `damaged` file but the log's."""
+
+    time: datetime
+    damaged: list[str]
+    restorable: bool
 
 
 class _Manifest(msgspec.Struct):
@@ -78,13 +96,31 @@ async def restore(
         remedy = "pass that as its log" if log is None else "restore it with no log address"
         raise LogMismatch(f"{source} is a snapshot of another log ({manifest.location}); {remedy}")
     with staged(checked_path(path)) as stage:
-        await on_own_thread(partial(_unpack, source, manifest, stage))
+        ends = await on_own_thread(partial(_unpack, source, manifest, stage))
         try:
-            await (await opening.open(stage, log=log, timeout=timeout, **security)).close()
-        except LogMismatch as error:
+            async with opening.open(
+                stage, log=log, timeout=timeout, create=False, **security
+            ) as mem:
+                engine = engine_of(mem)
+                if engine.log.header.id != manifest.log_id:
+                    raise LogMismatch(f"{log} is another log, or was re-created")
+                if ends is not None:
+                    await epochs.begin_after_restore(
+                        engine.reader, engine.writer, engine.clock, ends
+                    )
+                    await engine.catch_up()
+        except (LogMismatch, NotFound) as error:
             raise LogMismatch(
                 f"{source} does not fit this log, and was not restored: {error}"
             ) from None
+
+
+async def verify_snapshot(snapshot: str | os.PathLike[str]) -> VerifiedSnapshot:
+    """Check each of a snapshot's files against its checksum, without restoring it."""
+    source = checked_path(snapshot, "snapshot")
+    manifest = _manifest_in(source)
+    damaged = await on_own_thread(partial(_damaged_in, source, manifest))
+    return VerifiedSnapshot(manifest.time, [f"{n}.mdb" for n in damaged], _LOG not in damaged)
 
 
 def _save(stage: Path, name: str, fill: Callable[[Generation], None]) -> str:
@@ -121,12 +157,47 @@ def _manifest_in(source: Path) -> _Manifest:
     return manifest
 
 
-def _unpack(source: Path, manifest: _Manifest, stage: Path) -> None:
-    for name, checksum in manifest.sha256.items():
-        saved = source / f"{name}.mdb"
-        if not saved.is_file() or _checksum(saved) != checksum:
-            raise _damaged(source, saved.name)
-        plant(saved, stage / _LOG if name == _LOG else stage / "projection" / name)
+def _damaged_in(source: Path, manifest: _Manifest) -> list[str]:
+    try:
+        return [
+            name
+            for name, checksum in manifest.sha256.items()
+            if not (saved := source / f"{name}.mdb").is_file() or _checksum(saved) != checksum
+        ]
+    except OSError as error:
+        raise explained(error, source) from None
+
+
+def _unpack(source: Path, manifest: _Manifest, stage: Path) -> Cursors | None:
+    """Returns where the embedded log ended, if it is one that will be written to."""
+    damaged = _damaged_in(source, manifest)
+    if _LOG in damaged:
+        raise _damaged(source, f"{_LOG}.mdb")
+    for name in manifest.sha256:
+        if name in damaged:
+            logger.warning("%s.mdb in %s is damaged, so it is rebuilt from the log", name, source)
+        else:
+            into = stage / _LOG if name == _LOG else stage / "projection" / name
+            plant(source / f"{name}.mdb", into)
+    return _skip_offsets(stage / _LOG) if _LOG in manifest.sha256 else None
+
+
+def _skip_offsets(folder: Path) -> Cursors | None:
+    """Versions are offsets, and those handed out after the snapshot must never come again.
+
+    The leap is random, since the same snapshot may be restored twice.
+    """
+    log = registry.attach(folder, durable=True, timeout=_UNSHARED_SECONDS)
+    try:
+        with log.read() as txn:
+            header, ends = segments.header(txn), segments.ends(txn)
+        if header is None or header.frozen_at:
+            return None
+        leap = _LEAST_LEAP + secrets.randbelow(_LEAST_LEAP)
+        log.write(partial(segments.skip, offsets=leap), _UNSHARED_SECONDS)
+        return ends
+    finally:
+        registry.detach(log, _UNSHARED_SECONDS)
 
 
 def _checksum(path: Path) -> str:

@@ -14,6 +14,7 @@ from click.shell_completion import get_completion_class
 from logmem.cli import (
     changes,
     daemon,
+    doctor,
     facts,
     feedback,
     files,
@@ -127,6 +128,7 @@ for _command in (
     *(files.import_, files.export, changes.tail),
     *(operations.status, operations.usage, operations.replay, operations.verify, operations.purge),
     *(operations.snapshot, operations.restore, operations.upgrade, operations.set_aside),
+    doctor.doctor,
     *(daemon.daemon, mcp.mcp, completion),
 ):
     main.add_command(_command)

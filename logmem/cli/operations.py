@@ -51,7 +51,7 @@ async def status(target: Target, as_json: bool) -> None:
 
 async def _as_it_stands(target: Target) -> admin.Status:
     """Opened so that it folds nothing, and needs no broker."""
-    async with target.open(consistency="local", fold=False) as mem:
+    async with target.open(consistency="local", fold=False, on_divergence="salvage") as mem:
         return await admin.status(mem)
 
 
@@ -149,15 +149,25 @@ async def replay(target: Target, until: datetime | None, into: str | None, as_js
 
 
 @command(PROJECTION)
+@click.option("--snapshot", type=click.Path(), help="Check this snapshot's files instead.")
 @json_option
-async def verify(target: Target, as_json: bool) -> None:
+async def verify(target: Target, snapshot: str | None, as_json: bool) -> None:
     """Compare the projection with a fresh fold of the log.
 
     Succeeds only if they are equal.
 
     Examples:
       logmem verify || logmem replay
+      logmem verify --snapshot ./backup
     """
+    if snapshot is not None:
+        checked = await admin.verify_snapshot(snapshot)
+        said = "\n".join(f"{name} is missing or changed." for name in checked.damaged)
+        output.result(as_json, _fields(checked), said or "Every file matches its checksum.")
+        if checked.damaged:
+            remedy = "a restore rebuilds that from the log" if checked.restorable else "use another"
+            raise Corrupt(f"the snapshot {snapshot} is damaged; {remedy}")
+        return
     async with target.open() as mem:
         with output.progress("Verifying") as bar:
             found = await admin.verify(mem, progress=bar)

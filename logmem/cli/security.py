@@ -21,7 +21,7 @@ _FILE = click.Path(dir_okay=False, readable=False)
 OPTIONS = (
     Setting(
         ["--security-protocol"],
-        help="PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL. Any option below implies TLS.",
+        help="PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL. The TLS and SASL options imply TLS.",
         type=str.upper,
         metavar="NAME",
     ),
@@ -36,6 +36,7 @@ OPTIONS = (
     ),
     Setting(["--sasl-username"], help="Who signs in.", metavar="NAME"),
     Setting(["--sasl-password-file"], help=f"Holds the password. Or set {_PASSWORD}.", type=_FILE),
+    Setting(["--client-id"], help="The name that Kafka's quotas and logs go by.", metavar="NAME"),
 )
 
 
@@ -58,6 +59,7 @@ def settings(ctx: click.Context, *, on_kafka: bool) -> KafkaSecurity:
         ctx.fail(f"signing in needs --sasl-username, and {_PASSWORD} or --sasl-password-file")
     chosen["ssl_context"] = tls = _tls(given["tls_ca"], given["tls_cert"], given["tls_key"])
     implied = "SASL_SSL" if signs_in else "SSL" if tls else None
+    chosen["client_id"] = given["client_id"]
     chosen["security_protocol"] = given["security_protocol"] or implied
     return cast(KafkaSecurity, {name: each for name, each in chosen.items() if each is not None})
 

@@ -13,7 +13,7 @@ import logmem
 from logmem.api.scoped import backend_of
 from logmem.cli import arguments, output, plugins
 from logmem.cli.arguments import Setting
-from logmem.engine.options import Consistency
+from logmem.engine.options import Consistency, OnDivergence
 from logmem.logs.address import KafkaSecurity
 from logmem.transfer.columns import SCOPE_FIELDS
 from logmem_projections.format.events import Scope
@@ -47,6 +47,13 @@ LOCATION = (
         type=arguments.duration,
         default="10s",
         show_default=True,
+    ),
+    Setting(
+        ["--on-divergence"],
+        help="If the log has lost what was folded: refuse, rebuild, or salvage with local reads.",
+        type=click.Choice(["refuse", "rebuild", "salvage"]),
+        default="refuse",
+        metavar="WHICH",
     ),
     Setting(
         ["--redactor"],
@@ -104,6 +111,7 @@ class Target:
     agent: str | None = None
     conversation: str | None = None
     consistency: Consistency = "fresh"
+    on_divergence: OnDivergence = "refuse"
     embedder: str | None = None
     redactor: str | None = None
     shared: bool = False
@@ -136,6 +144,7 @@ class Target:
             "namespace": self.namespace,
             "timeout": self.timeout,
             "consistency": self.consistency,
+            "on_divergence": self.on_divergence,
             "embedder": None if self.embedder is None else plugins.embedder(self.embedder),
             "redactor": None if self.redactor is None else plugins.redactor(self.redactor),
             "projections": [plugins.projection(each) for each in self.projection],

@@ -60,11 +60,12 @@ class Divergence:
         self._written: list[dict[int, Mark]] = [{} for _ in self.checked]
         self._checks: dict[int, asyncio.Task[None]] = {}
 
-    def is_checked(self, partition: int | None = None) -> bool:
-        """Whether the present term has been checked, whatever was found."""
-        if partition is None:
-            return self.checked == self._log.terms
-        return self.checked[partition] == self._log.terms[partition]
+    def is_checked(self, partitions: Iterable[int] | None = None) -> bool:
+        """Whether the present terms have been checked, whatever was found."""
+        checked, terms = self.checked, self._log.terms
+        if checked == terms or partitions is None:
+            return checked == terms
+        return all(checked[partition] == terms[partition] for partition in partitions)
 
     def note_write(self, partition: int, start: int, values: list[bytes]) -> bool:
         """Returns whether the write is known to follow what has been folded."""
@@ -80,7 +81,7 @@ class Divergence:
         """The checks under way for those that need one."""
         running = []
         for partition in partitions:
-            if not self.is_checked(partition):
+            if not self.is_checked([partition]):
                 if (check := self._checks.get(partition)) is None or check.done():
                     check = asyncio.create_task(
                         self._check(partition), name="logmem-check", context=contextvars.Context()
@@ -125,7 +126,7 @@ class Divergence:
         return [check for check in running if check.cancel()]
 
     async def _check(self, partition: int) -> None:
-        while not self.is_checked(partition):
+        while not self.is_checked([partition]):
             term, written = self._log.terms[partition], self._written[partition]
             with self._projector.rows.read() as txn:
                 cursor, mark = (
@@ -151,7 +152,7 @@ class Divergence:
     async def _loss_of(self, partition: int, mark: Mark) -> Loss | None:
         log, deadline = self._log, deadline_in(_CHECK_SECONDS)
         epoch_end = await log.epoch_end(partition, mark.epoch, deadline)
-        end = await log.end_of(partition, deadline)
+        end = (await log.ends_with(partition, deadline))[partition]
         kept = end if epoch_end is None else min(epoch_end, end)
         is_same = None
         if 0 <= mark.offset < end:

@@ -117,14 +117,14 @@ class Follower:
         self._moved(cursors)
         return cursors
 
-    async def confirm(self, deadline: float, partition: int | None = None) -> None:
-        """Return once the log is known to hold all that was folded, of one partition or of all."""
-        while self.loss is not None or not self.divergence.is_checked(partition):
+    async def confirm(self, deadline: float, partitions: Sequence[int] | None = None) -> None:
+        """Return once the log is known to hold all that was folded, of these partitions or all."""
+        while self.loss is not None or not self.divergence.is_checked(partitions):
             if self._task.done():
                 raise closed()
             self.refresh_cursors()
-            narrow = partition is not None and self.loss is None
-            await self.divergence.wait([partition or 0] if narrow else self._partitions, deadline)
+            wanted = self._partitions if partitions is None or self.loss else partitions
+            await self.divergence.wait(wanted, deadline)
             if self.loss is not None and self.divergence.is_checked():
                 if not self._rebuilds or seconds_until(deadline) <= 0:
                     raise self.refusal()
@@ -139,9 +139,9 @@ class Follower:
         if self._task.done():
             raise closed()
         if self.loss is not None or self.divergence.written_unchecked:
-            for partition in [p for p, offset in enumerate(target) if offset]:
-                if self.loss is not None or partition in self.divergence.written_unchecked:
-                    await self.confirm(deadline, partition)
+            await self.confirm(
+                deadline, [p for p in self.divergence.written_unchecked if target[p]]
+            )
         if not reached(self.cursors, target) and (own := self._own_appends.take(self.cursors)):
             self._fold_if_quick(own)
         if reached(self.cursors, target):
@@ -278,11 +278,11 @@ class Follower:
         except Damaged:
             await self.start_over()
             return
-        if self.loss != self._stored_loss or not self.divergence.is_checked() or self.loss:
+        if not self.divergence.is_checked():
             self.divergence.begin(self._partitions)
-            if self.loss != self._stored_loss or self.loss:
-                await self._face_loss()
-                return
+        if self.loss or self._stored_loss:
+            await self._face_loss()
+            return
         if self._folds and not any(cursors) and self._began_in is not self.database.live:
             live, ends = self.database.live, await self._log.ends(deadline_in(self._timeout))
             await self._worker.run(partial(self.projector.note_beginning, ends, self._timeout))

@@ -5,7 +5,8 @@ end offsets. A local read needs only this handle's own writes. Either waits for 
 reach that target, and then runs in one transaction, on the event loop unless it proves long.
 Long reads go to one thread and the longest to another, and on each the users take turns.
 
-A key or a conversation lies in one partition, so a fresh read of it waits for no other.
+A key or a conversation lies in one partition, so a fresh read of it goes ahead while another
+partition has no leader.
 
 Most reads find nothing new. The reader remembers the very objects (the log's ends, the handle's
 acknowledged offsets and the generation) with which it last caught up. The log and the appender
@@ -108,26 +109,21 @@ class Reader:
         """Wait until the projection is as new as `consistency` asks, and return its cursors."""
         return await self.read(FoldedUpTo(), consistency) or (0,) * len(self._seen)
 
-    async def _target(
-        self, consistency: Consistency, partition: int | None, deadline: float
-    ) -> Cursors:
-        follower, ends = self._follower, None
+    async def _target(self, query: Query[_T], consistency: Consistency, deadline: float) -> Cursors:
+        """With -1 for a partition that has no leader, and that `query` can do without."""
+        follower, log = self._follower, self._log
         if consistency == "local":
-            if follower.loss is not None and follower.salvages:
-                return (0,) * len(self._seen)
-        elif partition is None:
-            ends = await self._log.ends(deadline)
-        else:
-            ends = (await self._log.end_of(partition, deadline),) * len(self._seen)
-        if follower.loss is not None and ends is None:
+            if follower.loss is None:
+                return tuple(map(max, self._seen, self._appender.acknowledged))
+            if follower.salvages:
+                return (-1,) * len(self._seen)
             raise follower.refusal()
-        if ends is not None:
-            await follower.confirm(deadline, partition)
-        own = self._seen, self._appender.acknowledged
-        target = tuple(map(max, *own, ends) if ends else map(max, *own))
-        if partition is None:
-            return target
-        return tuple([offset * (p == partition) for p, offset in enumerate(target)])
+        needed = only_partition(query, len(self._seen))
+        ends = await (log.ends(deadline) if needed is None else log.ends_with(needed, deadline))
+        led = [p for p, end in enumerate(ends) if end >= 0] if -1 in ends else None
+        await follower.confirm(deadline, led)
+        target = tuple(map(max, self._seen, self._appender.acknowledged, ends))
+        return tuple([at if p in led else -1 for p, at in enumerate(target)]) if led else target
 
     def _forget_caught_up(self) -> None:
         self._caught_up_in = None
@@ -156,18 +152,16 @@ class Reader:
         if not self.reads % _READS_BETWEEN_YIELDS:
             await asyncio.sleep(0)
         follower, own, ends = self._follower, self._appender.acknowledged, self._log.known_ends()
-        narrow = ends is None and consistency == "fresh"
-        partition = only_partition(query, len(own)) if narrow else None
         generation, target = None, own
         while True:
             if generation is not follower.generation:  # After a loss, the target is another.
                 generation = follower.generation
-                target = await self._target(consistency, partition, deadline)
+                target = await self._target(query, consistency, deadline)
             self._lifecycle.check_open()
             live, txn = self._database.live, self._database.read()
             cursors = follower.projector.cursors(txn)
             if reached(cursors, target) and self._database.live is generation:
-                if partition is not None:
+                if -1 in target:
                     self._seen = tuple(map(max, self._seen, cursors))
                 elif follower.loss is None:
                     self._seen, self._caught_up_in, self._caught_up_own = cursors, live, own

@@ -68,8 +68,8 @@ class Log(Protocol):
     async def ends(self, deadline: float) -> Cursors:
         """End offsets that cover every append acknowledged to anyone before this call."""
 
-    async def end_of(self, partition: int, deadline: float) -> int:
-        """As `ends` for one partition, which needs no other to be available."""
+    async def ends_with(self, partition: int, deadline: float) -> Cursors:
+        """As `ends`, but with -1 for any other partition that has no leader."""
 
     async def read(self, offsets: Mapping[int, int], deadline: float) -> list[Batch]:
         """A bounded amount from each partition's offset on. An append is never split."""
@@ -106,8 +106,8 @@ class Leaderless:
     async def ends(self, deadline: float) -> Cursors:
         raise NotImplementedError
 
-    async def end_of(self, partition: int, deadline: float) -> int:
-        return (await self.ends(deadline))[partition]
+    async def ends_with(self, partition: int, deadline: float) -> Cursors:
+        return await self.ends(deadline)
 
 
 def new_header(partitions: int | None) -> Created:

@@ -3,6 +3,10 @@
 from logmem import admin
 from logmem.sync.wrappers import function, standalone
 
+Finding = admin.Finding
+VerifiedSnapshot = admin.VerifiedSnapshot
+doctor = function(admin.doctor)
+verify_snapshot = standalone(admin.verify_snapshot)
 ProjectionStatus = admin.ProjectionStatus
 Purged = admin.Purged
 Replayed = admin.Replayed

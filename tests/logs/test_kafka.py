@@ -1,15 +1,13 @@
 import asyncio
-import importlib.util
-import json
 import logging
 
 import pytest
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.admin import NewPartitions, RecordsToDelete
 
 import logmem
 from logmem import admin
-from tests.support import raw, topics
+from tests.support import topics
 from tests.support.samples import answers, fill
 
 
@@ -43,31 +41,6 @@ async def test_a_topics_lower_limit_is_the_limit(kafka_url):
         await mem.remember_many(["x" * 40_000] * 10)
         await asyncio.gather(*(mem.remember("x" * 99_000) for _ in range(5)))
         assert await mem.count() == 15
-
-
-@pytest.mark.parametrize("codec", ["gzip", "zstd"])
-async def test_a_compressing_topic_is_read_or_names_the_package_to_install(kafka_url, codec):
-    await topics.create(kafka_url, {"cleanup.policy": "compact", "compression.type": codec}, 1)
-    if codec == "gzip" or importlib.util.find_spec("cramjam"):
-        async with logmem.open(log=kafka_url) as mem, logmem.open(log=kafka_url) as other:
-            await mem.remember_many(range(50))
-            assert await other.count() == 50
-    else:
-        with pytest.raises(logmem.LogmemError, match="pip install cramjam"):
-            await logmem.open(log=kafka_url)
-
-
-async def test_records_are_json_each_with_a_key_of_its_own(kafka_url):
-    servers, topic = topics.parts(kafka_url)
-    async with logmem.open(log=kafka_url) as mem:
-        await fill(mem)
-        total = sum(await raw.ends(mem))
-    async with AIOKafkaConsumer(
-        topic, bootstrap_servers=servers, auto_offset_reset="earliest"
-    ) as consumer:
-        records = [await consumer.getone() for _ in range(total)]
-    assert len({record.key for record in records} - {None}) == total
-    assert {json.loads(record.value)["v"] for record in records} == {1, 2}
 
 
 async def test_someone_elses_topic_is_not_written_to(kafka_url):

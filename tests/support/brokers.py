@@ -8,6 +8,7 @@ import subprocess
 import uuid
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -62,3 +63,12 @@ def broker(tmp_path_factory):
 @pytest.fixture
 def kafka_url(broker):
     return f"kafka://{broker.servers}/test-{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def own_cluster(request, tmp_path):
+    """Formats a cluster for a test that kills or limits its brokers, which only `--long` runs."""
+    if not request.config.getoption("--long"):
+        pytest.skip("it starts brokers of its own; pass --long")
+    require_local_kafka()
+    return partial(Cluster.create, tmp_path / "kafka")

@@ -3,9 +3,13 @@
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import confluent_kafka
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from aiokafka.protocol.types import Float64
 
+from logmem.logs import address
+from logmem.logs.kafka import wire
 from tests.support.raw import eventually
 
 # The cleaner takes a record only from a segment that is no longer the active one.
@@ -61,3 +65,38 @@ def partition_folders(broker, url):
 
 async def _is_listed(client, topic, wanted):
     return (topic in await client.list_topics()) == wanted
+
+
+def independent_producer(url, **settings):
+    """librdkafka's, which shares no code with logmem's."""
+    return confluent_kafka.Producer({"bootstrap.servers": parts(url)[0], **settings})
+
+
+def read_independently(url, ends):
+    servers, topic = parts(url)
+    settings = {"bootstrap.servers": servers, "group.id": "unused", "enable.auto.commit": False}
+    consumer = confluent_kafka.Consumer(settings | {"check.crcs": True, "fetch.wait.max.ms": 10})
+    consumer.assign([confluent_kafka.TopicPartition(topic, p, 0) for p in range(len(ends))])
+    try:
+        return consumer.consume(sum(ends), timeout=60)
+    finally:
+        consumer.close()
+
+
+async def limit_client(url, client_id, **quotas):
+    """aiokafka's admin client has no AlterClientQuotas. A quota of None is removed."""
+    text = wire._TEXT
+    entity = wire._rows(text, text)
+    request = wire._api(
+        "AlterClientQuotas", 49, 0,
+        wire._fields(wire._rows(entity, wire._rows(text, Float64, wire.Boolean)), wire.Boolean),
+        wire._fields(wire.Int32, entries=wire._rows(wire.Int16, text, entity)),
+    )  # fmt: skip
+    changes = [(name, rate or 0, rate is None) for name, rate in quotas.items()]
+    connection = wire.Connection(address.parse(url).servers[0], 30, {})
+    await connection.open()
+    try:
+        asked = wire._Request(request([([("client-id", client_id)], changes)], False))
+        assert (await connection.ask(asked)).entries[0][0] == 0
+    finally:
+        connection.close()

@@ -172,7 +172,7 @@ class EmbeddedLog(Leaderless):
     def _explained(self, error: Exception) -> LogmemError:
         reason = explained(error, self.database.folder)
         if isinstance(reason, Corrupt):
-            return Corrupt(f"{reason}; restore it from a snapshot")
+            return Corrupt(f"{reason}; {segments.REMEDY}")
         return reason
 
 

@@ -27,6 +27,11 @@ _LAP = b"j"
 _SEGMENT = b"s"
 _CHECKSUM = Struct(">I")
 
+REMEDY = (
+    "first save what is folded with `logmem export`, and import that into a new folder. Only if "
+    "that fails, restore it from a snapshot, which loses what was written since"
+)
+
 _unpack_ends = unpacker(tuple[int, ...])
 _unpack_segment = unpacker(tuple[int, list[Record]])
 
@@ -97,6 +102,11 @@ def extend(txn: Transaction, batches: Iterable[Batch]) -> None:
     _put(txn, _ENDS, pack(offsets))
 
 
+def skip(txn: Transaction, offsets: int) -> None:
+    """Leave so many offsets of each partition unused."""
+    extend(txn, [Batch(p, end, end + offsets, []) for p, end in enumerate(ends(txn))])
+
+
 def each(txn: Transaction, partition: int, offset: int, end: int) -> Iterator[tuple[Batch, int]]:
     """The segments from `offset` to the partition's `end`, each with its size in bytes."""
     prefix = _SEGMENT + PARTITION.pack(partition)
@@ -137,4 +147,4 @@ def _checked(key: bytes, row: bytes) -> bytes:
 
 
 def damaged(what: str) -> Corrupt:
-    return Corrupt(f"the embedded log is damaged: {what}; restore it from a snapshot")
+    return Corrupt(f"the embedded log is damaged: {what}; {REMEDY}")

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import count, islice
@@ -116,11 +116,10 @@ class KafkaLog:
         return None
 
     async def ends(self, deadline: float) -> Cursors:
-        ask = partial(self._ends_of, range(self.header.partitions))
-        return tuple(await self.topic.persist(ask, deadline))
+        return await self.topic.persist(self._list_ends, deadline)
 
-    async def end_of(self, partition: int, deadline: float) -> int:
-        return (await self.topic.persist(partial(self._ends_of, (partition,)), deadline))[0]
+    async def ends_with(self, partition: int, deadline: float) -> Cursors:
+        return await self.topic.persist(partial(self._list_ends, partition), deadline)
 
     async def epoch_end(self, partition: int, epoch: int, deadline: float) -> int | None:
         async def attempt() -> int | None:
@@ -194,9 +193,15 @@ class KafkaLog:
     def _keyed(self, values: list[bytes]) -> list[Message]:
         return [(self._new_key(), value) for value in values]
 
-    async def _ends_of(self, partitions: Sequence[int]) -> list[int]:
+    async def _list_ends(self, needed: int | None = None) -> Cursors:
         await self.ready()
-        return await self._ends.of(partitions)
+        every, known = range(self.header.partitions), self.topic.partitions
+        asked = [p for p in every if needed in (None, p) or p not in known or known[p].leader]
+        ends = await self._ends.of(asked)
+        if len(asked) < len(every):
+            found = dict(zip(asked, ends, strict=True))
+            ends = [found.get(partition, -1) for partition in every]
+        return tuple(ends)
 
     async def _check(self) -> None:
         topic = self.topic

@@ -89,6 +89,10 @@ class Settings:
             f"--add-config {','.join(changes)}"
         )
 
+    @property
+    def describing_command(self) -> str:
+        return f"kafka-topics.sh {self._servers} --describe --topic {self.topic.name}"
+
     def check_keeps_events(self) -> None:
         if changes := self.changes_to_keep_events():
             raise InvalidInput(

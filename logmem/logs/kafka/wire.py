@@ -313,16 +313,17 @@ def metadata(topic: str) -> _Request:
 
 def metadata_in(response: Any) -> Metadata:
     servers = {node: (host, port) for node, host, port, _ in response.brokers}
-    ((code, _, *rest),) = response.topics
-    high, low, _, partitions, *_ = rest if response.API_VERSION >= 10 else [0, 0, *rest]
+    (found,) = response.topics
+    has_id = response.API_VERSION >= 10
+    code, topic_id = found[0], found[2:4] if has_id else (0, 0)
     return Metadata(
         list(servers.values()),
         servers.get(response.controller),
         code,
-        (high, low) if high or low else None,
+        topic_id if any(topic_id) else None,
         {
             number: PartitionInfo(servers.get(leader), epoch, len(replicas), len(in_sync))
-            for _, number, leader, epoch, replicas, in_sync, _ in partitions
+            for _, number, leader, epoch, replicas, in_sync, _ in found[5 if has_id else 3]
         },
     )
 

@@ -1,0 +1,106 @@
+"""Checking a folder and its log for whatever could lose data. It changes nothing."""
+
+import shlex
+from collections.abc import AsyncIterator
+from datetime import datetime, timedelta
+from functools import partial
+
+from logmem.admin import folder_checks
+from logmem.admin.findings import Finding
+from logmem.admin.inspection import status_of
+from logmem.admin.job import Job, perform
+from logmem.api.memory import Memory
+from logmem.engine.divergence import Diverged
+from logmem.engine.options import Progress
+from logmem.logs.base import OffsetDeleted
+from logmem.logs.embedded.log import EMBEDDED
+from logmem.runtime.timing import deadline_in
+from logmem_projections.errors import Corrupt, LogmemError
+from logmem_projections.fold.projector import Cursors, events_in
+
+_SKEW = timedelta(minutes=1)
+_LAG = 10_000
+
+
+async def doctor(mem: Memory, *, progress: Progress | None = None) -> list[Finding]:
+    """Check the topic's settings, every record's checksum, the clock, the disk and the lag."""
+    return await perform(mem, _findings, progress, exclusive=False)
+
+
+async def _findings(job: Job) -> list[Finding]:
+    engine = job.engine
+    on_disk = folder_checks.findings_in(engine.folder.path, engine.log.location == EMBEDDED)
+    found = await job.run(partial(list[Finding], on_disk))
+    try:
+        async for finding in _of_the_log(job):
+            found.append(finding)
+    except LogmemError as error:
+        found.append(failure(error))
+    return found
+
+
+def failure(error: LogmemError) -> Finding:
+    """An error's message is its cause, and then its remedy."""
+    cause, _, remedy = str(error).partition("; ")
+    return Finding("log", "risk", cause, remedy or "run logmem status")
+
+
+async def _of_the_log(job: Job) -> AsyncIterator[Finding]:
+    engine, log = job.engine, job.engine.log
+    where = f"--path {shlex.quote(str(engine.options.path or engine.folder.path))}"
+    if log.location != EMBEDDED:
+        from logmem.admin import topic_checks
+        from logmem.logs.kafka.log import KafkaLog
+
+        assert isinstance(log, KafkaLog)
+        where += f" --log {engine.options.address.url if engine.options.address else ''}"
+        settings = await log.settings(deadline_in(engine.timeout))
+        for finding in topic_checks.findings_in(settings):
+            yield finding
+        if settings.changes_to_keep_events():
+            return  # Such a topic is not read at all.
+    ends = await job.ends()
+    save = f"logmem export -o saved.jsonl {where} --consistency local"
+    try:
+        await engine.follower.confirm(deadline_in(engine.timeout))
+        yield Finding("divergence", "ok", "the log holds all that this folder has folded")
+    except Diverged:
+        fix = f"{save} --on-divergence salvage && logmem replay {where} --on-divergence rebuild"
+        yield Finding("divergence", "risk", str(engine.follower.loss), fix)
+    try:
+        records, latest = await _read_through(job, ends)
+    except (Corrupt, OffsetDeleted) as error:
+        fix = f"{save} && logmem import saved.jsonl --path NEW_FOLDER (for each namespace)"
+        yield Finding("records", "risk", str(error).partition("; ")[0], fix)
+    else:
+        yield Finding("records", "ok", f"all {records:,} pass their checksums")
+        if latest is not None and (ahead := latest - engine.clock.now()) > _SKEW:
+            message = (
+                f"the newest event is {ahead.total_seconds():,.0f} s ahead of this host's clock, "
+                "so hosts disagree on order and expiry"
+            )
+            yield Finding("clock", "warning", message, "on each host: timedatectl set-ntp true")
+        else:
+            yield Finding("clock", "ok", "no recent event is ahead of this host's clock")
+    for each in (await status_of(engine)).projections:
+        lag = sum(each.lag or ())
+        if each.halted and not engine.follower.loss:
+            yield Finding("lag", "warning", f"{each.name}: {each.halted}", f"logmem status {where}")
+        elif lag > _LAG:
+            message = f"{each.name} is {lag:,} offsets behind"
+            yield Finding("lag", "warning", message, f"logmem daemon {where}")
+        else:
+            yield Finding("lag", "ok", f"{each.name} is {lag:,} offsets behind")
+        if each.set_aside:
+            message = f"{each.name} set aside {each.set_aside:,} records that are no events"
+            yield Finding("records", "warning", message, f"logmem status {where}")
+
+
+async def _read_through(job: Job, ends: Cursors) -> tuple[int, datetime | None]:
+    """How many records there are, and the latest time among the partitions' last events."""
+    records, times = 0, {}
+    async for batch in job.batches((0,) * len(ends), ends):
+        records += len(batch.records)
+        for _, event in events_in(batch._replace(records=batch.records[-1:]), len(ends)):
+            times[batch.partition] = event.time
+    return records, max(times.values(), default=None)

@@ -1,0 +1,51 @@
+"""What `doctor` asks of the file system. Everything here blocks."""
+
+import re
+import shlex
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from logmem.admin.findings import Finding
+from logmem_projections.storage.files import read_text, size_of
+
+MOUNTS = Path("/proc/self/mounts")
+_NETWORKED = re.compile(r"nfs4?|cifs|smb3?|9p|ceph|lustre|virtiofs|fuse\..*")
+_IN_MEMORY = ("tmpfs", "ramfs")
+_LEAST_FREE_BYTES = 64 * 2**20
+# A purge holds a scratch fold and the next generation beside the live one.
+_ROOM_TO_PURGE = 2
+
+
+def findings_in(folder: Path, holds_log: bool) -> Iterator[Finding]:
+    kind, quoted = _file_system_of(folder), shlex.quote(str(folder))
+    move = f"logmem snapshot COPY --path {quoted} && logmem restore COPY --path ON_A_LOCAL_DISK"
+    if kind and _NETWORKED.fullmatch(kind):
+        message = f"the folder is on {kind}, where LMDB's locks and memory maps are not safe"
+        yield Finding("file system", "risk", message, move)
+    elif holds_log and kind in _IN_MEMORY:
+        yield Finding("file system", "risk", f"the log is on {kind}, which a reboot empties", move)
+    elif holds_log and kind == "overlay":
+        message = "the log is in a container's own layer, and goes when that is removed"
+        yield Finding("file system", "warning", message, move)
+    else:
+        yield Finding("file system", "ok", f"the folder is on {kind or 'an unknown file system'}")
+
+    size, free = size_of(folder), shutil.disk_usage(folder).free
+    room = f"the folder takes {size / 2**20:,.1f} MiB, and {free / 2**20:,.0f} MiB are free"
+    if free < max(_ROOM_TO_PURGE * size, _LEAST_FREE_BYTES):
+        message = f"{room}, which may be too little for a purge or a replay"
+        yield Finding("disk", "warning", message, f"free some space, as shown by: df -h {quoted}")
+    else:
+        yield Finding("disk", "ok", room)
+
+
+def _file_system_of(folder: Path) -> str | None:
+    """That of the deepest mount above it, and of those the last."""
+    found, depth, real = None, -1, folder.resolve()
+    for line in (read_text(MOUNTS) or "").splitlines():
+        _, escaped, kind, *_ = line.split()
+        point = Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped))
+        if real.is_relative_to(point) and len(point.parts) >= depth:
+            found, depth = kind, len(point.parts)
+    return found
