@@ -69,7 +69,7 @@ def _jar_folder() -> Path:
     return cache_folder() / f"kafka-{KAFKA_VERSION}"
 
 
-def class_path() -> str:
+def _class_path() -> str:
     """Fetch the jars once. The folder appears whole or not at all, whoever else is fetching."""
     if missing := missing_tools():
         raise KafkaError(f"{' and '.join(missing)} not found: install Java 17 or later, and Maven")
@@ -93,7 +93,7 @@ def _java(*arguments: str) -> list[str]:
         "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
         "-Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info",  # says when it is ready
         # A cluster's own plugins/ may hold classes that its settings name.
-        *("-cp", f"{class_path()}:plugins", *arguments),
+        *("-cp", f"{_class_path()}:plugins", *arguments),
     ]
 
 
@@ -137,6 +137,7 @@ class Cluster:
         port: int | None = None,
         sasl_tls: bool = False,
         settings: Mapping[str, object] | None = None,
+        plugin: Path | None = None,
     ) -> Self:
         """Format a cluster in an empty folder. `start()`, or a `with` block, runs it."""
         folder = folder.resolve()
@@ -148,6 +149,8 @@ class Cluster:
         password = secrets.token_hex(12) if sasl_tls else None
         cluster = cls(folder, client_ports, free[1::3], free[2::3], password)
         try:
+            if plugin:
+                _run(["javac", "-cp", _class_path(), "-d", "plugins", str(plugin)], cwd=folder)
             cluster._format(settings or {})
         except BaseException:
             shutil.rmtree(folder)  # half a cluster would make the next attempt refuse the folder

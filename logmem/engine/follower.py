@@ -251,6 +251,9 @@ class Follower:
         self._tail.close()
         self._changed.set()
         self._fail_waiters(closed())
+        if self.loss is not None and self.generation is self.database.live:
+            with suppress(LogmemError, *STORAGE_ERRORS):  # The next opening would find it again.
+                await self._store_loss(self.loss)
         await self._worker.close()
 
     async def _run(self) -> None:
@@ -319,14 +322,12 @@ class Follower:
         self._pause.cut_short()
 
     async def _face_loss(self) -> None:
-        """It is stored, so that a handle that opens with no broker refuses too."""
         live = self.database.live
         if self.loss is not None:
             await self.divergence.wait(self._partitions, deadline_in(self._timeout))
-        if (loss := self.loss) != self._stored_loss and self.database.live is live:
-            note = partial(self.database.write, partial(marks.note_loss, loss), self._timeout)
-            await self._worker.run(note)
-            self._stored_loss = loss
+        loss = self.loss
+        if self.database.live is live:
+            await self._store_loss(loss)
         if loss is None or self.database.live is not live:
             return
         if not self._rebuilds:
@@ -336,6 +337,13 @@ class Follower:
             await self.before_rebuild()
         await self._worker.run(partial(self.database.start_over, live, self._timeout, _AFTER_LOSS))
         self.refresh_cursors()
+
+    async def _store_loss(self, loss: str | None) -> None:
+        """So that a handle that opens with no broker refuses too."""
+        if loss != self._stored_loss:
+            note = partial(self.database.write, partial(marks.note_loss, loss), self._timeout)
+            await self._worker.run(note)
+            self._stored_loss = loss
 
     def _switched(self) -> None:
         self.generation = self.database.live

@@ -76,7 +76,8 @@ class Watches:
         self._lifecycle.check_usable()
         start = self._start(after)
         name, colon, _ = (after or "").partition(":")
-        return self._changes(scope, start, name.partition("-")[2] if colon else None, follow)
+        epoch = name.partition("-")[2] if colon else None
+        return self._changes(scope, start, epoch, self._losses, follow)
 
     async def position(self, scope: Scope) -> str:
         """Where a watch that began now would start."""
@@ -102,12 +103,12 @@ class Watches:
         return tuple(map(int, numbers))
 
     async def _changes(
-        self, scope: Scope, start: Cursors, epoch: str | None, follow: bool
+        self, scope: Scope, start: Cursors, epoch: str | None, losses: int, follow: bool
     ) -> AsyncIterator[Change]:
         cursors = list(start)
         # Only as far as the core has got, since that is what knows each event's fate.
         ends = await self._reader.catch_up("fresh")
-        losses, (present, earlier) = self._losses, await epochs.current(self._reader)
+        present, earlier = await epochs.current(self._reader)
         if epoch not in (None, present) and not (
             epoch in earlier and reached(tuple(earlier[epoch]), start)
         ):

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import json
 import ssl
-import subprocess
 import time
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import logmem
 from logmem import admin
 from logmem_projections.format.events import Scope
 from logmem_projections.format.routing import key_partition, memory_partition
-from scripts.local_kafka import HOST, SASL_USER, class_path
+from scripts.local_kafka import HOST, SASL_USER
 from tests.support import raw, topics
 
 pytestmark = pytest.mark.timeout(600)
@@ -54,10 +53,8 @@ def unsigned_token():
 
 
 async def test_a_managed_service_with_refused_settings_acls_and_sessions(own_cluster, caplog):
-    cluster = own_cluster(sasl_tls=True, settings=STRICT)
     policy = Path(__file__).parents[1] / "support/ManagedPolicy.java"
-    plugins = cluster.folder / "plugins"
-    subprocess.run(["javac", "-cp", class_path(), "-d", plugins, policy], check=True)
+    cluster = own_cluster(sasl_tls=True, settings=STRICT, plugin=policy)
     tls = {
         "log": f"kafka://{cluster.servers}/memory",
         "timeout": 60,
