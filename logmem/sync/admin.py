@@ -4,9 +4,6 @@ from logmem import admin
 from logmem.sync.wrappers import function, standalone
 
 Finding = admin.Finding
-VerifiedSnapshot = admin.VerifiedSnapshot
-doctor = function(admin.doctor)
-verify_snapshot = standalone(admin.verify_snapshot)
 ProjectionStatus = admin.ProjectionStatus
 Purged = admin.Purged
 Replayed = admin.Replayed
@@ -14,6 +11,8 @@ SetAside = admin.SetAside
 Status = admin.Status
 Upgrade = admin.Upgrade
 Verified = admin.Verified
+VerifiedSnapshot = admin.VerifiedSnapshot
+doctor = function(admin.doctor)
 purge = function(admin.purge)
 refresh_indexes = function(admin.refresh_indexes)
 replay = function(admin.replay)
@@ -24,4 +23,5 @@ snapshot = function(admin.snapshot)
 status = function(admin.status)
 upgrade = function(admin.upgrade)
 verify = function(admin.verify)
+verify_snapshot = standalone(admin.verify_snapshot)
 __all__ = admin.__all__

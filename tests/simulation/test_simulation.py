@@ -45,12 +45,15 @@ def misreporting(instead):
 
 
 def with_target(change):
-    target = Reader.target
+    target = Reader._target
 
-    async def wrongly(self, consistency, deadline):
-        return await change(target, self, consistency, deadline)
+    async def wrongly(self, query, consistency, deadline):
+        def rightly(reader, *rest):
+            return target(reader, query, *rest)
 
-    return Reader, "target", wrongly
+        return await change(rightly, self, consistency, deadline)
+
+    return Reader, "_target", wrongly
 
 
 async def never_fresh(target, engine, consistency, deadline):

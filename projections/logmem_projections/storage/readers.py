@@ -34,7 +34,7 @@ _ENVIRONMENT = struct.Struct("=4xi16xI12xi")
 _FLOCK = struct.Struct("hhqqi4x")
 
 _random = random.SystemRandom()
-_held: "weakref.WeakKeyDictionary[lmdb.Environment, Callable[[], object]]" = (
+_held: "weakref.WeakKeyDictionary[lmdb.Environment, weakref.finalize[[int], object]]" = (
     weakref.WeakKeyDictionary()
 )
 
@@ -52,8 +52,9 @@ def join(path: Path, open_environment: Callable[[], lmdb.Environment]) -> lmdb.E
 
 def leave(env: lmdb.Environment) -> None:
     env.close()
-    if release := _held.pop(env, None):
-        release()
+    # Calling a finalizer does nothing once Python has begun to exit.
+    if (release := _held.pop(env, None)) and (pending := release.detach()):
+        os.close(*pending[2])
 
 
 def _opened_in_turn(
