@@ -10,7 +10,6 @@ last word if it is still there, since a cluster that is restored from a backup u
 """
 
 import asyncio
-import contextvars
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
@@ -83,9 +82,7 @@ class Divergence:
         for partition in partitions:
             if not self.is_checked([partition]):
                 if (check := self._checks.get(partition)) is None or check.done():
-                    check = asyncio.create_task(
-                        self._check(partition), name="logmem-check", context=contextvars.Context()
-                    )
+                    check = asyncio.create_task(self._check(partition), name="logmem-check")
                     self._checks[partition] = keep(check)
                 running.append(check)
         return running
