@@ -327,12 +327,15 @@ def _mark_keyed(txn: Transaction, event: NamedEvent, partition: int, record: Rec
     elif effects.is_forgotten(txn, event, partition, decided_at, None):
         txn.put(_DEAD + position, pack(_Dead(record.key, note[len(_UNANCHORED) :])))
         txn.put(note, pack(_Unanchored(event.scope, event.key, partition, record.offset)))
-    elif first is None and not void and _is_anchor(event):
+    elif first is None and not void and _is_anchor(event, txn.get(note)):
         txn.delete(note)
 
 
-def _is_anchor(event: Keyed) -> bool:
-    return isinstance(event, Restated) or (isinstance(event, Unset) and event.if_version is None)
+def _is_anchor(event: Keyed, note: bytes | None) -> bool:
+    """A dead repeat after `as_of` would apply once its original is gone, and void a `restated`."""
+    if isinstance(event, Restated):
+        return note is None or _unpack_unanchored(note).offset < event.as_of
+    return isinstance(event, Unset) and event.if_version is None
 
 
 def _is_unanchored(txn: Transaction, key: _Unanchored) -> bool:
