@@ -6,6 +6,7 @@ from logmem.agents import Session
 from logmem.api.memory import Memory
 from logmem.api.memory_writes import NewMemory
 from logmem.api.opening import open
+from logmem.client.connecting import connect
 from logmem.engine.engine import Stats
 from logmem.engine.options import Quota
 from logmem_projections.errors import (
@@ -53,6 +54,7 @@ __all__ = [
     "Unavailable",
     "Usage",
     "View",
+    "connect",
     "jsonable",
     "open",
 ]

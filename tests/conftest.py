@@ -6,6 +6,8 @@ from tests.support.sites import Site
 
 pytest_plugins = ["tests.support.brokers", "tests.support.clocks", "tests.support.release"]
 
+_ON_CONNECT = ("tests/contract/", "tests/api/", "tests/agents/", "tests/integrations/")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -16,8 +18,23 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["embedded", "kafka"])
+def pytest_collection_modifyitems(config, items):
+    """`connect` is a back end for the tests of what a handle does, and not of its files."""
+
+    def is_wanted(item):
+        if getattr(item, "callspec", None) is None or item.callspec.params.get("site") != "connect":
+            return True
+        return item.nodeid.startswith(_ON_CONNECT) and not item.get_closest_marker("local")
+
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(params=["embedded", "kafka", "connect"])
 def site(request, tmp_path):
+    if request.param == "connect":
+        from tests.support.servers import ServedSite
+
+        return ServedSite(tmp_path / "store", None)
     log = request.getfixturevalue("kafka_url") if request.param == "kafka" else None
     return Site(tmp_path / "store", log)
 

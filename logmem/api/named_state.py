@@ -42,7 +42,7 @@ class NamedState(ScopedHandle):
         return await self._decide(
             event,
             lambda outcome, _: Entry(
-                key, json if binary is None else binary, outcome.version, time, expires
+                key, event.value if binary is None else binary, outcome.version, time, expires
             ),
             certain=if_version is None,
         )

@@ -22,6 +22,7 @@ from logmem.cli import (
     memories,
     operations,
     output,
+    server,
     state,
     tasks,
 )
@@ -129,6 +130,6 @@ for _command in (
     *(operations.status, operations.usage, operations.replay, operations.verify, operations.purge),
     *(operations.snapshot, operations.restore, operations.upgrade, operations.set_aside),
     doctor.doctor,
-    *(daemon.daemon, mcp.mcp, completion),
+    *(daemon.daemon, server.serve, server.token, server.ui, mcp.mcp, completion),
 ):
     main.add_command(_command)

@@ -1,7 +1,8 @@
 """daemon."""
 
 import asyncio
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,6 +11,9 @@ from logmem.cli.arguments import Setting
 from logmem.cli.command import command
 from logmem.cli.operations import trim_option
 from logmem.cli.target import EMBEDDER, PROJECTION, Target
+
+if TYPE_CHECKING:
+    from logmem.daemon.service import Schedule
 
 
 @arguments.parameter_type
@@ -21,48 +25,73 @@ def address(text: str) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
-@command(EMBEDDER, PROJECTION)
-@click.option(
-    "--listen",
-    cls=Setting,
-    help="Where to serve the endpoints.",
-    type=address,
-    metavar="HOST:PORT",
-    default="127.0.0.1:9477",
-    show_default=True,
+def listen_option(default: str) -> Callable[[Any], Any]:
+    return click.option(
+        "--listen",
+        cls=Setting,
+        help="Where to serve.",
+        type=address,
+        metavar="HOST:PORT",
+        default=default,
+        show_default=True,
+    )
+
+
+_JOB_OPTIONS = (
+    click.option(
+        "--purge-every",
+        cls=Setting,
+        help="Purge on starting, and then this often.",
+        type=arguments.duration,
+    ),
+    trim_option,
+    models.options,
+    click.option(
+        "--consolidate-every",
+        cls=Setting,
+        help="With a model, the pause between consolidations.",
+        type=arguments.duration,
+        default="1m",
+        show_default=True,
+    ),
+    click.option(
+        "--verbosity",
+        cls=Setting,
+        help="The least severe messages to log.",
+        type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+        default="info",
+    ),
 )
-@click.option(
-    "--purge-every",
-    cls=Setting,
-    help="Purge on starting, and then this often.",
-    type=arguments.duration,
-)
-@trim_option
-@models.options
-@click.option(
-    "--consolidate-every",
-    cls=Setting,
-    help="With a model, the pause between consolidations.",
-    type=arguments.duration,
-    default="1m",
-    show_default=True,
-)
-@click.option(
-    "--verbosity",
-    cls=Setting,
-    help="The least severe messages to log.",
-    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
-    default="info",
-)
-def daemon(
-    target: Target,
-    listen: tuple[str, int],
+
+
+def job_options(function: Any) -> Any:
+    for option in reversed(_JOB_OPTIONS):
+        function = option(function)
+    return function
+
+
+def scheduled(
     purge_every: float | None,
     trim_history: float | None,
     consolidate_every: float,
     verbosity: str,
     **chosen: Any,
-) -> None:
+) -> "Schedule":
+    """What `job_options` ask for. From here on, the process logs as JSON."""
+    # Other commands start sooner without the HTTP server and the Prometheus client.
+    from logmem.daemon import logs, service
+
+    if trim_history is not None and purge_every is None:
+        raise click.UsageError("--trim-history needs --purge-every")
+    model = models.chosen(**chosen)
+    logs.log_as_json(verbosity)
+    return service.Schedule(purge_every, model, consolidate_every, trim_history)
+
+
+@command(EMBEDDER, PROJECTION)
+@listen_option("127.0.0.1:9477")
+@job_options
+def daemon(target: Target, listen: tuple[str, int], **jobs: Any) -> None:
     """Follow the log, and serve /healthz, /readyz and /metrics.
 
     Logs JSON to standard error, and stops cleanly on SIGTERM.
@@ -71,13 +100,10 @@ def daemon(
       logmem daemon --path /data/memory --log kafka://kafka:9092/memory
       logmem daemon --embedder local --purge-every 1d --listen 127.0.0.1:9500
     """
-    # Other commands start sooner without the HTTP server and the Prometheus client.
-    from logmem.daemon import logs, service
+    from logmem.daemon import endpoints, service
 
-    if trim_history is not None and purge_every is None:
-        raise click.UsageError("--trim-history needs --purge-every")
-    model = models.chosen(**chosen)
-    schedule = service.Schedule(purge_every, model, consolidate_every, trim_history)
-    logs.log_as_json(verbosity)
-    if not asyncio.run(service.run(target.path, target.options(), listen, schedule)):
+    schedule = scheduled(**jobs)
+    if not asyncio.run(
+        service.run(target.path, target.options(), endpoints.Probes(listen), schedule)
+    ):
         raise click.exceptions.Exit(1)

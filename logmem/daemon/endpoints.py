@@ -1,14 +1,18 @@
 """The HTTP endpoints. They run on threads of their own, so a busy fold delays no probe."""
 
+import asyncio
 import socket
 import socketserver
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, TypeAlias
 
+from logmem import Memory
+from logmem.daemon.health import Health
+from logmem.daemon.metrics import Metrics
 from logmem_projections.errors import Unavailable
 
 Pages: TypeAlias = Mapping[str, Callable[[], tuple[HTTPStatus, str]]]
@@ -69,19 +73,38 @@ class _Handler(BaseHTTPRequestHandler):
         """Probes come every few seconds, and would drown the log."""
 
 
-@contextmanager
-def serve(address: tuple[str, int], pages: Pages) -> Iterator[str]:
-    """Serve until the block ends. Gives the address that is bound, since port 0 picks one."""
-    try:
-        server = _Server(address, pages)
-    except (OSError, UnicodeError) as error:
-        raise Unavailable(
-            f"cannot listen on {address[0]}:{address[1]} ({error}); choose another with --listen"
-        ) from None
-    with server:
-        threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
+class Probes:
+    """The daemon's front on the core install."""
+
+    def __init__(self, address: tuple[str, int]) -> None:
+        self._address = address
+
+    @asynccontextmanager
+    async def listening(self, health: Health, metrics: Metrics) -> AsyncIterator[str]:
         try:
-            host = f"[{address[0]}]" if ":" in address[0] else address[0]
-            yield f"{host}:{server.server_address[1]}"
-        finally:
-            server.shutdown()
+            server = _Server(self._address, pages_of(health, metrics))
+        except (OSError, UnicodeError) as error:
+            raise cannot_listen(self._address, error) from None
+        with server:
+            threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
+            try:
+                yield spelt(self._address[0], server.server_address[1])
+            finally:
+                server.shutdown()
+
+    async def attend(self, mem: Memory) -> None:
+        await asyncio.Future()
+
+
+def pages_of(health: Health, metrics: Metrics) -> Pages:
+    return {"/healthz": health.liveness, "/readyz": health.readiness, "/metrics": metrics.page}
+
+
+def cannot_listen(address: tuple[str, int], error: Exception) -> Unavailable:
+    return Unavailable(
+        f"cannot listen on {spelt(*address)} ({error}); choose another with --listen"
+    )
+
+
+def spelt(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -19,6 +19,9 @@ class Metrics(Collector):
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
+    def add(self, collector: Collector) -> None:
+        self._registry.register(collector)
+
     def page(self) -> tuple[HTTPStatus, str]:
         return HTTPStatus.OK, generate_latest(self._registry).decode()
 

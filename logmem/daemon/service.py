@@ -8,15 +8,15 @@ import logging
 import signal
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import asdict
 
 import logmem
 from logmem import Corrupt, LogmemError, LogMismatch, Memory, Unavailable, admin
 from logmem.agents import Consolidator
-from logmem.daemon.endpoints import serve
 from logmem.daemon.health import Health
 from logmem.daemon.metrics import Metrics
 
@@ -33,21 +33,27 @@ class Schedule(NamedTuple):
     trim_history: float | None = None
 
 
-async def run(
-    path: str, options: dict[str, Any], listen: tuple[str, int], schedule: Schedule
-) -> bool:
+class Front(Protocol):
+    """What the daemon shows over HTTP."""
+
+    def listening(self, health: Health, metrics: Metrics) -> AbstractAsyncContextManager[str]:
+        """From before the store opens until it has closed. Gives the address that is bound."""
+
+    async def attend(self, mem: Memory) -> None:
+        """Runs while the store is open, and is cancelled before it closes."""
+
+
+async def run(path: str, options: dict[str, Any], front: Front, schedule: Schedule) -> bool:
     """Serve until SIGTERM or SIGINT. Returns False, having logged why, if it could not go on."""
     health = Health()
-    metrics = Metrics(health)
-    pages = {"/healthz": health.liveness, "/readyz": health.readiness, "/metrics": metrics.page}
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     try:
-        with serve(listen, pages) as address:
+        async with front.listening(health, Metrics(health)) as address:
             _log(logging.INFO, "listening", address=address)
-            jobs = _Jobs(health, schedule)
-            await _until_one_ends(stopping.wait(), jobs.beat(), jobs.work(path, options))
+            jobs = _Jobs(health, schedule, front)
+            await until_one_ends(stopping.wait(), jobs.beat(), jobs.work(path, options))
     except Exception as error:
         _log(logging.ERROR, "cannot go on", **_described(error))
         return False
@@ -56,9 +62,10 @@ async def run(
 
 
 class _Jobs:
-    def __init__(self, health: Health, schedule: Schedule) -> None:
+    def __init__(self, health: Health, schedule: Schedule, front: Front) -> None:
         self._health = health
         self._schedule = schedule
+        self._front = front
         self._failing: set[str] = set()
         self._set_aside = 0
 
@@ -72,6 +79,7 @@ class _Jobs:
         declared = {(each.name, each.version) for each in options["projections"]}
         try:
             jobs = [
+                self._front.attend(mem),
                 self._repeat("status", lambda: self._observe(mem, declared), _TICK_SECONDS),
                 self._repeat("index", lambda: admin.refresh_indexes(mem), _TICK_SECONDS),
             ]
@@ -82,7 +90,7 @@ class _Jobs:
             if self._schedule.model is not None:
                 job = partial(self._consolidate, Consolidator(mem, self._schedule.model))
                 jobs.append(self._repeat("consolidate", job, self._schedule.consolidate_every))
-            await _until_one_ends(*jobs)
+            await until_one_ends(*jobs)
         finally:
             self._health.not_ready = "stopping"
             await mem.close()
@@ -168,7 +176,7 @@ class _Jobs:
             _log(logging.INFO, "job recovered", job=job)
 
 
-async def _until_one_ends(*jobs: Awaitable[object]) -> None:
+async def until_one_ends(*jobs: Awaitable[object]) -> None:
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -11,7 +11,7 @@ import logmem
 import logmem.sync
 from logmem.api.backend import Backend
 from logmem.api.scoped import backend_of, scope_of_handle
-from logmem.engine.engine import Engine
+from logmem.client.endpoint import Endpoint
 from logmem.sync import background
 from logmem.sync.connection import Connection
 from logmem.sync.wrappers import unwrapped
@@ -22,7 +22,7 @@ _T = TypeVar("_T")
 Handle: TypeAlias = logmem.Memory | logmem.sync.Memory
 Work: TypeAlias = Callable[Concatenate[logmem.Memory, _P], Awaitable[_T]]
 
-# For each async handle whose loop could not serve a call, a second engine on the same folder.
+# For each async handle whose loop could not serve a call, a second one on the same store.
 _stand_ins: WeakKeyDictionary[Any, Connection] = WeakKeyDictionary()
 
 
@@ -42,10 +42,6 @@ class Bridge:
 
     def for_user(self, user: Any) -> "Bridge":
         return Bridge(self._memory.scope(user=user))
-
-    @property
-    def embedder(self) -> Callable[..., Any] | None:
-        return backend_of(self._memory).local.options.embedder
 
     def run(self, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs) -> Awaitable[_T]:
         memory = self._native
@@ -68,24 +64,27 @@ class Bridge:
         if self._native is None:
             return cast(logmem.Memory, unwrapped(self._memory))
         backend = backend_of(self._native)
-        backend.local.lifecycle.check_open()
+        backend.check_open()
         # Once one call has blocked the loop, others may come from threads that it waits for.
         if backend not in _stand_ins:
             if backend.loop.is_running() and not background.is_running_here(backend.loop):
                 return self._native
-            _add_stand_in(backend.local)
+            _add_stand_in(backend)
         _stand_ins[backend].connect()
         return logmem.Memory(cast(Backend, _stand_ins[backend]), scope_of_handle(self._native))
 
 
-def _add_stand_in(engine: Engine) -> None:
-    if engine.options.consistency == "local":
+def _add_stand_in(backend: Any) -> None:
+    if isinstance(endpoint := getattr(backend, "endpoint", None), Endpoint):
+        connection = Connection(endpoint)
+    elif backend.options.consistency == "local":
         raise InvalidInput(
             "this call would block the event loop that its handle needs, and with "
             'consistency="local" a second handle could miss the first one\'s writes; use the '
             "async method, or pass a handle from logmem.sync.open"
         )
-    options = replace(engine.options, path=engine.folder.path, create=False, progress=None)
-    connection = Connection(options)
-    if _stand_ins.setdefault(engine, connection) is connection:
-        engine.closes_first.append(partial(asyncio.to_thread, connection.shut))
+    else:
+        path = backend.folder.path
+        connection = Connection(replace(backend.options, path=path, create=False, progress=None))
+    if _stand_ins.setdefault(backend, connection) is connection:
+        backend.closes_first.append(partial(asyncio.to_thread, connection.shut))

@@ -10,7 +10,7 @@ from logmem.sync.layers import (
     StateStore,
     Tasks,
 )
-from logmem.sync.memory import Memory, Projected, Session, Sessions, open
+from logmem.sync.memory import Memory, Projected, Session, Sessions, connect, open
 
 __all__ = [
     "Consolidator",
@@ -25,6 +25,7 @@ __all__ = [
     "StateStore",
     "Tasks",
     "admin",
+    "connect",
     "open",
     "transfer",
 ]

@@ -12,6 +12,8 @@ from typing import Any
 
 from logmem.api.opening import Opening
 from logmem.api.scoped import backend_of
+from logmem.client.connecting import Connecting
+from logmem.client.endpoint import Endpoint
 from logmem.engine.options import Options
 from logmem.sync import background
 from logmem_projections.errors import Unavailable
@@ -21,7 +23,7 @@ _open: set["Connection"] = set()
 
 
 class Connection:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options | Endpoint) -> None:
         self._options = options
         self._engine: Any = None
         self._lock = threading.Lock()
@@ -34,6 +36,8 @@ class Connection:
         """Call it before each use, from outside the loop."""
 
         async def opened() -> Any:
+            if isinstance(self._options, Endpoint):
+                return backend_of(await Connecting(self._options))
             return backend_of(await Opening(self._options, Scope("default")))
 
         if self in _open:
@@ -43,7 +47,8 @@ class Connection:
                 raise Unavailable(self._refusal)
             if self not in _open:
                 self._engine = background.block(opened)
-                self._options = replace(self._options, create=False, progress=None)
+                if isinstance(self._options, Options):
+                    self._options = replace(self._options, create=False, progress=None)
                 _open.add(self)
 
     def shut(self) -> None:
@@ -64,7 +69,8 @@ class Connection:
 
     def _let_go(self) -> None:
         _open.discard(self)
-        if self._options.path is None and self._options.address is None:
+        options = self._options
+        if isinstance(options, Options) and options.path is None and options.address is None:
             self._refusal = self._refusal or (
                 "a throwaway store does not outlive a fork or the program; give open a path"
             )

@@ -11,6 +11,7 @@ from logmem.api.arguments import Duration
 from logmem.api.backend import Backend
 from logmem.api.opening import Opening
 from logmem.api.scoped import ScopedHandle, scope_of_handle
+from logmem.client.connecting import Connecting
 from logmem.runtime.callbacks import call_hook
 from logmem.sync.connection import Connection
 from logmem.sync.wrappers import (
@@ -138,15 +139,17 @@ class Memory(Blocking, ScopedHandle, of=logmem.Memory):
     withdraw_feedback = method(logmem.Memory.withdraw_feedback)
 
 
-def _connecting(describe: Callable[_P, Opening]) -> Callable[_P, Memory]:
+def _blocking(describe: Callable[_P, Opening | Connecting]) -> Callable[_P, Memory]:
     @wraps(describe, assigned=("__doc__",))
-    def open(*path: _P.args, **options: _P.kwargs) -> Memory:
-        opening = describe(*path, **options)
-        connection = Connection(opening.options)
+    def open(*place: _P.args, **options: _P.kwargs) -> Memory:
+        asked = describe(*place, **options)
+        connection = Connection(asked.options if isinstance(asked, Opening) else asked.endpoint)
         connection.connect()
-        return Memory(cast(Backend, connection), opening.scope)
+        scope = asked.scope if isinstance(asked, Opening) else connection.scope
+        return Memory(cast(Backend, connection), scope)
 
     return open
 
 
-open = _connecting(logmem.open)
+open = _blocking(logmem.open)
+connect = _blocking(logmem.connect)

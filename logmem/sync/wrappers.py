@@ -11,6 +11,7 @@ from functools import partial, wraps
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec, Self, TypeVar
 
+from logmem.client.streams import watches_begun
 from logmem.sync import background
 from logmem.sync.connection import Connection
 from logmem_projections.errors import InvalidInput, OutcomeUnknown, Unavailable
@@ -162,6 +163,8 @@ def wait(call: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     async def finished(step: Callable[[], Any]) -> Any:
         try:
             result = step()
+            if isinstance(result, AsyncGenerator):
+                await watches_begun()
             return _wrapped(await result if inspect.isawaitable(result) else result, connection)
         except OutcomeUnknown as unknown:
             unknown.resume = unknown.resume and partial(finished, unknown.resume)

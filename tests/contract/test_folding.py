@@ -26,6 +26,7 @@ async def test_a_deleted_projection_is_rebuilt_with_the_same_answers(site):
     assert progress[-1][0] == progress[-1][1] > 0
 
 
+@pytest.mark.local
 async def test_a_reopened_folder_folds_only_what_is_new(site):
     async with site.open() as mem:
         await mem.remember_many(range(500))
@@ -72,6 +73,7 @@ async def test_a_loop_that_polls_lets_the_writer_run(mem):
     assert (await writer).value
 
 
+@pytest.mark.local
 async def test_concurrent_writes_share_commits_and_keep_their_order(mem):
     chat = mem.scope(conversation="c")
     await asyncio.gather(*(chat.remember(number) for number in range(300)))
@@ -102,6 +104,7 @@ async def test_a_cancelled_call_disturbs_no_other(mem):
     assert max(numbers) <= await mem.fetch_named("n") <= 40
 
 
+@pytest.mark.local
 async def test_workers_can_leave_folding_to_another(site):
     async with site.open() as daemon, site.open(fold=False) as worker:
         assert [await worker.increment("n") for _ in range(3)] == [1, 2, 3]
@@ -164,6 +167,7 @@ async def test_a_bad_record_is_set_aside_and_stops_nothing(mem):
     assert (await admin.verify(mem)).differing == 0
 
 
+@pytest.mark.local
 async def test_a_record_of_a_newer_format_asks_for_an_upgrade(site):
     async with site.open() as mem, site.open() as other:
         await mem.set_named("k", 1)
@@ -181,6 +185,7 @@ def test_importing_logmem_loads_no_kafka_client_numpy_or_cli_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
+@pytest.mark.local
 async def test_more_calls_can_wait_than_there_are_reader_slots(mem):
     ids = await mem.remember_many(range(5000))
     assert all(await asyncio.gather(*map(mem.forget, ids)))

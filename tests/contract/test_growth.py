@@ -84,6 +84,7 @@ async def test_a_backlog_of_long_reads_lets_another_tenant_go_first(mem, monkeyp
     assert finished.index("small") <= 3
 
 
+@pytest.mark.local
 async def test_a_long_read_ends_at_its_timeout_and_gives_up_its_thread(site, monkeypatch):
     async with site.open() as mem:
         await mem.remember_many([NewMemory("x", metadata={"n": 1})] * 5000)
@@ -110,6 +111,7 @@ async def test_a_burst_of_patches_to_a_large_value_needs_no_second_fold(mem, mon
     assert [len(entry.value) for entry in entries] == list(range(2, 66))
 
 
+@pytest.mark.local
 async def test_a_history_shares_what_each_change_left_alone(mem):
     for number in range(3):
         await mem.append_at("k", ["list"], {"n": number})

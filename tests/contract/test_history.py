@@ -64,14 +64,14 @@ async def test_watch_streams_a_scopes_changes_from_another_host(site):
         await waiting
 
 
-async def test_watch_resumes_after_any_position(mem, embedded):
+async def test_watch_resumes_after_any_position(site, mem, embedded):
     for number in range(12):
         await mem.scope(conversation=f"c{number % 4}").remember(number)
     changes = await so_far(mem)
     assert sorted(change.data["content"] for change in changes) == list(range(12))
     for index, change in enumerate(changes):
         assert await so_far(mem, change.position) == changes[index + 1 :]
-    with pytest.raises(logmem.LogMismatch):
+    with pytest.raises(logmem.LogMismatch if site.shows_offsets else logmem.InvalidInput):
         embedded.watch(changes[0].position)
     for position in ("", "beginning", "a:b", 5):
         with pytest.raises(logmem.InvalidInput):

@@ -53,12 +53,11 @@ async def test_a_key_belongs_to_the_exact_scope_that_wrote_it(mem):
         assert await other.forget_named("k") is False
 
 
-async def test_compare_and_set(mem):
+async def test_compare_and_set(site, mem):
     first = await mem.set_named("k", 1, if_version=0)
     with pytest.raises(logmem.Conflict, match=f"at version {first.version}, not absent"):
         await mem.set_named("k", 2, if_version=0)
     second = await mem.set_named("k", {"a": 1}, if_version=first.version)
-    assert second.version > first.version > 0
     for stale in (
         mem.set_named("k", 3, if_version=first.version),
         mem.update_named("k", {"a": 3}, if_version=first.version),
@@ -68,19 +67,24 @@ async def test_compare_and_set(mem):
             await stale
     assert await mem.fetch_entry("k") == second
     assert await mem.forget_named("k", if_version=second.version)
-    assert (await mem.set_named("k", 1, if_version=0)).version > second.version
+    third = await mem.set_named("k", 1, if_version=0)
+    versions = [0, first.version, second.version, third.version]
+    assert len(set(versions)) == 4 and (versions == sorted(versions) or not site.shows_offsets)
 
 
-async def test_each_concurrent_patch_gets_the_value_right_after_it(mem):
+async def test_each_concurrent_patch_gets_the_value_right_after_it(site, mem):
     entries = await asyncio.gather(*(mem.update_named("k", {str(n): n}) for n in range(100)))
-    entries.sort(key=lambda entry: entry.version)
+    order = [change.version for change in await mem.history("k")]
+    assert order == sorted(order) or not site.shows_offsets
+    entries.sort(key=lambda entry: order.index(entry.version))
     assert [len(entry.value) for entry in entries] == list(range(1, 101))
 
 
-async def test_an_answer_that_left_the_bounded_records_is_found_in_the_log(mem):
+async def test_an_answer_that_left_the_bounded_records_is_found_in_the_log(site, mem):
     await mem.set_named("k", {"bulk": "x" * 1_500_000})
     entries = await asyncio.gather(*(mem.update_named("k", {str(n): n}) for n in range(6)))
-    assert [len(entry.value) for entry in entries] == [2, 3, 4, 5, 6, 7]
+    sizes = [len(entry.value) for entry in entries]
+    assert (sizes if site.shows_offsets else sorted(sizes)) == [2, 3, 4, 5, 6, 7]
 
 
 async def test_bytes_cannot_be_patched(mem):

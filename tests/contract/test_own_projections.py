@@ -53,6 +53,7 @@ async def test_a_new_version_is_rebuilt_from_the_log(site):
             assert await mem.projection("tally").get("remembered") == expected
 
 
+@pytest.mark.local
 async def test_one_that_raises_halts_only_itself(site):
     async with site.open(projections=[Tally, Fragile]) as mem:
         await mem.remember_many(["fine", "SECRET poison", "after"])

@@ -7,6 +7,9 @@ import logmem
 from logmem import admin
 from tests.support.processes import begin, race, started
 
+# These workers open the folder themselves. tests/server has the like for `connect`.
+pytestmark = pytest.mark.local
+
 
 async def test_eight_processes_patch_one_key_and_no_field_is_lost(site):
     await race(site, "patch_fields", 8, 250)

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from logmem.api import opening
+from logmem.client import remote
 from logmem.runtime.timing import Clock
 
 
@@ -24,4 +25,5 @@ def clock(monkeypatch):
     """Governs every handle that a test opens in its own process."""
     moved = MovableTime()
     monkeypatch.setattr(opening, "Clock", lambda: Clock(moved.nanoseconds))
+    monkeypatch.setattr(remote, "time_ns", moved.nanoseconds)
     return moved

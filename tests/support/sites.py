@@ -10,6 +10,8 @@ class Site:
 
     path: Path
     log: str | None
+    # Over HTTP, versions and offsets are opaque.
+    shows_offsets = True
 
     def open(self, **options):
         return logmem.open(self.path, log=self.log, **options)

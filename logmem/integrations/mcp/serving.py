@@ -2,7 +2,8 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import wraps
 from importlib.metadata import version
 from typing import Any, cast
 
@@ -28,9 +29,19 @@ _INSTRUCTIONS = (
 
 def server(mem: Memory, *, shared: Sequence[ScopedHandle] = ()) -> Server[Any]:
     """`shared` are scopes that the tools may also read, as in `recall`."""
+    tools = Tools(mem, shared)
+    return server_of(lambda _: (tools, True))
+
+
+def server_of(tools_for: Callable[[Any], tuple[Tools, bool]]) -> Server[Any]:
+    """`tools_for` gives the tools for a request's context, and whether they may write."""
     # Not the SDK's MCPServer, which ignores unknown arguments and reads the text "null" as null.
-    methods = {n: m for n, m in inspect.getmembers(Tools(mem, shared)) if not n.startswith("_")}
-    callers: dict[str, TypeAdapter[Any]] = {n: TypeAdapter(m) for n, m in methods.items()}
+    unbound = Tools(cast(Memory, None), ())
+    methods = {n: m for n, m in inspect.getmembers(unbound) if not n.startswith("_")}
+    callers: dict[str, TypeAdapter[Any]] = {
+        name: TypeAdapter(cast(Any, wraps(method)(lambda **checked: checked)))
+        for name, method in methods.items()
+    }
     tools = [
         types.Tool(
             name=name,
@@ -45,16 +56,18 @@ def server(mem: Memory, *, shared: Sequence[ScopedHandle] = ()) -> Server[Any]:
         for name, method in methods.items()
     ]
 
-    async def list_tools(*_: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=tools)
+    async def list_tools(context: object, _: object) -> types.ListToolsResult:
+        may_write = tools_for(context)[1]
+        return types.ListToolsResult(tools=[t for t in tools if may_write or t.name in READS])
 
-    async def call_tool(_: object, call: types.CallToolRequestParams) -> types.CallToolResult:
+    async def call_tool(context: object, call: types.CallToolRequestParams) -> types.CallToolResult:
         if call.name not in callers:
             unknown = f"there is no tool {call.name!r:.80}; use one of {', '.join(callers)}"
             raise MCPError(types.INVALID_PARAMS, unknown)
         try:
             given = without_blanks(methods[call.name], call.arguments or {})
-            reply = await callers[call.name].validate_python(given)
+            tool = getattr(tools_for(context)[0], call.name)
+            reply = await tool(**callers[call.name].validate_python(given))
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             return _result("; ".join(faults).replace("Value error, ", ""))

@@ -1,0 +1,160 @@
+"""Whose request it is, and whether that token has room for another."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from time import monotonic
+from urllib.parse import parse_qsl
+
+from msgspec.structs import replace
+
+from logmem.client.errors import RateLimited, Unauthorized
+from logmem.server.tenant import outside_scope
+from logmem.server.tokens import LEASE_SECONDS, Grant
+from logmem_projections.errors import InvalidInput
+from logmem_projections.format.events import Scope
+from logmem_projections.format.values import check_name
+
+SCOPE_FIELDS = ("user", "agent", "conversation")
+
+_BURST_SECONDS = 10
+_TOKENS_KEPT = 100_000
+_QUERIES_KEPT = 64
+_SHORT_QUERY = 256
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For each token, on each server. `rate` is requests a second, and 0 sets none."""
+
+    rate: float = 2000
+    streams: int = 256
+    requests: int = 1024
+    bytes: int = 64 * 1024 * 1024
+
+
+class Caller:
+    """One token's standing on this server."""
+
+    def __init__(self, token: str, grant: Grant, limits: Limits) -> None:
+        self.token = token
+        self.grant = grant
+        self.trusted_until = 0.0
+        self.checking = asyncio.Lock()
+        self.streams = 0
+        self._limits = limits
+        self._requests = 0
+        self._bytes = 0
+        self._burst = self._allowance = max(limits.rate * _BURST_SECONDS, 1)
+        self._refilled = monotonic()
+        self._queries: dict[bytes, tuple[Scope, dict[str, str]]] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._requests and monotonic() - self._refilled > _BURST_SECONDS
+
+    def enter(self, now: float) -> None:
+        limits = self._limits
+        if limits.rate:
+            self._allowance = min(
+                self._allowance + (now - self._refilled) * limits.rate, self._burst
+            )
+            self._refilled = now
+            if self._allowance < 1:
+                raise RateLimited(
+                    f"this token is past its {limits.rate:g} requests a second; wait, and retry"
+                )
+            self._allowance -= 1
+        if self._requests - self.streams >= limits.requests:
+            raise _too_busy()
+        self._requests += 1
+
+    def hold(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes > self._limits.bytes:
+            raise _too_busy()
+
+    def leave(self, size: int) -> None:
+        self._requests -= 1
+        self._bytes -= size
+
+    def check_room_for_stream(self) -> None:
+        if self.streams >= self._limits.streams:
+            raise RateLimited(f"this token has {self.streams} streams open already; close one")
+
+    def parsed(self, query: bytes) -> tuple[Scope, dict[str, str]]:
+        """The scope that a query string narrows to, and its other parameters."""
+        if (known := self._queries.get(query)) is None:
+            parameters = _parameters(query)
+            names = {field: parameters.pop(field) for field in SCOPE_FIELDS if field in parameters}
+            known = self.narrowed(names), parameters
+            if len(query) < _SHORT_QUERY:
+                if len(self._queries) >= _QUERIES_KEPT:
+                    self._queries.clear()
+                self._queries[query] = known
+        return known
+
+    def narrowed(self, names: dict[str, str]) -> Scope:
+        scope = replace(self.grant.scope, **{f: check_name(name, f) for f, name in names.items()})
+        if not self.grant.scope.covers(scope):
+            raise outside_scope()
+        return scope
+
+
+class Gate:
+    def __init__(self, grant_of: Callable[[str], Awaitable[Grant | None]], limits: Limits) -> None:
+        self._grant_of = grant_of
+        self._limits = limits
+        # By the header as it came, so that a known caller costs one look-up.
+        self.callers: dict[bytes, Caller] = {}
+        self._by_token: dict[str, Caller] = {}
+
+    async def admit(self, authorization: bytes) -> Caller:
+        scheme, _, token = authorization.decode("latin-1").partition(" ")
+        if scheme.lower() != "bearer" or not (token := token.strip()):
+            raise Unauthorized(
+                "send `Authorization: Bearer TOKEN`; `logmem token create` makes one"
+            )
+        if (caller := self._by_token.get(token)) is not None:
+            await self.check(caller)
+            return caller
+        began = monotonic()
+        if (grant := await self._grant_of(token)) is None:
+            raise _unknown()
+        if len(self._by_token) >= _TOKENS_KEPT:
+            self._by_token = {t: c for t, c in self._by_token.items() if not c.is_idle}
+            self.callers = {h: c for h, c in self.callers.items() if c.token in self._by_token}
+        caller = self._by_token.setdefault(token, Caller(token, grant, self._limits))
+        caller.trusted_until = max(caller.trusted_until, began + LEASE_SECONDS)
+        self.callers[b"Bearer " + token.encode()] = caller
+        return caller
+
+    async def check(self, caller: Caller) -> None:
+        """Raise unless the token still stands. Requests that come together share one read."""
+        if (arrived := monotonic()) < caller.trusted_until:
+            return
+        async with caller.checking:
+            if arrived < caller.trusted_until:
+                return
+            began = monotonic()
+            if await self._grant_of(caller.token) is None:
+                raise _unknown()
+            caller.trusted_until = began + LEASE_SECONDS
+
+
+def _too_busy() -> RateLimited:
+    return RateLimited("this token has too much under way; let some requests finish")
+
+
+def _unknown() -> Unauthorized:
+    return Unauthorized("the token is unknown, expired or revoked; `logmem token create` makes one")
+
+
+def _parameters(query: bytes) -> dict[str, str]:
+    try:
+        pairs = parse_qsl(query.decode(), keep_blank_values=True, errors="strict")
+    except UnicodeError:
+        raise InvalidInput("the query string is not UTF-8; percent-encode it as such") from None
+    if len(parameters := dict(pairs)) < len(pairs):
+        raise InvalidInput("a query parameter is given twice; give each once")
+    return parameters

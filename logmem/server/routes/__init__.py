@@ -1,0 +1,5 @@
+"""The routes under /v1. Each docstring is the route's description in the OpenAPI document."""
+
+from logmem.server.routes import facts, memories, operations, sessions, state
+
+__all__ = ["facts", "memories", "operations", "sessions", "state"]

@@ -1,0 +1,222 @@
+"""Watching, listing scopes, usage, projections, tokens and the store's state."""
+
+import hmac
+import secrets
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import astuple
+
+import logmem
+from logmem import admin
+from logmem.api.scoped import backend_of
+from logmem.client.errors import Forbidden
+from logmem.server import tokens
+from logmem.server.exchange import Exchange, Framing
+from logmem.server.routing import route
+from logmem.server.shapes import Forgotten, Given, Limit, Names, Seconds, change_of
+from logmem.transfer.escapes import json_text
+from logmem_projections.errors import NotFound
+from logmem_projections.format.events import Name
+
+_EVENTS = Framing(
+    b"text/event-stream",
+    b": heartbeat\n\n",
+    b"",
+    lambda problem: f"event: error\ndata: {json_text(problem)}\n\n".encode(),
+)
+
+
+class Watching(Given):
+    """`after` is "start", or a change's position. Without `follow` the stream stops at the end."""
+
+    after: Annotated[str, Meta(min_length=1)] | None = None
+    follow: bool = True
+
+
+class Paging(Given):
+    limit: Limit = 100
+    after: Name | None = None
+
+
+class ScopeNames(Struct):
+    names: list[str]
+
+
+class Largest(Given):
+    limit: Limit = 100
+
+
+class Usage(Struct):
+    user: str | None
+    memories: int
+    bytes: int
+
+
+class Usages(Struct):
+    users: list[Usage]
+
+
+class Prefixed(Given):
+    prefix: Annotated[str, Meta(max_length=1024)] = ""
+
+
+class Rows(Struct):
+    rows: dict[str, Any]
+
+
+class Token(Struct):
+    """What a token allows."""
+
+    id: str
+    rights: tokens.Rights
+    namespace: str
+    user: str | None
+    agent: str | None
+    conversation: str | None
+    name: str | None
+    created: datetime
+    expires: datetime | None
+
+
+class Tokens(Struct):
+    tokens: list[Token]
+
+
+class NewToken(Names):
+    """It expires no later than the token that made it."""
+
+    rights: tokens.Rights = "write"
+    ttl: Seconds | None = None
+    name: Name | None = None
+
+
+class MadeToken(Token):
+    """`token` cannot be shown again."""
+
+    token: str
+
+
+class Projection(Struct):
+    """`lag` is the offsets still to fold, or null if the log did not answer."""
+
+    name: str
+    lag: int | None
+    set_aside: int
+    halted: bool
+
+
+class Status(Struct):
+    log_up: bool
+    format: int
+    frozen_at: datetime | None
+    size_bytes: int
+    projections: list[Projection]
+
+
+@route("GET", "/v1/watch", events=True)
+async def watch(exchange: Exchange, query: Watching) -> int:
+    """The scope's changes as server-sent events, each with its position as `id`."""
+    tenant, resumed = exchange.tenant, exchange.headers.get(b"last-event-id", b"")
+    after = resumed.decode("latin-1") or query.after
+    start = after or await tenant.position(exchange.scope)
+    changes = tenant.watch(exchange.scope, start, query.follow)
+
+    async def events() -> AsyncGenerator[bytes, None]:
+        # An id alone is no event, but a client that reconnects before the first goes on from it.
+        yield b": watching\n\n" if after else f": watching\nid: {start}\n\n".encode()
+        async with aclosing(changes):
+            async for change in changes:
+                yield f"id: {change.position}\ndata: {json_text(change_of(change))}\n\n".encode()
+
+    return await exchange.stream(_EVENTS, events())
+
+
+@route("GET", "/v1/scopes/{field}")
+async def list_scopes(
+    exchange: Exchange, field: Literal["user", "agent", "conversation"], query: Paging
+) -> ScopeNames:
+    """The users, agents or conversations that have data in the scope, in order of name."""
+    return ScopeNames(await exchange.mem.list_scopes(field, limit=query.limit, after=query.after))
+
+
+@route("GET", "/v1/usage")
+async def usage(exchange: Exchange, query: Largest) -> Usages:
+    """What each user in the scope has stored, the largest first."""
+    return Usages([Usage(*astuple(each)) for each in await exchange.mem.usage(limit=query.limit)])
+
+
+@route("GET", "/v1/projections/{name}")
+async def read_projection(exchange: Exchange, name: Name, query: Prefixed) -> Rows:
+    """The rows of one of the server's `--projection`s. It needs a whole namespace's token."""
+    if exchange.scope.is_whole_namespace() and name not in exchange.serving.projections:
+        raise NotFound("there is no such projection; pass it to serve as --projection")
+    return Rows(dict(await exchange.mem.projection(name).items(query.prefix)))
+
+
+@route("GET", "/v1/me")
+async def me(exchange: Exchange) -> Token:
+    """The token that this request came with."""
+    return Token(*_fields(exchange.caller.grant))
+
+
+@route("GET", "/v1/tokens", "admin")
+async def list_tokens(exchange: Exchange) -> Tokens:
+    """The tokens of the scope and those below it, oldest first."""
+    return Tokens([Token(*_fields(each)) for each in await tokens.within(_unsealed(exchange))])
+
+
+@route("POST", "/v1/tokens", "admin", secret=True)
+async def create_token(exchange: Exchange, body: NewToken) -> MadeToken:
+    """A token for the scope, or a narrower one."""
+    mem, ttl, entropy = _unsealed(exchange).scope(**body.given()), body.ttl, secrets.token_bytes(32)
+    if (ends := exchange.caller.grant.expires) is not None:
+        left = max((ends - backend_of(mem).now()).total_seconds(), 0.001)
+        ttl = min(ttl or left, left)
+    if exchange.clock:
+        # A repeat must give the same token, which the log must not be enough to work out.
+        repeatable = exchange.clock.stamp()[1].encode()
+        entropy = hmac.digest(exchange.caller.token.encode(), repeatable, "sha256")
+    token, grant = await tokens.create(
+        mem, rights=body.rights, ttl=ttl, name=body.name, entropy=lambda size: entropy[:size]
+    )
+    return MadeToken(*_fields(grant), token)  # type: ignore[call-arg]
+
+
+@route("DELETE", "/v1/tokens/{id}", "admin")
+async def revoke_token(exchange: Exchange, id: Name) -> Forgotten:
+    """End a token and its streams, on every server."""
+    if not await tokens.revoke(_unsealed(exchange), id):
+        raise NotFound("this scope has no such token; list them for their ids")
+    return Forgotten(True)
+
+
+@route("GET", "/v1/status", here=True)
+async def status(exchange: Exchange) -> Status:
+    """This server's lag and health. It needs a whole namespace's admin token."""
+    grant = exchange.caller.grant
+    if (
+        not (grant.rights == "admin" and grant.scope.is_whole_namespace())
+        and grant.id != tokens.LOCAL
+    ):
+        raise Forbidden("this shows the whole store; use an --admin token with no user")
+    found = await admin.status(logmem.Memory(exchange.serving.store, tokens.SCOPE))
+    projections = [
+        Projection(p.name, None if p.lag is None else sum(p.lag), p.set_aside, bool(p.halted))
+        for p in found.projections
+    ]
+    return Status(
+        found.ends is not None, found.format, found.frozen_at, found.size_bytes, projections
+    )
+
+
+def _unsealed(exchange: Exchange) -> logmem.Memory:
+    """Tokens lie outside every tenant's scope."""
+    return logmem.Memory(exchange.serving.store, exchange.scope)
+
+
+def _fields(grant: tokens.Grant) -> tuple[Any, ...]:
+    return grant.id, grant.rights, *astuple(grant.scope), grant.name, grant.created, grant.expires

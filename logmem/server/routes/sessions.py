@@ -1,0 +1,97 @@
+"""Sessions, and their messages."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+import logmem
+from logmem.server.exchange import Exchange
+from logmem.server.routing import route
+from logmem.server.shapes import Forgotten, Given, Ids, Limit
+from logmem_projections.errors import NotFound
+from logmem_projections.format.events import Name
+
+
+class Session(Struct):
+    id: str
+    user: str | None
+    agent: str | None
+
+
+class Sessions(Struct):
+    sessions: list[Session]
+
+
+class NewSession(Given):
+    id: Name | None = None
+
+
+class Newest(Given):
+    limit: Limit = 100
+
+
+class Window(Given):
+    """With `max_tokens`, the newest that fit, and `clip` cuts long ones. Else the last `limit`."""
+
+    limit: Annotated[int, Meta(ge=0, le=100_000)] = 1000
+    max_tokens: Annotated[int, Meta(ge=0, le=10**8)] | None = None
+    clip: bool = False
+
+
+class Messages(Given):
+    """Each is an object in its provider's own shape, or a text that the user said."""
+
+    messages: Annotated[list[dict[str, Any] | str], Meta(max_length=10_000)]
+
+
+@route("GET", "/v1/sessions")
+async def list_sessions(exchange: Exchange, query: Newest) -> Sessions:
+    """The sessions in the scope and below, the most recently written first."""
+    return Sessions([*map(_shown, await exchange.mem.list_sessions(limit=query.limit))])
+
+
+@route("POST", "/v1/sessions")
+async def create_session(exchange: Exchange, body: NewSession) -> Session:
+    """A new, empty session. If one has this `id` already, it is left as it is."""
+    mem = exchange.mem
+    repeatable = exchange.clock.stamp()[1] if exchange.clock else None
+    return _shown(await mem.create_session(body.id or mem.conversation or repeatable))
+
+
+@route("GET", "/v1/sessions/{id}")
+async def get_session(exchange: Exchange, id: Name) -> Session:
+    """The session, if it exists."""
+    return _shown(await exchange.mem.get_session(id))
+
+
+@route("DELETE", "/v1/sessions/{id}")
+async def delete_session(exchange: Exchange, id: Name) -> Forgotten:
+    """Forget the session and its messages."""
+    if not await exchange.mem.session(id).delete():
+        raise NotFound("this scope has no such session; check the id and the scope")
+    return Forgotten(True)
+
+
+@route("GET", "/v1/sessions/{id}/messages")
+async def list_messages(exchange: Exchange, id: Name, query: Window) -> Messages:
+    """The newest messages, oldest first and exactly as they were given."""
+    session = exchange.mem.session(id)
+    if query.max_tokens is None:
+        return Messages(messages=[*await session.messages(query.limit)])
+    return Messages(messages=[*await session.window(query.max_tokens, clip=query.clip)])
+
+
+@route("POST", "/v1/sessions/{id}/messages")
+async def add_messages(exchange: Exchange, id: Name, body: Messages) -> Ids:
+    """Store all of them or none. The first message creates the session."""
+    return Ids(await exchange.mem.session(id).add_messages(body.messages))
+
+
+@route("PUT", "/v1/sessions/{id}/messages")
+async def replace_messages(exchange: Exchange, id: Name, body: Messages) -> Ids:
+    """Swap the whole history for these, in one step. With none, the session stays and is empty."""
+    return Ids(await exchange.mem.session(id).replace(body.messages))
+
+
+def _shown(session: logmem.Session) -> Session:
+    return Session(session.id, session.user, session.agent)

@@ -1,0 +1,206 @@
+"""Named state. An entry's version is its ETag, and `If-Match` is compare-and-set."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from logmem.client.errors import PreconditionFailed, UnsupportedType
+from logmem.server.exchange import Exchange
+from logmem.server.routing import route
+from logmem.server.shapes import (
+    Change,
+    Entry,
+    Forgotten,
+    Given,
+    Limit,
+    Seconds,
+    Where,
+    change_of,
+    checked_where,
+    entry_of,
+)
+from logmem_projections.errors import Conflict, InvalidInput, NotFound
+from logmem_projections.format.events import Name
+
+_T = TypeVar("_T")
+
+JSON, BYTES, MERGE_PATCH = (
+    "application/json",
+    "application/octet-stream",
+    "application/merge-patch+json",
+)
+_NO_VERSION = 2**62
+_TRIES = 8
+
+
+class Expiring(Given):
+    ttl: Seconds | None = None
+
+
+class Listing(Given):
+    """`after` is the last key of the page before."""
+
+    prefix: Annotated[str, Meta(max_length=1024)] = ""
+    limit: Limit = 100
+    after: Name | None = None
+    reverse: bool = False
+
+
+class Finding(Listing, kw_only=True):
+    where: Where
+
+
+class Entries(Struct):
+    entries: list[Entry]
+
+
+class Edit(Given):
+    """`path` is keys and indexes into the value. For `increment`, `value` is the amount."""
+
+    op: Literal["set", "increment", "append"]
+    value: Any
+    path: Annotated[tuple[str | int, ...], Meta(max_length=100)] = ()
+    ttl: Seconds | None = None
+
+
+class Edited(Struct):
+    """The new number, the list's new length, or for `set` the entry's new version."""
+
+    result: int | float
+
+
+class Last(Given):
+    limit: Limit = 100
+
+
+class Changes(Struct):
+    changes: list[Change]
+
+
+@route("GET", "/v1/state/{key:path}")
+async def fetch_entry(exchange: Exchange, key: Name) -> Entry:
+    """The entry of this exact scope's key."""
+    if (found := await exchange.sealed.fetch_entry(key)) is None:
+        raise _missing()
+    return entry_of(found)
+
+
+@route("PUT", "/v1/state/{key:path}", media_types=(JSON, BYTES), conditional=True)
+async def set_named(exchange: Exchange, key: Name, query: Expiring) -> Entry:
+    """Replace the value and its ttl. `If-None-Match: *` writes only if the key is absent."""
+    body, mem = exchange.body, exchange.sealed
+    value = body if _media_type(exchange) == BYTES else msgspec.json.decode(body)
+    return entry_of(
+        await _if_matched(
+            exchange, key, lambda v: mem.set_named(key, value, if_version=v, ttl=query.ttl)
+        )
+    )
+
+
+@route("PATCH", "/v1/state/{key:path}", media_types=(MERGE_PATCH,), conditional=True)
+async def update_named(exchange: Exchange, key: Name, query: Expiring) -> Entry:
+    """Apply an RFC 7386 merge patch. Gives the entry as it stood right after it."""
+    if _media_type(exchange) not in (MERGE_PATCH, JSON):
+        raise UnsupportedType(f"send the patch with `Content-Type: {MERGE_PATCH}`")
+    patch, mem = msgspec.json.decode(exchange.body), exchange.sealed
+    return entry_of(
+        await _if_matched(
+            exchange, key, lambda v: mem.update_named(key, patch, if_version=v, ttl=query.ttl)
+        )
+    )
+
+
+@route("DELETE", "/v1/state/{key:path}", conditional=True)
+async def forget_named(exchange: Exchange, key: Name) -> Forgotten:
+    """Remove the key."""
+    mem = exchange.sealed
+    if not await _if_matched(exchange, key, lambda v: mem.forget_named(key, if_version=v)):
+        raise _missing()
+    return Forgotten(True)
+
+
+@route("POST", "/v1/state/{key:path}", conditional=True)
+async def edit_named(exchange: Exchange, key: Name, body: Edit) -> Edited:
+    """Change one place inside the value. `increment` and `append` never conflict."""
+    mem, path, value, ttl = exchange.sealed, body.path, body.value, body.ttl
+    if body.op == "set":
+        entry = await _if_matched(
+            exchange, key, lambda v: mem.set_at(key, path, value, if_version=v, ttl=ttl)
+        )
+        return Edited(entry.version)
+    if b"if-match" in exchange.headers or b"if-none-match" in exchange.headers:
+        raise InvalidInput(f"{body.op} takes no condition; use the op set")
+    change = mem.increment if body.op == "increment" else mem.append_at
+    return Edited(await change(key, path, value, ttl=ttl))
+
+
+@route("GET", "/v1/state")
+async def list_named(exchange: Exchange, query: Listing) -> Entries:
+    """This exact scope's entries, in key order."""
+    found = await exchange.sealed.list_named(
+        query.prefix, limit=query.limit, after=query.after, reverse=query.reverse
+    )
+    return Entries([*map(entry_of, found)])
+
+
+@route("POST", "/v1/find-state", "read")
+async def find_named(exchange: Exchange, body: Finding) -> Entries:
+    """The entries whose values are objects that match `where`."""
+    found = await exchange.sealed.find_named(
+        checked_where(body.where) or {},
+        prefix=body.prefix,
+        limit=body.limit,
+        after=body.after,
+        reverse=body.reverse,
+    )
+    return Entries([*map(entry_of, found)])
+
+
+@route("GET", "/v1/history/{key:path}")
+async def history(exchange: Exchange, key: Name, query: Last) -> Changes:
+    """The key's last changes, oldest first, each with the value after it."""
+    return Changes([*map(change_of, await exchange.sealed.history(key, limit=query.limit))])
+
+
+def versions_in(header: bytes) -> list[int]:
+    """A tag that this server did not make stands for a version that no key has."""
+    tags = (tag.strip().removeprefix(b"W/").strip(b'"') for tag in header.split(b","))
+    return [int(tag) if tag.isdigit() and len(tag) < 19 else _NO_VERSION for tag in tags]
+
+
+async def _if_matched(
+    exchange: Exchange, key: str, write: Callable[[int | None], Awaitable[_T]]
+) -> _T:
+    wanted, unwanted = exchange.headers.get(b"if-match"), exchange.headers.get(b"if-none-match")
+    if unwanted is not None and (unwanted != b"*" or wanted is not None):
+        raise InvalidInput("a write takes `If-Match`, or else `If-None-Match: *`")
+    if wanted is None and unwanted is None:
+        return await write(None)
+    versions = [0] if wanted is None else versions_in(wanted)
+    failure = Conflict("the key is absent; fetch it and try again")
+    # `*` and a list leave the version open, so it is read, and may be stale by the write.
+    is_open = wanted == b"*" or len(versions) > 1
+    for _ in range(_TRIES if is_open and exchange.clock is None else 1):
+        version = versions[0]
+        if is_open and (entry := await exchange.sealed.fetch_entry(key)):
+            version = entry.version if wanted == b"*" or entry.version in versions else version
+        elif wanted == b"*":
+            break
+        try:
+            return await write(version)
+        except Conflict as conflict:
+            failure = conflict
+            if version == versions[0]:
+                break
+    raise PreconditionFailed(*failure.args)
+
+
+def _media_type(exchange: Exchange) -> str:
+    given = exchange.headers.get(b"content-type", JSON.encode())
+    return given.decode("latin-1").partition(";")[0].strip().lower()
+
+
+def _missing() -> NotFound:
+    return NotFound("this exact scope has no such key; check the key and the scope")

@@ -1,0 +1,132 @@
+"""Tokens, and the servers' shared secret. Both are reserved keys in a namespace of their own.
+
+So every host agrees on them, and no scope, export, watch or `forget_all` reaches them. A token is
+`lm_ID_SECRET`. Its key is named by the id, and holds only a hash of the whole.
+"""
+
+import asyncio
+import re
+import secrets
+from collections.abc import Callable
+from datetime import datetime
+from hashlib import sha256
+from hmac import compare_digest
+from operator import attrgetter
+from typing import Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from logmem.api import arguments
+from logmem.api.backend import Backend
+from logmem.api.handle import Handle
+from logmem.api.scoped import backend_of, scope_of_handle
+from logmem_projections.errors import Conflict, InvalidInput
+from logmem_projections.format.conversion import Verbatim, redacted
+from logmem_projections.format.events import RESERVED, Scope
+from logmem_projections.format.values import check_name
+from logmem_projections.query.entries import ListReserved
+
+Rights: TypeAlias = Literal["read", "write", "admin"]
+
+SCOPE = Scope(RESERVED)
+# The id of `logmem ui`'s visitor, who has the folder anyway and so may see how it stands.
+LOCAL = "local"
+# A server trusts a check for this long, and `revoke` waits for as long. So no server takes a
+# token once that has returned, and yet few requests wait for the log.
+LEASE_SECONDS = 0.25
+
+_TOKENS = RESERVED + "token/"
+_SECRET = RESERVED + "secret"
+_TOKEN = re.compile(r"lm_([0-9a-f]{12})_[0-9a-f]{48}")
+
+
+class Grant(Struct, frozen=True):
+    """What a token allows."""
+
+    id: str
+    scope: Scope
+    rights: Rights
+    name: str | None
+    created: datetime
+    expires: datetime | None
+
+
+class _Stored(Grant, frozen=True):
+    hash: str
+
+
+async def create(
+    mem: Handle,
+    *,
+    rights: Rights = "write",
+    ttl: arguments.Duration | None = None,
+    name: str | None = None,
+    entropy: Callable[[int], bytes] = secrets.token_bytes,
+) -> tuple[str, Grant]:
+    """A token for the handle's scope. Nothing can give it again."""
+    if mem.namespace == RESERVED:
+        raise InvalidInput("that namespace is logmem's own; choose another")
+    backend, random = backend_of(mem), entropy(30).hex()
+    id, now = random[:12], backend.now()
+    token = f"lm_{id}_{random[12:]}"
+    name = None if name is None else check_name(name, "name")
+    scope, expires = scope_of_handle(mem), arguments.expiry(now, ttl)
+    stored = _Stored(id, scope, rights, name, now, expires, _hash(token))
+    value = redacted(msgspec.to_builtins(stored), Verbatim)
+    await _keys(backend).set_named(_TOKENS + id, value, ttl=ttl)
+    return token, msgspec.convert(value, Grant)
+
+
+async def grant_of(backend: Backend, token: str) -> Grant | None:
+    shaped = _TOKEN.fullmatch(token)
+    stored = shaped and await _fetch(backend, shaped[1])
+    return stored if stored and compare_digest(stored.hash, _hash(token)) else None
+
+
+async def within(mem: Handle) -> list[Grant]:
+    """The live tokens of the handle's scope and those below it, oldest first."""
+    found = await backend_of(mem).read(ListReserved(SCOPE, _TOKENS), "fresh")
+    grants = sorted((msgspec.convert(e.value, Grant) for e in found), key=attrgetter("created"))
+    return [grant for grant in grants if scope_of_handle(mem).covers(grant.scope)]
+
+
+async def revoke(mem: Handle, id: str) -> bool:
+    """`id` may be the whole token. Returns whether the handle's scope had it."""
+    backend, shaped = backend_of(mem), _TOKEN.fullmatch(id)
+    stored = await _fetch(backend, shaped[1] if shaped else id[:64])
+    if stored is None or not scope_of_handle(mem).covers(stored.scope):
+        return False
+    await _keys(backend).forget_named(_TOKENS + stored.id)
+    await asyncio.sleep(LEASE_SECONDS)
+    return True
+
+
+async def shared_secret(backend: Backend) -> bytes:
+    """The first server to start makes it."""
+    keys = _keys(backend)
+    while (secret := await keys.fetch_named(_SECRET, consistency="fresh")) is None:
+        if backend.frozen_at:
+            return secrets.token_bytes(32)
+        try:
+            await keys.set_named(_SECRET, secrets.token_bytes(32), if_version=0)
+        except Conflict:
+            continue
+    return bytes(secret)
+
+
+async def _fetch(backend: Backend, id: str) -> _Stored | None:
+    value = await _keys(backend).fetch_named(_TOKENS + id, consistency="fresh")
+    stored = None if value is None else msgspec.convert(value, _Stored)
+    # By the clock, since in a past store the time that keys expire by stands still.
+    has_expired = stored and stored.expires and stored.expires <= backend.clock.now()
+    return None if has_expired else stored
+
+
+def _keys(backend: Backend) -> Handle:
+    return Handle(backend, SCOPE)
+
+
+def _hash(token: str) -> str:
+    """A token is long and random, so a slow hash would add nothing."""
+    return sha256(token.encode()).hexdigest()

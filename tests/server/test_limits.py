@@ -1,0 +1,101 @@
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+import logmem
+from logmem.client import protocol
+from logmem.server import listener, untrusted
+from logmem.server.access import Limits
+from logmem_projections.format.events import Scope, Source
+from logmem_projections.query.filters import Filter
+from logmem_projections.query.search import Search
+from tests.support import raw
+from tests.support.servers import served
+
+
+@asynccontextmanager
+async def begun(http, *lines):
+    """A request that the test writes itself."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", int(http.url.rpartition(":")[2]))
+    head = ["POST /v1/memories HTTP/1.1", "Host: a", f"Authorization: Bearer {http.token}", *lines]
+    writer.write("\r\n".join(head).encode())
+    try:
+        yield reader, writer
+    finally:
+        writer.close()
+
+
+async def test_a_large_body_is_refused_before_it_is_sent(ana):
+    async with begun(ana, "Content-Length: 9000000", "", "") as (reader, _):
+        assert b" 413 " in await reader.readline()
+    async with begun(ana, "Transfer-Encoding: chunked", "", "") as (reader, writer):
+        writer.write((b"100000\r\n" + b" " * 2**20 + b"\r\n") * 9)
+        assert b" 413 " in await reader.readline()
+    await ana.ok("POST", "/v1/memories", {"content": "x" * 7_000_000})
+
+
+async def test_a_request_that_never_ends_is_cut_off(ana, monkeypatch):
+    async with begun(ana, "X-Long: " + "a" * 70_000) as (reader, _):
+        assert b" 431 " in await reader.readline()
+    monkeypatch.setattr(listener, "REQUEST_SECONDS", 0.05)
+    for rest in (["X-Slow: a"], ["Content-Length: 9", "", "{"]):
+        async with begun(ana, *rest) as (reader, _):
+            assert await reader.read() == b""
+
+
+@pytest.mark.parametrize("depth", [101, 100_000])
+async def test_deep_nesting_is_refused_everywhere(server, ana, depth):
+    deep, ends = '{"a":' * depth + "1" + "}" * depth, await raw.ends(server.mem)
+    for method, path, body in [
+        ("POST", "/v1/memories", '{"content": %s}'),
+        ("POST", "/v1/recall", '{"where": %s}'),
+        ("PUT", "/v1/state/k", "%s"),
+        ("PATCH", "/v1/state/k", "%s"),
+        ("POST", "/v1/sessions/s/messages", '{"messages": [{"role": "user", "content": %s}]}'),
+    ]:
+        reply = await ana(method, path, data=(body % deep).encode())
+        assert reply.problem == (400, "invalid_input") and "100" in reply.json["detail"], path
+    for path in ("/mcp", protocol.PATH):
+        assert 400 <= (await ana("POST", path, data=deep.encode())).status < 500
+    assert await raw.ends(server.mem) == ends
+
+
+async def test_one_tokens_rate_costs_another_nothing(tmp_path):
+    async with served(logmem.open(tmp_path), limits=Limits(rate=0.001)) as server:
+        ana, bo = await server.http(user="ana"), await server.http(user="bo")
+        await ana.ok("GET", "/v1/me")
+        reply = await ana("GET", "/v1/me")
+        assert (reply.problem, reply.headers["Retry-After"]) == ((429, "rate_limited"), "1")
+        await bo.ok("GET", "/v1/me")
+
+
+async def test_streams_and_requests_under_way_are_counted_and_given_back(tmp_path):
+    async def status_is(status, path):
+        async with ana.open("GET", path) as response:
+            return response.status == status
+
+    async with served(logmem.open(tmp_path), limits=Limits(streams=1, requests=1)) as server:
+        ana = await server.http(user="ana")
+        async with ana.open("GET", "/v1/watch"):
+            assert await status_is(429, "/v1/watch") and await status_is(200, "/v1/me")
+        await raw.eventually(lambda: status_is(200, "/v1/watch"))
+        async with begun(ana, "Content-Length: 9", "", "{"):
+            await raw.eventually(lambda: status_is(429, "/v1/me"))
+        await raw.eventually(lambda: status_is(200, "/v1/me"))
+
+
+async def test_a_quota_holds_over_http(tmp_path):
+    async with served(logmem.open(tmp_path, quota=logmem.Quota(memories=1))) as server:
+        ana = await server.http(user="ana")
+        await ana.ok("POST", "/v1/memories", {"content": 1})
+        assert (await ana("POST", "/v1/memories", {"content": 2})).problem == (
+            413,
+            "quota_exceeded",
+        )
+
+
+def test_every_field_that_a_client_can_send_has_a_check():
+    calls = Search, protocol.RankItems, protocol.History
+    kinds = [*protocol.READS.values(), *untrusted._EVENTS, *calls, Filter, Scope, Source]
+    assert {field for kind in kinds for field in kind.__struct_fields__} <= set(untrusted.RULES)

@@ -1,0 +1,195 @@
+"""Servers for tests: in the test's own event loop, or as real processes."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import aiohttp
+from yarl import URL
+
+import logmem
+from logmem.api.opening import Awaited
+from logmem.client.endpoint import Endpoint
+from logmem.client.remote import Remote
+from logmem.daemon.health import Health
+from logmem.daemon.metrics import Metrics
+from logmem.server import tokens
+from logmem.server.front import Server
+from tests.support.sites import Site
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict
+    text: str
+
+    @property
+    def json(self):
+        return json.loads(self.text)
+
+    @property
+    def problem(self):
+        assert self.headers["Content-Type"] == "application/problem+json", self.text
+        return self.status, self.json["code"]
+
+
+@dataclass
+class Http:
+    """Plain requests with one token. A path goes as it is written."""
+
+    session: aiohttp.ClientSession
+    url: str
+    token: str | None
+
+    def open(self, method, path, body=..., *, data=None, **headers):
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        if self.token is not None:
+            headers.setdefault("Authorization", f"Bearer {self.token}")
+        if body is not ...:
+            data = json.dumps(body).encode()
+        if data is not None:
+            headers.setdefault("Content-Type", "application/json")
+        url = URL(self.url + path, encoded=True)
+        return self.session.request(method, url, data=data, headers=headers)
+
+    async def __call__(self, method, path, body=..., **options):
+        async with self.open(method, path, body, **options) as response:
+            text = (await response.read()).decode("utf-8", "backslashreplace")
+            return Reply(response.status, response.headers, text)
+
+    async def ok(self, method, path, body=..., **options):
+        reply = await self(method, path, body, **options)
+        assert reply.status == 200, reply.text
+        return reply.json
+
+
+async def next_event(response):
+    """The fields of the next server-sent event that has data, or None at the stream's end."""
+    fields = {}
+    while line := (await response.content.readline()).decode():
+        name, _, value = line.rstrip("\n").partition(": ")
+        if name:
+            fields[name] = json.loads(value) if name == "data" else value
+        elif "data" in fields:
+            return fields
+    return None
+
+
+@dataclass
+class Served:
+    """`mem` is the server's own handle."""
+
+    mem: logmem.Memory
+    url: str
+    session: aiohttp.ClientSession
+
+    async def token(self, rights="write", ttl=None, **names):
+        return (await tokens.create(self.mem.scope(**names), rights=rights, ttl=ttl))[0]
+
+    async def http(self, rights="write", ttl=None, **names):
+        return self.holding(await self.token(rights, ttl, **names))
+
+    def holding(self, token):
+        return Http(self.session, self.url, token)
+
+
+@asynccontextmanager
+async def served(opening, port=0, **settings):
+    health = Health()
+    async with opening as mem, aiohttp.ClientSession() as session:
+        server = Server(("127.0.0.1", port), vars(opening.options), **settings)
+        async with server.listening(health, Metrics(health)) as address:
+            attending = asyncio.create_task(server.attend(mem))
+            await server.is_serving.wait()
+            try:
+                yield Served(mem, f"http://{address}", session)
+            finally:
+                attending.cancel()
+                await asyncio.wait([attending])
+
+
+class _WithItsServer(Remote):
+    """What an operator or a failing disk would do on the server's host reaches its engine."""
+
+    @property
+    def local(self):
+        return self.engine
+
+    def __getattr__(self, name):
+        return getattr(self.engine, name)
+
+    async def close(self):
+        await super().close()
+        if not self._lifecycle.is_inherited:
+            await self.stack.aclose()
+
+
+class _Connected(Awaited):
+    def __init__(self, opening):
+        super().__init__()
+        self._opening = opening
+
+    async def _open(self):
+        async with AsyncExitStack() as stack:
+            server = await stack.enter_async_context(served(self._opening))
+            options = self._opening.options
+            endpoint = Endpoint((server.url,), await server.token(), options.timeout)
+            remote = await _WithItsServer.connect(endpoint)
+            remote.engine, remote.stack = server.mem._backend, stack.pop_all()
+        return logmem.Memory(remote, remote.scope)
+
+
+class ServedSite(Site):
+    """Each handle is `connect`'s, on a server of its own that opened the folder."""
+
+    shows_offsets = False
+
+    def open(self, **options):
+        return _Connected(super().open(**options))
+
+
+class Process:
+    """`logmem serve`, on a free port unless the words name one."""
+
+    def __init__(self, path, *words):
+        self._output = path.with_name(f"{path.name}.log")
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("LOGMEM_")}
+        command = [sys.executable, "-m", "logmem", "serve", "--path", path, "--listen", 0, *words]
+        with self._output.open("w") as output:
+            self.process = subprocess.Popen(
+                [*map(str, command)], env=environment, stdout=output, stderr=output
+            )
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    async def logs(self, message):
+        async with asyncio.timeout(120):
+            while True:
+                lines = [line for line in self.output.split("\n")[:-1] if line.startswith("{")]
+                for entry in map(json.loads, lines):
+                    if entry["message"] == message:
+                        return entry
+                assert self.process.poll() is None, self.output
+                await asyncio.sleep(0.05)
+
+    async def ready(self):
+        self.address = (await self.logs("listening"))["address"]
+        self.url = f"http://{self.address}"
+        await self.logs("ready")
+        return self
+
+    async def stop(self):
+        self.process.send_signal(signal.SIGTERM)
+        assert await asyncio.to_thread(self.process.wait, 60) == 0, self.output
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
