@@ -1,0 +1,47 @@
+// How the store stands. Only a token for the whole namespace sees more than its own usage.
+
+import { get, scopeOf } from "./api.js";
+import { el, name, when } from "./dom.js";
+
+const size = (bytes) =>
+  bytes < 1e6 ? `${Math.ceil(bytes / 1e3)} kB` : `${(bytes / 1e6).toLocaleString([], { maximumFractionDigits: 1 })} MB`;
+
+const table = (caption, heads, rows) =>
+  el(
+    "table.card",
+    {},
+    el("caption", {}, caption),
+    el("tr", {}, heads.map((head) => el("th", { scope: "col" }, head))),
+    rows.map((cells) => el("tr", {}, cells.map((cell) => el("td", {}, cell)))),
+  );
+
+async function store() {
+  let status;
+  try {
+    status = await get("status");
+  } catch (error) {
+    if (error.code !== "forbidden") throw error;
+    return el("p.quiet", {}, "Lag concerns every tenant, so it needs an admin token with no user.");
+  }
+  const log = status.log_up ? "Answers" : el("strong.bad", {}, "Does not answer");
+  const shows = status.frozen_at ? when(status.frozen_at) : "The present";
+  const row = (each) => [
+    name(each.name),
+    each.lag?.toLocaleString() ?? "Unknown",
+    each.set_aside.toLocaleString(),
+    each.halted ? el("strong.bad", {}, "Halted") : each.lag === 0 ? "Caught up" : "Catching up",
+  ];
+  return [
+    table("This server", ["Log", "Format", "On disk", "Shows"], [[log, status.format, size(status.size_bytes), shows]]),
+    table("Projections", ["Name", "Lag", "Set aside", "State"], status.projections.map(row)),
+  ];
+}
+
+export async function health(place) {
+  const { users } = await get("usage", { user: scopeOf(place).user, limit: 10 }).catch((error) => {
+    if (error.code === "outside_scope") return { users: [] };
+    throw error;
+  });
+  const row = (each) => [name(each.user ?? "No user"), each.memories.toLocaleString(), size(each.bytes)];
+  return [await store(), users.length > 0 && table("Who stores most", ["User", "Memories", "Size"], users.map(row))];
+}
