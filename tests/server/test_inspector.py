@@ -93,7 +93,7 @@ async def test_it_shows_differences_receipts_and_lag(page, server, travels):
     for name in ("ana", "State", "trip/1"):
         await follow(page, name)
     newest = page.locator(".diff").first.locator("> *")
-    await expect(newest).to_have_text(['− to: "Rome"', '+ to: "Porto"', "− nights: 2"])  # noqa: RUF001
+    await expect(newest).to_have_text(['− to: "Rome"', '+ to: "Porto"', "− nights: 2"])
     await expect(page.locator("pre")).to_contain_text(str(2**70 + 1))
 
     await follow(page, "Receipts")

@@ -11,9 +11,10 @@ LIST = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
 
 @asynccontextmanager
 async def official_client(server, token, query=""):
-    async with create_mcp_http_client({"Authorization": f"Bearer {token}"}) as http, Client(
-        streamable_http_client(f"{server.url}/mcp{query}", http_client=http)
-    ) as client:
+    async with (
+        create_mcp_http_client({"Authorization": f"Bearer {token}"}) as http,
+        Client(streamable_http_client(f"{server.url}/mcp{query}", http_client=http)) as client,
+    ):
         yield client
 
 
