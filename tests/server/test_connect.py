@@ -107,7 +107,7 @@ async def test_it_goes_to_the_next_address_and_waits_out_a_rate(tmp_path):
         token = await server.token()
         async with logmem.connect([gone.url, server.url], token=token, timeout=60) as mem:
             assert [await mem.increment("n") for _ in range(52)] == [*range(1, 53)]
-    with pytest.raises(logmem.Unavailable, match="cannot reach.*logmem serve"):
+    with pytest.raises(logmem.Unavailable, match=r"cannot reach.*logmem serve"):
         await logmem.connect(gone.url, token=token, timeout=0.2)
 
 

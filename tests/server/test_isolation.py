@@ -9,6 +9,7 @@ import json
 import random
 import re
 from contextlib import AsyncExitStack
+from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -147,20 +148,22 @@ async def test_what_one_tenant_was_given_opens_nothing_for_another(server, ana):
 
 
 async def test_versions_and_positions_do_not_count_others_writes(tmp_path):
-    async with served(logmem.open(tmp_path, partitions=1)) as server:
-        async with logmem.connect(server.url, token=await server.token(user="ana")) as ana:
-            for others in [0] * 20 + [2000]:
-                await server.mem.scope(user="bo").remember_many(range(others))
-                await ana.remember((await ana.set_named("k", 1)).version)
-            changes = [change async for change in ana.watch("start", follow=False)]
-            items = await ana.recall(limit=None)
+    async with (
+        served(logmem.open(tmp_path, partitions=1)) as server,
+        logmem.connect(server.url, token=await server.token(user="ana")) as ana,
+    ):
+        for others in [0] * 20 + [2000]:
+            await server.mem.scope(user="bo").remember_many(range(others))
+            await ana.remember((await ana.set_named("k", 1)).version)
+        changes = [change async for change in ana.watch("start", follow=False)]
+        items = await ana.recall(limit=None)
     for numbers in (
         [i.content for i in items],
         [i.offset for i in items],
         [c.offset for c in changes],
     ):
         numbers.sort()
-        assert min(b - a for a, b in zip(numbers, numbers[1:], strict=False)) > 10_000
+        assert min(b - a for a, b in pairwise(numbers)) > 10_000
     assert len({len(change.position) for change in changes}) == 1
 
 
