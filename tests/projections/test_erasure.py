@@ -46,6 +46,15 @@ HISTORIES = {
         4,
         [0, 1],
     ),
+    "the same, at a later purge that has not yet restated the key": (
+        [
+            *(FIRST, SECOND, Unset(1, START, ANA, "k", 2, intent="unset"), PURGING),
+            *(replace(SECOND, retry_since=0), Restated(1, START, ANA, "k", 4, intent="r"), ADD),
+            PURGING,
+        ],
+        8,
+        [],
+    ),
     "a repeat that lands in the key's next life": (
         [
             *(ADD, Unset(1, START, ANA, "k", intent="unset"), FIRST, ADD, PURGING),
