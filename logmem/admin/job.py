@@ -39,9 +39,9 @@ _CHASES = 20
 def engine_of(mem: Memory) -> Engine:
     if not isinstance(mem, Memory):
         raise InvalidInput(f"pass the handle that logmem.open gave, not {type(mem).__name__}")
+    engine = backend_of(mem).local
     if not scope_of_handle(mem).is_whole_namespace():
         raise ScopeError("this covers the whole store; pass the handle that logmem.open gave")
-    engine = backend_of(mem).local
     engine.lifecycle.check_usable()
     return engine
 

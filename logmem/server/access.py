@@ -57,7 +57,7 @@ class Caller:
         limits = self._limits
         if limits.rate:
             self._allowance = min(
-                self._allowance + (now - self._refilled) * limits.rate, self._burst
+                self._allowance + max(now - self._refilled, 0) * limits.rate, self._burst
             )
             self._refilled = now
             if self._allowance < 1:

@@ -38,7 +38,7 @@ from logmem_projections.query.base import Read
 from logmem_projections.query.changes import Decision
 from logmem_projections.query.entries import FetchEntry
 from logmem_projections.query.export import Content
-from logmem_projections.query.lookups import GetExact, Relinked
+from logmem_projections.query.lookups import GetExact, LastRevision, Relinked
 from logmem_projections.query.search import Search
 from logmem_projections.query.store_items import SearchItems
 from logmem_projections.rows.types import Entry, Item
@@ -183,9 +183,15 @@ class Tenant:
                 # another that used the same.
                 about = event.scope, subject_of(event), type(event).__name__
                 event = replace(event, intent=self._seals.digest(*about, event.intent))
-            if not isinstance(event, Revised) or await self._still_has(event):
+            if not isinstance(event, Revised) or await self._is_due(event):
                 real.append(event)
         return real
+
+    async def _is_due(self, event: Revised) -> bool:
+        """A repeated request would be numbered after its own first attempt."""
+        last = LastRevision(event.scope, event.id)
+        is_repeat = self._may_repeat and await self._store.read(last, "fresh") == event.revision_id
+        return not is_repeat and await self._still_has(event)
 
     async def _still_has(self, event: Revised) -> bool:
         """Revisions are filed by offset alone, so one must never name another memory's."""

@@ -61,6 +61,7 @@ async def create(
     *,
     rights: Rights = "write",
     ttl: arguments.Duration | None = None,
+    not_after: datetime | None = None,
     name: str | None = None,
     entropy: Callable[[int], bytes] = secrets.token_bytes,
 ) -> tuple[str, Grant]:
@@ -72,6 +73,8 @@ async def create(
     token = f"lm_{id}_{random[12:]}"
     name = None if name is None else check_name(name, "name")
     scope, expires = scope_of_handle(mem), arguments.expiry(now, ttl)
+    if not_after and (expires is None or expires > not_after):
+        expires, ttl = not_after, max((not_after - now).total_seconds(), 0.001)
     stored = _Stored(id, scope, rights, name, now, expires, _hash(token))
     value = redacted(msgspec.to_builtins(stored), Verbatim)
     await _keys(backend).set_named(_TOKENS + id, value, ttl=ttl)

@@ -220,6 +220,7 @@ async def test_a_batch_with_a_bad_operation_writes_nothing(embedded, bad, cause)
     assert embedded.stats().appended == 0
 
 
+@pytest.mark.local  # The tests' server runs on the loop that this blocks.
 async def test_a_blocking_call_on_the_handles_own_loop_is_served_until_it_closes(site):
     async with site.open() as mem:
         store = LogmemStore(mem.scope(user="ana"))

@@ -51,7 +51,8 @@ async def test_a_repeat_on_another_host_gets_the_first_answer(
             before = await changes_in(one.mem)
             again = await second(method, path, body, Idempotency_Key="key")
             assert await changes_in(one.mem) == before, path
-            if is_kept or "/state/" in path or method == "POST":
+            # With no answer kept, a forget or a retire finds that nothing is left to do.
+            if is_kept or "/state/" in path or (method == "POST" and "retire" not in path):
                 assert without_times(again.json) == without_times(answer), path
 
 

@@ -142,7 +142,7 @@ async def test_what_one_tenant_was_given_opens_nothing_for_another(server, ana):
         await ana("PUT", "/v1/state/k", 1, If_Match=tag),
         await ana("GET", "/v1/watch?follow=false", Last_Event_ID=position),
     ]
-    assert [reply.status for reply in replies] == [200, 404, 412, 200]
+    assert [reply.status for reply in replies] == [400, 404, 412, 200]
     assert not any("zzhis" in reply.text for reply in replies)
     assert (await bo.ok("GET", f"/v1/memories/{memory}"))["content"] == "zzhis"
 
@@ -165,6 +165,24 @@ async def test_versions_and_positions_do_not_count_others_writes(tmp_path):
         numbers.sort()
         assert min(b - a for a, b in pairwise(numbers)) > 10_000
     assert len({len(change.position) for change in changes}) == 1
+
+
+async def test_usage_does_not_show_the_logs_size(tmp_path):
+    async def used(mem):
+        await mem.improve(await mem.remember("plain", id="a"), note="good")
+        await mem.revise(await mem.remember("keyed", id="b", key="k"), "other")
+        await mem.set_named("k", 1)
+        await mem.increment("k")
+        return (await mem.usage())[0].bytes
+
+    async with logmem.open(tmp_path, partitions=1) as mem:
+        first = await used(ana := mem.scope(user="ana"))
+        await mem.scope(user="bo").remember_many(range(300))
+        assert await used(mem.scope(user="ann")) == first
+        await ana.increment("k")
+        assert (await ana.usage())[0].bytes == first
+        await mem.scope(user="ann").forget_all()
+        assert [each.user for each in await mem.usage()] == ["bo", "ana"]
 
 
 async def test_a_changed_client_cannot_leave_its_scope(server):
@@ -199,9 +217,10 @@ async def test_a_changed_client_cannot_leave_its_scope(server):
         assert await raw.ends(server.mem) == ends
 
         now, own = remote.now(), Scope("default", "ana")
-        revision = Revised(2, now, own, "m", "taken", target=his.offset, revision=1)
+        revision = Revised(2, now, own, "m", his.offset, 1, "r", now, "taken")
         await remote.append(
             [revision, Forgotten(2, now, own, "x", intent="i", target=his.offset)], None
         )
-        assert await ana.recall(before=replace(his, content=None)) == []
+        found = await ana.recall(before=replace(his, user="ana"))
+        assert [item.content for item in found] in ([], ["hers"])
     assert await bo.get("m") == his

@@ -10,6 +10,7 @@ import aiohttp
 
 import logmem
 from logmem import admin
+from logmem.integrations.langgraph import LogmemStore
 from logmem.server import tokens
 from tests.support import raw
 from tests.support.servers import Http, next_event
@@ -37,6 +38,15 @@ async def test_tokens_are_made_listed_and_revoked_beside_a_running_server(tmp_pa
         assert (await http("GET", "/v1/me")).status == 401
     await server.stop()
     assert "zz" not in server.output + metrics and token not in server.output
+
+
+async def test_a_blocking_store_call_on_a_connected_handles_own_loop_is_served(tmp_path, serve):
+    token = (await cli("token", "create", "--path", tmp_path / "store", "--user", "ana")).stdout
+    server = await serve(tmp_path / "store").ready()
+    async with logmem.connect(server.url, token=token) as mem:
+        store = LogmemStore(mem)
+        store.put(("n",), "k", {"a": 1})
+        assert (await store.aget(("n",), "k")).value == {"a": 1}
 
 
 async def test_sigterm_finishes_the_request_under_way_and_ends_streams(tmp_path, serve):

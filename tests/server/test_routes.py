@@ -177,7 +177,7 @@ async def test_versions_and_positions_of_another_log_are_refused(ana, tmp_path):
     [
         ("POST", "/v1/memories", b'{"contents": "x"}', "contents"),
         ("POST", "/v1/memories", b"{}", "content"),
-        ("POST", "/v1/memories", b'{"content": "\xff"}', "utf-8"),
+        ("POST", "/v1/memories", b'{"content": "\xff"}', "UTF-8"),
         ("POST", "/v1/memories?usr=bo", b'{"content": 1}', "usr"),
         ("POST", "/v1/recall?agent=", b"{}", "agent"),
         ("POST", "/v1/recall?agent=a&agent=b", b"{}", "twice"),

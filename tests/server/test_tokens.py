@@ -109,7 +109,7 @@ async def test_only_a_hash_is_stored_and_no_scope_reaches_it(server, tmp_path):
             assert [change async for change in mem.watch(after="start", follow=False)] == []
             assert [event async for event in mem._backend.export(mem._scope)] == []
             assert await mem.list_named() == await mem.usage() == []
-        with pytest.raises(logmem.ScopeError):
+        with pytest.raises(logmem.InvalidInput, match="no such read"):
             await tokens.within(remote)
         await remote.forget_all(everything=True)
     await admin.purge(server.mem)

@@ -183,7 +183,9 @@ class Process:
     async def ready(self):
         self.address = (await self.logs("listening"))["address"]
         self.url = f"http://{self.address}"
-        await self.logs("ready")
+        async with asyncio.timeout(120), aiohttp.ClientSession() as session:
+            while (await Http(session, self.url, None)("GET", "/readyz")).status != 200:
+                await asyncio.sleep(0.05)
         return self
 
     async def stop(self):

@@ -12,7 +12,6 @@ from msgspec.structs import astuple
 
 import logmem
 from logmem import admin
-from logmem.api.scoped import backend_of
 from logmem.client.errors import Forbidden
 from logmem.server import tokens
 from logmem.server.exchange import Exchange, Framing
@@ -172,16 +171,18 @@ async def list_tokens(exchange: Exchange) -> Tokens:
 @route("POST", "/v1/tokens", "admin", secret=True)
 async def create_token(exchange: Exchange, body: NewToken) -> MadeToken:
     """A token for the scope, or a narrower one."""
-    mem, ttl, entropy = _unsealed(exchange).scope(**body.given()), body.ttl, secrets.token_bytes(32)
-    if (ends := exchange.caller.grant.expires) is not None:
-        left = max((ends - backend_of(mem).now()).total_seconds(), 0.001)
-        ttl = min(ttl or left, left)
+    mem, entropy = _unsealed(exchange).scope(**body.given()), secrets.token_bytes(32)
     if exchange.clock:
         # A repeat must give the same token, which the log must not be enough to work out.
         repeatable = exchange.clock.stamp()[1].encode()
         entropy = hmac.digest(exchange.caller.token.encode(), repeatable, "sha256")
     token, grant = await tokens.create(
-        mem, rights=body.rights, ttl=ttl, name=body.name, entropy=lambda size: entropy[:size]
+        mem,
+        rights=body.rights,
+        ttl=body.ttl,
+        not_after=exchange.caller.grant.expires,
+        name=body.name,
+        entropy=lambda size: entropy[:size],
     )
     return MadeToken(*_fields(grant), token)  # type: ignore[call-arg]
 

@@ -60,8 +60,16 @@ def find(txn: Transaction, key: bytes, feedback_id: str) -> StoredFeedback | Non
     return None if row is None else _unpack(row)
 
 
+def size_on(txn: Transaction, key: bytes) -> int:
+    return sum(_size_of(row) for _, row in rows_under(txn, keys.FEEDBACK + key))
+
+
+def _size_of(row: bytes | None) -> int:
+    return len(row) - usage.width_of(_unpack(row).offset) if row else 0
+
+
 def drop(txn: Transaction, key: bytes, item: Item) -> None:
-    if size := sum(len(row) for _, row in rows_under(txn, keys.FEEDBACK + key)):
+    if size := size_on(txn, key):
         usage.add(txn, scope_of(item), 0, -size)
         drop_under(txn, keys.FEEDBACK + key)
 
@@ -87,8 +95,8 @@ def _add(txn: Transaction, key: bytes, item: Item, given: StoredFeedback) -> boo
     held = find(txn, key, given.id)
     if held is not None and (held.retracted or not given.retracted):
         return False
-    old = txn.replace(_key(key, given.id), packed := pack_feedback(given)) or b""
-    usage.add(txn, scope_of(item), 0, len(packed) - len(old))
+    old = txn.replace(_key(key, given.id), packed := pack_feedback(given))
+    usage.add(txn, scope_of(item), 0, _size_of(packed) - _size_of(old))
     if given.retracted:
         item.feedback = 0.0
         for each in on(txn, key):

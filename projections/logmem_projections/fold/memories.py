@@ -76,10 +76,11 @@ def add(
         txn.put(by_user + place, key)
     if expires:
         txn.put(keys.EXPIRING + keys.time_key(expires) + key, b"")
+    size = len(packed) - usage.width_of(offset)
     if event.vector:
         txn.put(keys.VECTORS + key, vector := pack(event.vector))
-        return len(packed) + len(vector)
-    return len(packed)
+        size += len(vector)
+    return size
 
 
 def item_from(event: Remembered | Revised | Retired, partition: int, offset: int) -> Item:
@@ -218,7 +219,7 @@ def _prefixes(scope: Scope, kind: str | None) -> tuple[bytes, bytes, bytes, byte
 def _place(txn: Transaction, item: Item, assertion: Assertion) -> None:
     key = assertion.memory
     txn.put(key, packed := pack_item(item))
-    usage.add(txn, scope_of(item), 1, len(packed))
+    usage.add(txn, scope_of(item), 1, len(packed) - usage.width_of(item.offset))
     if item.expires:
         txn.put(keys.EXPIRING + keys.time_key(item.expires) + key, b"")
     if item.key:
@@ -228,7 +229,7 @@ def _place(txn: Transaction, item: Item, assertion: Assertion) -> None:
 
 
 def _displace(txn: Transaction, key: bytes, item: Item) -> None:
-    usage.add(txn, scope_of(item), -1, -len(txn.pop(key) or b""))
+    usage.add(txn, scope_of(item), -1, usage.width_of(item.offset) - len(txn.pop(key) or b""))
     _list(txn, key, item, False)
     if item.expires:
         txn.delete(keys.EXPIRING + keys.time_key(item.expires) + key)

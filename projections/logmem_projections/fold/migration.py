@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
-from logmem_projections.fold import index_feed, usage
+from logmem_projections.fold import feedback, index_feed, usage
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.projector import Projector, reached
 from logmem_projections.format.events import Scope
@@ -59,11 +59,11 @@ def _usage_in(txn: Transaction) -> Iterator[list[tuple[Scope, int, int]]]:
 
     def each_row() -> Iterator[tuple[Scope, int, int]]:
         for key, row in rows_under(txn, keys.MEMORIES):
-            extras = [each for _, each in rows_under(txn, keys.FEEDBACK + key)]
-            size = len(row) + len(txn.get(keys.VECTORS + key, b"")) + sum(map(len, extras))
-            yield scope_of(unpack_item(row)), 1, size
+            item = unpack_item(row)
+            extras = len(txn.get(keys.VECTORS + key, b"")) + feedback.size_on(txn, key)
+            yield scope_of(item), 1, len(row) - usage.width_of(item.offset) + extras
         for _, row in rows_under(txn, keys.NAMED):
-            yield unpack_named(row).scope, 0, len(row)
+            yield unpack_named(row).scope, 0, usage.size_of_named(row)
 
     rows = each_row()
     return iter(lambda: list(islice(rows, 10_000)), [])

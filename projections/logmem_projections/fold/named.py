@@ -149,13 +149,13 @@ def _replace(
 ) -> None:
     if stored and stored.expires:
         txn.delete(keys.EXPIRING + keys.time_key(stored.expires) + key)
-    if grown := len(packed) - len(txn.replace(key, packed) or b""):
+    if grown := usage.size_of_named(packed) - usage.size_of_named(txn.replace(key, packed)):
         usage.add(txn, row.scope, 0, grown)
     if row.expires:
         txn.put(keys.EXPIRING + keys.time_key(row.expires) + key, b"")
 
 
 def drop(txn: Transaction, key: bytes, row: NamedRow) -> None:
-    usage.add(txn, row.scope, 0, -len(txn.pop(key) or b""))
+    usage.add(txn, row.scope, 0, -usage.size_of_named(txn.pop(key)))
     if row.expires:
         txn.delete(keys.EXPIRING + keys.time_key(row.expires) + key)

@@ -3,6 +3,8 @@
 USAGE  namespace user  -> Usage
 """
 
+from msgspec import Raw, Struct
+
 from logmem_projections.format.events import Scope
 from logmem_projections.format.results import Result
 from logmem_projections.rows import keys
@@ -19,6 +21,40 @@ class Usage(Result, array_like=True):
 
 
 unpack_usage = unpacker(Usage)
+
+
+class _NamedOffsets(Struct, array_like=True):
+    """The start of a `NamedRow`."""
+
+    key: Raw
+    value: Raw
+    version: int
+    at: Raw
+    expires: Raw
+    born: int
+
+
+_unpack_offsets = unpacker(_NamedOffsets)
+
+
+def width_of(offset: int) -> int:
+    """The bytes that it takes in a row, past the first. Counted, they would show the log's size."""
+    return (
+        0
+        if offset < 2**7
+        else 1
+        if offset < 2**8
+        else 2
+        if offset < 2**16
+        else 4 + 4 * (offset >= 2**32)
+    )
+
+
+def size_of_named(row: bytes | None) -> int:
+    if not row:
+        return 0
+    offsets = _unpack_offsets(row)
+    return len(row) - width_of(offsets.version) - width_of(offsets.born)
 
 
 def key_for(scope: Scope) -> bytes:

@@ -18,7 +18,7 @@ class UsageOf(Read[Usage]):
     def run(self, txn: Transaction, now: Now, budget: Budget) -> Usage:
         row = txn.get(usage.key_for(self.scope))
         found = usage.unpack_usage(row) if row else Usage(self.scope.user, 0, 0)
-        found.bytes -= sum(len(txn.get(key, b"")) for key in self.replaced)
+        found.bytes -= sum(usage.size_of_named(txn.get(key)) for key in self.replaced)
         return found
 
 
