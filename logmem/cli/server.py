@@ -1,5 +1,6 @@
 """serve, ui, and token create, list and revoke."""
 
+import gc
 import re
 from collections.abc import Coroutine
 from typing import Any
@@ -198,5 +199,8 @@ def _require_extra() -> None:
 def _run(service: Coroutine[Any, Any, bool]) -> None:
     import uvloop
 
+    # Requests make many short-lived objects and few cycles, and the imports are never garbage.
+    gc.freeze()
+    gc.set_threshold(20_000)
     if not uvloop.run(service):
         raise click.exceptions.Exit(1)

@@ -14,7 +14,7 @@ from scripts.benchmarks.measuring import Report, Result, latencies, rates
 
 RELEASE = "ffb764a"
 ROOT = Path(__file__).parents[2]
-TURNS = 3
+TURNS = 9
 
 
 async def run(report: Report, folder: Path) -> None:
@@ -39,12 +39,12 @@ async def run(report: Report, folder: Path) -> None:
 
 async def _measure(path: str, tree: str) -> None:
     assert Path(logmem.__file__).is_relative_to(tree)
-    measuring.REPEATS = 2
+    measuring.REPEATS = 1
     async with logmem.open(path) as mem:
         ours = Logmem(mem)
         await ours.load()
         calls = {"fetch": ours.fetch, "the last 10": ours.last_ten, "one write": ours.write}
-        results = await latencies(calls)
+        results = await latencies(calls, 0.2)
         writers = {"64 writers": ours.write, "hot key": ours.patch}
         results |= await rates(writers, {"64 writers": ours.fetch}, 0.5)
     print(json.dumps({title: (result.unit, result.runs) for title, result in results.items()}))

@@ -1,6 +1,7 @@
 """The server beside an empty handler on the same stack, under load from wrk in another process."""
 
 import asyncio
+import gc
 import json
 import multiprocessing
 import re
@@ -75,7 +76,7 @@ async def serving(*words: object) -> AsyncIterator[str]:
 
 
 async def until_ready(url: str) -> None:
-    async with asyncio.timeout(300), aiohttp.ClientSession(raise_for_status=True) as session:
+    async with asyncio.timeout(60), aiohttp.ClientSession(raise_for_status=True) as session:
         while True:
             try:
                 async with session.get(f"{url}/readyz"):
@@ -100,6 +101,8 @@ def _serve_nothing(port: int) -> None:
     async def nothing(request: Request) -> Response:
         return Response(b"{}", media_type="application/json")
 
+    gc.freeze()  # As `logmem serve` does.
+    gc.set_threshold(20_000)
     uvicorn.run(
         Starlette(routes=[Route("/", nothing)]),
         port=port,
