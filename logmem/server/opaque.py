@@ -178,4 +178,4 @@ class Opaque:
 
 
 def _restored() -> LogMismatch:
-    return LogMismatch("the store was restored or resharded during the call; make it again")
+    return LogMismatch("the store was restored during the call; make it again")

@@ -153,7 +153,7 @@ class Tenant:
         real, began = await self._real(events), self._opaque.real_bookmark(since)
         if began is None:
             raise TooLateToRetry(
-                "the retry was not applied: the store has been restored or resharded since; "
+                "the retry was not applied: the store has been restored since; "
                 "read the state, and write again if need be"
             )
         if not real:
