@@ -27,6 +27,9 @@ def pytest_collection_modifyitems(config, items):
         return item.nodeid.startswith(_ON_CONNECT) and not item.get_closest_marker("local")
 
     items[:] = filter(is_wanted, items)
+    for item in items if config.getoption("--long") else ():
+        # A test's own limit comes first.
+        item.add_marker(pytest.mark.timeout(1800))
 
 
 @pytest.fixture(params=["embedded", "kafka", "connect"])

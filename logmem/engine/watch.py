@@ -221,6 +221,8 @@ class Watches:
                     )
         except Exception as raised:
             error = raised if isinstance(raised, LogmemError) else LogmemError(repr(raised))
+            if self._follower.loss is not None and isinstance(error, Unavailable):
+                error = _from_lost_history()  # Trying again would not help a watcher.
             for inbox in self._watching(None):
                 self._cut_off(inbox, error)
 

@@ -171,6 +171,7 @@ async def test_usage_does_not_show_the_logs_size(tmp_path):
     async def used(mem):
         await mem.improve(await mem.remember("plain", id="a"), note="good")
         await mem.revise(await mem.remember("keyed", id="b", key="k"), "other")
+        await mem.recall(receipt="r")
         await mem.set_named("k", 1)
         await mem.increment("k")
         return (await mem.usage())[0].bytes

@@ -3,9 +3,11 @@
 USAGE  namespace user  -> Usage
 """
 
-from msgspec import Raw, Struct
+from contextlib import suppress
 
-from logmem_projections.format.events import Scope
+from msgspec import DecodeError, Raw, Struct, msgpack
+
+from logmem_projections.format.events import RESERVED, Scope, Source
 from logmem_projections.format.results import Result
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import pack, unpacker
@@ -26,7 +28,7 @@ unpack_usage = unpacker(Usage)
 class _NamedOffsets(Struct, array_like=True):
     """The start of a `NamedRow`."""
 
-    key: Raw
+    key: str
     value: Raw
     version: int
     at: Raw
@@ -34,7 +36,18 @@ class _NamedOffsets(Struct, array_like=True):
     born: int
 
 
+class _Returned(Struct):
+    memory: Source
+
+
+class _Receipt(Struct):
+    items: list[_Returned]
+
+
+RECEIPTS = RESERVED + "receipt/"
+
 _unpack_offsets = unpacker(_NamedOffsets)
+_decode_receipt = msgpack.Decoder(_Receipt).decode
 
 
 def width_of(offset: int) -> int:
@@ -54,7 +67,12 @@ def size_of_named(row: bytes | None) -> int:
     if not row:
         return 0
     offsets = _unpack_offsets(row)
-    return len(row) - width_of(offsets.version) - width_of(offsets.born)
+    size = len(row) - width_of(offsets.version) - width_of(offsets.born)
+    if offsets.key.startswith(RECEIPTS):
+        with suppress(DecodeError):  # Another program may have written anything there.
+            returned = _decode_receipt(offsets.value).items
+            size -= sum(width_of(each.memory.offset) for each in returned)
+    return size
 
 
 def key_for(scope: Scope) -> bytes:

@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Struct
 
 from logmem_projections.errors import ScopeError
-from logmem_projections.fold import sources
-from logmem_projections.format.events import RESERVED, Scope, Source
+from logmem_projections.fold import sources, usage
+from logmem_projections.format.events import Scope, Source
 from logmem_projections.format.results import Result
 from logmem_projections.query.base import Now, Read
 from logmem_projections.query.lookups import find
@@ -16,7 +16,7 @@ from logmem_projections.rows import keys
 from logmem_projections.rows.types import Entry, Item, unpack_entry
 from logmem_projections.storage.scans import Budget, Transaction, streams
 
-PREFIX = RESERVED + "receipt/"
+PREFIX = usage.RECEIPTS
 
 
 class ReceiptItem(Item):
