@@ -13,9 +13,12 @@ class AppendCache:
 
     def __init__(self) -> None:
         self._runs: dict[int, tuple[int, list[bytes]]] = {}
+        self._epochs: dict[int, int] = {}
         self._bytes = 0
 
-    def add(self, partition: int, start: int, values: list[bytes]) -> None:
+    def add(self, partition: int, start: int, values: list[bytes], epoch: int) -> None:
+        # Without the leader's epoch, the folder could not say where a later loss began.
+        self._epochs[partition] = epoch
         self._bytes += sum(map(len, values))
         run = self._runs.get(partition)
         if self._bytes > _MOST_BYTES:
@@ -28,8 +31,9 @@ class AppendCache:
     def take(self, cursors: Cursors) -> list[Batch]:
         """Those that go on from `cursors`. The rest are dropped."""
         runs, self._runs, self._bytes = self._runs, {}, 0
+        epochs = self._epochs
         return [
-            Batch(partition, at, end, [*map(Record, count(at), values[at - start :])])
-            for partition, (start, values) in runs.items()
-            if start <= (at := cursors[partition]) < (end := start + len(values))
+            Batch(p, at, end, [*map(Record, count(at), values[at - start :])], epochs[p])
+            for p, (start, values) in runs.items()
+            if start <= (at := cursors[p]) < (end := start + len(values))
         ]

@@ -216,7 +216,7 @@ class Follower:
         if self._watchers:
             self._tail.hurry()
         if self.divergence.note_write(partition, start, values) and self._folds:
-            self._own_appends.add(partition, start, values)
+            self._own_appends.add(partition, start, values, self._log.epoch_of(partition))
 
     async def _fold(self, batches: Sequence[Batch]) -> None:
         try:

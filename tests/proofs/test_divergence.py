@@ -100,6 +100,15 @@ async def test_a_topic_restored_from_a_backup_is_noticed(kafka_url, tmp_path):
     await refuses_then_salvages_then_rebuilds(site, position, "to 4, and perhaps earlier")
 
 
+async def test_a_handles_own_writes_are_marked_with_the_leaders_epoch(kafka_url, tmp_path):
+    async with Site(tmp_path, kafka_url).open(partitions=1) as mem:
+        follower = mem._backend.follower
+        await mem.count()
+        follower.offer(0, follower.cursors[0], [b"a record"])
+        (batch,) = follower._own_appends.take(follower.cursors)
+        assert (batch.end - batch.start, batch.epoch) == (1, 0)
+
+
 @pytest.mark.timeout(600)
 async def test_a_broker_that_lost_its_newest_records_is_noticed(own_cluster, tmp_path, caplog):
     with own_cluster() as cluster:

@@ -28,7 +28,10 @@ async def with_much_forgotten(mem):
 
 async def cancel_purges(mem, _, rounds):
     log = mem._backend.folder.log
-    for _ in range(rounds):
+    for turn in range(rounds):
+        if turn and turn % 5 == 0:
+            # A cancelled purge removes nothing, so each would have more to read than the last.
+            await admin.purge(mem)
         await with_much_forgotten(mem)
         await mem.scope(user="kept").forget_all()
         before = set(log.glob("purge-*"))
