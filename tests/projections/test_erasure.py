@@ -18,6 +18,7 @@ from logmem_projections.format.events import (
     Record,
     Remembered,
     Restated,
+    Revised,
     Scope,
     Set,
     Unset,
@@ -70,6 +71,16 @@ HISTORIES = {
         ],
         4,
         [1],
+    ),
+    "the same, of a memory that had been revised": (
+        [
+            Remembered(1, START, ANA, "id", kind="a"),
+            *(Revised(2, START, ANA, "id", 0, n, f"revision {n}", START, kind="a") for n in (1, 2)),
+            Remembered(1, START, ANA, "id", kind="b"),
+            *(Cleared(1, START, ANA, "a", intent="clear"), PURGING),
+        ],
+        6,
+        [0, 1, 3],
     ),
 }
 

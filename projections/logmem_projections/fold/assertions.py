@@ -57,6 +57,12 @@ def revision_of(txn: Transaction, item: Item) -> Revision | None:
     return None if row is None else unpack_revision(row)
 
 
+def written_at(txn: Transaction, item: Item) -> int:
+    """The offset of the record that gave this memory its present content."""
+    revision = revision_of(txn, item)
+    return item.offset if revision is None else revision.offset
+
+
 def _applies(
     txn: Transaction, event: Revised, partition: int, offset: int, held: Item | None
 ) -> bool:

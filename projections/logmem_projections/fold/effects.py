@@ -157,8 +157,7 @@ def _held_at(txn: Transaction, event: _Stored) -> int | None:
     if isinstance(event, Improved | Retracted):
         given = feedback.find(txn, key, event.feedback_id)
         return None if given is None else given.offset
-    revision = assertions.revision_of(txn, item)
-    return item.offset if revision is None else revision.offset
+    return assertions.written_at(txn, item)
 
 
 def _carried(event: ScopedEvent) -> dict[str, Any]:

@@ -10,14 +10,15 @@ keep that harmless:
 - A key needs an anchor after its last dead record: an event that gives it the same state whatever
   came before. An unconditional `unset` or a `cleared` is one. Failing that, purge logs `restated`.
 - A dead memory waits while the log holds a repeat of its id with another kind. Without the
-  original the repeat would count, and a clear of the original's kind would miss it.
+  original the repeat would count, and a clear of the original's kind would miss it. Of a revised
+  memory, the revision that the repeat met waits, since an earlier purge may have taken the rest.
 
 All this is judged on a fresh fold, so a damaged projection cannot cost a live record. Notes are
 kept beside its rows:
 
     FIRST      position   -> the offset at which a repeated intent was decided
     VOID       position   -> empty: a keyed intent that was too late, or a void `restated`
-    SHADOWING  position   -> empty: a memory whose id was repeated with another kind
+    SHADOWING  position   -> empty: what held a memory when its id was repeated with another kind
     DEAD       position   -> Dead
     DIRTY      NAMED key  -> empty: the scan has passed a dead record of this key
     AGED       NAMED key  -> the key's first offset, if that life began before history's cut-off
@@ -31,7 +32,16 @@ from itertools import takewhile
 
 from msgspec import Struct
 
-from logmem_projections.fold import effects, horizon, index_feed, memories, named, outcomes, sources
+from logmem_projections.fold import (
+    assertions,
+    effects,
+    horizon,
+    index_feed,
+    memories,
+    named,
+    outcomes,
+    sources,
+)
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.outcomes import Verdict
 from logmem_projections.fold.projector import Cursors, Projector, events_in
@@ -112,7 +122,8 @@ class _NotingFold(CoreFold):
         if isinstance(event, Remembered | Retired):
             item = memories.by_exact_id(txn, event.scope, event.id)[1]
             if item is not None and item.kind != event.kind:
-                txn.put(_SHADOWING + POSITION.pack(partition, item.offset), b"")
+                held_at = assertions.written_at(txn, item)
+                txn.put(_SHADOWING + POSITION.pack(partition, held_at), b"")
         elif isinstance(event, Keyed):
             if self._trim_before is not None:
                 _note_age(txn, event, partition, offset, self._trim_before)
