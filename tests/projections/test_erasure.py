@@ -64,6 +64,23 @@ HISTORIES = {
         5,
         [0, 3],
     ),
+    "a trim that only another purge's void restatement made void": (
+        [
+            *(FIRST, SECOND, Restated(1, START, ANA, "k", 1, 1, 0, 1, intent="void")),
+            *(Restated(1, START, ANA, "k", 2, 2, 2, 2, intent="trim"), PURGING),
+        ],
+        5,
+        [],
+    ),
+    "the same, once the key is restated": (
+        [
+            *(FIRST, SECOND, Restated(1, START, ANA, "k", 1, 1, 0, 1, intent="void")),
+            *(Restated(1, START, ANA, "k", 2, 2, 2, 2, intent="trim"), PURGING),
+            Restated(1, START, ANA, "k", 5, 2, 0, 2, intent="r"),
+        ],
+        5,
+        [2, 3],
+    ),
     "an id repeated with another kind": (
         [
             *(Remembered(1, START, ANA, "id", kind=kind) for kind in "ab"),

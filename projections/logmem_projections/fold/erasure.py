@@ -333,11 +333,13 @@ def _mark_keyed(txn: Transaction, event: NamedEvent, partition: int, record: Rec
     first, void = txn.get(_FIRST + position), txn.get(_VOID + position) is not None
     # A repeat goes with the event that it repeats, or it would take effect in its place.
     decided_at = record.offset if first is None else OFFSET.unpack(first)[0]
-    if void and not isinstance(event, Unset):
+    if (void and not isinstance(event, Unset)) or effects.is_forgotten(
+        txn, event, partition, decided_at, None
+    ):
         txn.put(_DEAD + position, pack(_Dead(record.key, note[len(_UNANCHORED) :])))
-    elif effects.is_forgotten(txn, event, partition, decided_at, None):
-        txn.put(_DEAD + position, pack(_Dead(record.key, note[len(_UNANCHORED) :])))
-        txn.put(note, pack(_Unanchored(event.scope, event.key, partition, record.offset)))
+        # A void `restated` may be all that voids another, which would apply without it.
+        if not void or isinstance(event, Restated):
+            txn.put(note, pack(_Unanchored(event.scope, event.key, partition, record.offset)))
     elif first is None and not void and _is_anchor(event, txn.get(note)):
         txn.delete(note)
 
