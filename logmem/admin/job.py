@@ -22,6 +22,7 @@ from logmem.runtime.timing import deadline_in, seconds_until
 from logmem.runtime.worker import Worker
 from logmem_projections.errors import InvalidInput, ScopeError, Unavailable
 from logmem_projections.fold.custom import Halted
+from logmem_projections.fold.horizon import Outlived
 from logmem_projections.fold.projector import Cursors, Projector
 from logmem_projections.format.events import Batch
 from logmem_projections.storage.database import discard
@@ -34,6 +35,7 @@ Sift = Callable[[Batch], Batch]
 # A draft this close behind catches up while folding waits.
 _NEARLY_CAUGHT_UP = 2000
 _CHASES = 20
+_ATTEMPTS = 3
 
 
 def engine_of(mem: Memory) -> Engine:
@@ -57,6 +59,13 @@ async def perform(
     engine = engine_of(mem)
 
     async def run() -> _T:
+        # A purge elsewhere can outlive a fold, above all a resumed one. A new fold begins after it.
+        for _ in range(_ATTEMPTS):
+            with suppress(Outlived):
+                return await attempt()
+        raise Unavailable("purges on other hosts kept overtaking this; run it again between them")
+
+    async def attempt() -> _T:
         job = Job(engine, progress)
         try:
             if exclusive:

@@ -189,6 +189,30 @@ async def test_steady_data_keeps_a_steady_store_and_a_sleeping_host_rebuilds(sit
     assert "older than tombstones" in caplog.text
 
 
+async def test_a_replay_interrupted_before_a_horizon_starts_again(site):
+    if site.log:
+        await topics.create(site.log, topics.EAGER_CLEANING, partitions=1)
+    projection, aside = site.path / "projection/core.2", site.path.with_name("aside")
+    async with site.open(partitions=1) as mem:
+        slept_through = await mem.remember("forgotten while the replay waited")
+        await mem.count()
+        replaying = asyncio.create_task(admin.replay(mem, progress=lambda *_: replaying.cancel()))
+        with pytest.raises(asyncio.CancelledError):
+            await replaying
+        # A purge on another host would leave the draft where it is.
+        [draft] = projection.glob("replay-*")
+        draft.rename(aside)
+        await mem.forget(slept_through)
+        for _ in range(3):
+            await purge_fully(mem)
+        aside.rename(draft)
+        live = mem._backend.follower.database.live.path.name
+        (draft / "state").write_text(f"{integrity.open_state()} {live}")
+        await admin.replay(mem)
+        assert not draft.exists()
+        assert (await mem.count(), (await admin.verify(mem)).differences) == (0, [])
+
+
 async def test_an_operator_can_trim_the_history_of_keys(site, clock):
     if site.log:
         await topics.create(site.log, topics.EAGER_CLEANING, partitions=2)
