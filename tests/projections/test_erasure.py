@@ -14,6 +14,7 @@ from logmem_projections.format.events import (
     Cleared,
     Created,
     Edited,
+    Horizon,
     Purging,
     Record,
     Remembered,
@@ -31,6 +32,7 @@ ANA = Scope("n", "ana")
 PURGING = Purging(1, START)
 FIRST, SECOND = (Set(1, START, ANA, "k", n, intent=f"set {n}") for n in (1, 2))
 ADD = Edited(1, START, ANA, "k", "increment", [], 1, intent="add")
+UNSET = Unset(2, START, ANA, "k", intent="unset")
 
 # Each has the log, how much of it the purge judged, and the offsets that it may remove.
 HISTORIES = {
@@ -81,6 +83,11 @@ HISTORIES = {
         5,
         [2, 3],
     ),
+    "a lapsed unset whose repeat landed in the key's next life": (
+        [UNSET, FIRST, replace(UNSET, retry_since=0), PURGING, PURGING, Horizon(2, START, 3, 2)],
+        6,
+        [2],
+    ),
     "an id repeated with another kind": (
         [
             *(Remembered(1, START, ANA, "id", kind=kind) for kind in "ab"),
@@ -111,6 +118,7 @@ def test_any_part_of_a_purge_folds_to_the_same_rows(tmp_path, name):
         rows = Generation.scratch(tmp_path)
         kept = [record for record in records if record.offset not in without]
         projection = Projector(rows, fold, Created(1, START, "log", 1), "test")
+        projection.note_beginning((len(records),), 0)
         projection.apply([Batch(0, 0, len(records), kept)], 0)
         return rows
 

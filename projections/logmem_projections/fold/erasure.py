@@ -1,10 +1,10 @@
 """Which records a purge may remove, such that what is left folds to the same rows.
 
 A record is dead if it carries content (a memory, feedback, a named value or a change to one) that
-belongs to nothing alive. Tombstones and clears carry none, and stay.
+belongs to nothing alive. Clears carry none, and stay; so do tombstones, until they lapse.
 
 Kafka removes records some time later, and not all at once, and on either log a projection that
-lags has folded some of them. So a replica may meet any subset of the dead ones. Two rules
+lags has folded some of them. So a replica may meet any subset of the dead ones. Three rules
 keep that harmless:
 
 - A key needs an anchor after its last dead record: an event that gives it the same state whatever
@@ -12,13 +12,15 @@ keep that harmless:
 - A dead memory waits while the log holds a repeat of its id with another kind. Without the
   original the repeat would count, and a clear of the original's kind would miss it. Of a revised
   memory, the revision that the repeat met waits, since an earlier purge may have taken the rest.
+- A tombstone that has lapsed waits while the log holds a repeat of it, which would otherwise take
+  effect in its place, after later writes.
 
 All this is judged on a fresh fold, so a damaged projection cannot cost a live record. Notes are
 kept beside its rows:
 
     FIRST      position   -> the offset at which a repeated intent was decided
     VOID       position   -> empty: a keyed intent that was too late, or a void `restated`
-    SHADOWING  position   -> empty: what held a memory when its id was repeated with another kind
+    SHADOWING  position   -> empty: a memory, revision or tombstone that waits for its repeat
     DEAD       position   -> Dead
     DIRTY      NAMED key  -> empty: the scan has passed a dead record of this key
     AGED       NAMED key  -> the key's first offset, if that life began before history's cut-off
@@ -53,6 +55,7 @@ from logmem_projections.format.events import (
     Event,
     Format,
     Horizon,
+    Intent,
     Keyed,
     MemoryEvent,
     NamedEvent,
@@ -119,6 +122,10 @@ class _NotingFold(CoreFold):
 
     def apply(self, txn: Transaction, event: Event, partition: int, offset: int) -> None:
         super().apply(txn, event, partition, offset)
+        if isinstance(event, Intent) and horizon.can_lapse(event):
+            original = outcomes.first_offset(txn, partition, event.intent)
+            if original not in (None, offset):
+                txn.put(_SHADOWING + POSITION.pack(partition, original), b"")
         if isinstance(event, Remembered | Retired):
             item = memories.by_exact_id(txn, event.scope, event.id)[1]
             if item is not None and item.kind != event.kind:
@@ -269,7 +276,8 @@ def _tombstone_needed(
     """The offset of a tombstone that must stay because of this record, or for its own sake."""
     is_dead = txn.get(_DEAD + position) is not None
     if not is_dead and horizon.can_lapse(event):
-        txn.put(_DEAD + position, pack(_Dead(record.key, None, lapses=True)))
+        if txn.get(_SHADOWING + position) is None:
+            txn.put(_DEAD + position, pack(_Dead(record.key, None, lapses=True)))
         dirty = isinstance(event, Keyed) and txn.get(_DIRTY + _named_key(event)) is not None
         return record.offset if dirty else None
     if is_dead and isinstance(event, Keyed):
