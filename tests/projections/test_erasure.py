@@ -88,6 +88,11 @@ HISTORIES = {
         6,
         [2],
     ),
+    "a write that lands after the purge's mark, and is retried later": (
+        [PURGING, ADD, Unset(1, START, ANA, "k", intent="unset"), replace(ADD, retry_since=1)],
+        3,
+        [],
+    ),
     "an id repeated with another kind": (
         [
             *(Remembered(1, START, ANA, "id", kind=kind) for kind in "ab"),

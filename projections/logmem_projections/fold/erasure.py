@@ -98,6 +98,8 @@ class _Dead(Struct, array_like=True):
     named_key: bytes | None
     # A tombstone, which is dead only once a horizon has passed it.
     lapses: bool = False
+    # An intent decided after the purge's mark. It stays, or a retry of it would apply in its place.
+    after_mark: bool = False
 
 
 class _Unanchored(Struct, array_like=True):
@@ -267,7 +269,8 @@ class Plan:
 def _is_dead(txn: Transaction, note: bytes | None, partition: int, offset: int) -> bool:
     if note is None:
         return False
-    return not _unpack_dead(note).lapses or offset < horizon.horizon_of(txn, partition)
+    dead = _unpack_dead(note)
+    return offset < horizon.horizon_of(txn, partition) if dead.lapses else not dead.after_mark
 
 
 def _tombstone_needed(
@@ -344,7 +347,9 @@ def _mark_keyed(txn: Transaction, event: NamedEvent, partition: int, record: Rec
     if (void and not isinstance(event, Unset)) or effects.is_forgotten(
         txn, event, partition, decided_at, None
     ):
-        txn.put(_DEAD + position, pack(_Dead(record.key, note[len(_UNANCHORED) :])))
+        after_mark = not outcomes.purged_since(txn, partition, decided_at)
+        dead = _Dead(record.key, note[len(_UNANCHORED) :], after_mark=after_mark)
+        txn.put(_DEAD + position, pack(dead))
         # A void `restated` may be all that voids another, which would apply without it.
         if not void or isinstance(event, Restated):
             txn.put(note, pack(_Unanchored(event.scope, event.key, partition, record.offset)))

@@ -83,10 +83,7 @@ def is_too_late(txn: Transaction, event: Intent, partition: int, offset: int) ->
     """Whether a retry's first attempt could have left the records, or the log, unnoticed."""
     if event.retry_since is None:
         return False
-    purged = txn.get(keys.PURGES + PARTITION.pack(partition))
-    return offset - event.retry_since > WINDOW or (
-        purged is not None and OFFSET.unpack_from(purged)[0] >= event.retry_since
-    )
+    return offset - event.retry_since > WINDOW or purged_since(txn, partition, event.retry_since)
 
 
 def key_named_since(txn: Transaction, event: Keyed, partition: int, start: int) -> bool:
@@ -100,6 +97,11 @@ def key_named_since(txn: Transaction, event: Keyed, partition: int, start: int) 
 def note_purge(txn: Transaction, partition: int, offset: int) -> None:
     key = keys.PURGES + PARTITION.pack(partition)
     txn.put(key, OFFSET.pack(offset) + txn.get(key, b"")[: OFFSET.size])
+
+
+def purged_since(txn: Transaction, partition: int, offset: int) -> bool:
+    last = txn.get(keys.PURGES + PARTITION.pack(partition))
+    return last is not None and OFFSET.unpack_from(last)[0] >= offset
 
 
 def purged_twice_since(txn: Transaction, partition: int, offset: int) -> bool:
