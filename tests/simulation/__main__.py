@@ -4,7 +4,7 @@ import argparse
 import sys
 import traceback
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import Pool
 
 from tests.simulation.world import simulate
 
@@ -23,9 +23,10 @@ def main():
     parser.add_argument("--processes", type=int, help="default: one for each core")
     asked = parser.parse_args()
     seeds, totals, failed = range(asked.first, asked.first + asked.seeds), Counter(), []
-    with ProcessPoolExecutor(asked.processes) as pool:
+    # A process slows as it gets through seeds, so each is replaced after a hundred.
+    with Pool(asked.processes, maxtasksperchild=20) as pool:
         for seed, (counts, failure) in zip(
-            seeds, pool.map(outcome, seeds, chunksize=5), strict=True
+            seeds, pool.imap(outcome, seeds, chunksize=5), strict=True
         ):
             totals += counts
             if failure:
