@@ -124,7 +124,7 @@ class Engine:
         self.decide = self.writer.decide
         self.repeat = self.writer.repeat
         if options.quota is not None:
-            limited = Limited(self.writer, Quotas(options.quota, reader))
+            limited = Limited(self.writer, Quotas(options.quota, reader, self.lifecycle.deadline))
             self.append, self.append_one = limited.append, limited.append_one
             self.decide, self.repeat = limited.decide, limited.repeat
         self.event_limit = self.writer.event_limit

@@ -1,5 +1,6 @@
 """Limits on what each user stores, checked before a write is sent."""
 
+import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -8,9 +9,10 @@ from typing import TypeVar
 from logmem.engine.options import Quota
 from logmem.engine.reader import Reader
 from logmem.engine.writer import Interpret, Writer
-from logmem.runtime.timing import one_deadline
+from logmem.runtime.timing import one_deadline, seconds_until
 from logmem_projections.errors import InvalidInput, QuotaExceeded
 from logmem_projections.fold.projector import Cursors
+from logmem_projections.fold.usage import Usage
 from logmem_projections.format import codec
 from logmem_projections.format.events import (
     Cleared,
@@ -30,11 +32,19 @@ from logmem_projections.rows import keys
 
 _T = TypeVar("_T")
 
+_RECHECK_SECONDS = 0.005
+
 
 class Quotas:
-    def __init__(self, quota: Quota | Callable[[str], Quota | None], reader: Reader) -> None:
+    def __init__(
+        self,
+        quota: Quota | Callable[[str], Quota | None],
+        reader: Reader,
+        deadline: Callable[[], float],
+    ) -> None:
         self._quota_for = quota if callable(quota) else lambda user: quota
         self._reader = reader
+        self._deadline = deadline
         # What this handle's writes under way will add, which the projection does not show yet.
         self._memories: Counter[Scope] = Counter()
         self._bytes: Counter[Scope] = Counter()
@@ -52,22 +62,36 @@ class Quotas:
                     replaced.append(keys.named_key(keys.tokens(event.scope).named, event.key))
         # A write that also forgets is how a full user makes room, so it may overdraw.
         frees = any(isinstance(event, Cleared | Forgotten) for event in events)
-        self._memories += memories
-        self._bytes += size
-        try:
-            for user, claimed in [(u, (self._memories[u], self._bytes[u])) for u in size]:
+
+        async def refusal() -> QuotaExceeded | None:
+            """Raises if the write cannot fit. Returns one that other writes' claims may lift."""
+            crowded = None
+            claims = [(u, (memories[u] and self._memories[u], self._bytes[u])) for u in size]
+            for user, claimed in claims:
                 quota = self._quota_for(str(user.user))
                 if not isinstance(quota, Quota | None):
                     raise InvalidInput("the quota function must return a Quota, or None for none")
                 if quota is not None:
                     used = await self._reader.read(UsageOf(user, tuple(replaced)), "local")
-                    if memories[user]:
-                        _check("memories", quota.memories, used.memories, claimed[0], frees)
-                    _check("bytes", quota.bytes, used.bytes, claimed[1], frees)
-            yield
-        finally:
-            self._memories -= memories
-            self._bytes -= size
+                    if alone := _excess(quota, used, (memories[user], size[user]), frees):
+                        raise alone
+                    crowded = crowded or _excess(quota, used, claimed, frees)
+            return crowded
+
+        # Another's claim may fail, or be folded meanwhile and count twice. So wait and look again.
+        while True:
+            self._memories += memories
+            self._bytes += size
+            try:
+                if (crowded := await refusal()) is None:
+                    yield
+                    return
+            finally:
+                self._memories -= memories
+                self._bytes -= size
+            if seconds_until(self._deadline()) <= _RECHECK_SECONDS:
+                raise crowded
+            await asyncio.sleep(_RECHECK_SECONDS)
 
 
 class Limited:
@@ -107,10 +131,17 @@ class Limited:
             return await self._writer.repeat(events, since, atomic=atomic, decides=decides)
 
 
-def _check(unit: str, limit: int | None, used: int, wanted: int, frees: bool) -> None:
-    # Only by one quota, since what it forgets may be nothing at all.
-    if limit is not None and max(used - limit * frees, 0) + wanted > limit:
-        raise QuotaExceeded(
-            f"this user has {used:,} {unit}, and {wanted:,} more would pass the quota of "
-            f"{limit:,}; forget something, or raise quota="
-        )
+def _excess(
+    quota: Quota, usage: Usage, wanted: tuple[int, int], frees: bool
+) -> QuotaExceeded | None:
+    for unit, limit, used, more in (
+        ("memories", quota.memories, usage.memories, wanted[0]),
+        ("bytes", quota.bytes, usage.bytes, wanted[1]),
+    ):
+        # Only by one quota, since what it forgets may be nothing at all.
+        if more and limit is not None and max(used - limit * frees, 0) + more > limit:
+            return QuotaExceeded(
+                f"this user has {used:,} {unit}, and {more:,} more would pass the quota of "
+                f"{limit:,}; forget something, or raise quota="
+            )
+    return None

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import threading
+from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
@@ -246,11 +247,11 @@ async def test_quotas_refuse_what_does_not_fit_and_usage_says_why(site):
         tries = await asyncio.gather(
             *(chat.remember("x") for chat in chats), return_exceptions=True
         )
-        assert [type(each) for each in tries] == [str] * 5 + [logmem.QuotaExceeded] * 4
+        assert Counter(map(type, tries)) == {str: 5, logmem.QuotaExceeded: 4}
         with pytest.raises(logmem.QuotaExceeded, match=r"has 5 memories.*quota of 5"):
             await few.remember_many(["x"])
         await few.set_named("state", "is no memory")
-        await few.forget(tries[0])
+        await few.forget(next(each for each in tries if isinstance(each, str)))
         await few.remember("fits again")
 
         for _ in range(2):
@@ -263,3 +264,21 @@ async def test_quotas_refuse_what_does_not_fit_and_usage_says_why(site):
         assert 1500 < report[1].bytes < 1600 and await small.usage() == [report[1]]
         await free.forget_all()
         assert await free.usage() == []
+
+
+@pytest.mark.local
+async def test_a_write_under_way_counts_once_against_a_quota(site, monkeypatch):
+    async with site.open(quota=Quota(memories=2)) as mem:
+        ana, writer, landed = mem.scope(user="ana"), mem._backend.writer, asyncio.Event()
+
+        async def lingering(*arguments, append=writer.append, **options):
+            result = await append(*arguments, **options)
+            landed.set()
+            await asyncio.sleep(0.05)
+            return result
+
+        monkeypatch.setattr(writer, "append", lingering)
+        first = asyncio.create_task(ana.remember("first"))
+        await landed.wait()
+        await asyncio.gather(first, ana.remember("second"))
+        assert await ana.count() == 2
