@@ -2,11 +2,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import logmem
-from tests.support.sites import Site
+from tests.support.sites import ShardedSite, Site
 
 pytest_plugins = ["tests.support.brokers", "tests.support.clocks", "tests.support.release"]
 
-_ON_CONNECT = ("tests/contract/", "tests/api/", "tests/agents/", "tests/integrations/")
+_OF_HANDLES = ("tests/contract/", "tests/api/", "tests/agents/", "tests/integrations/")
+_IN_CI = {"connect": _OF_HANDLES, "sharded": ("tests/contract/",), "grouped": ()}
 
 settings.register_profile(
     "seeded",
@@ -19,12 +20,15 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
-    """`connect` is a back end for the tests of what a handle does, and not of its files."""
+    """Servers and shards are back ends for the tests of what a handle does, not of its files."""
 
     def is_wanted(item):
-        if getattr(item, "callspec", None) is None or item.callspec.params.get("site") != "connect":
+        site = getattr(item, "callspec", None) and item.callspec.params.get("site")
+        if site not in ("connect", "sharded", "grouped"):
             return True
-        return item.nodeid.startswith(_ON_CONNECT) and not item.get_closest_marker("local")
+        folders = _OF_HANDLES if config.getoption("--long") else _IN_CI[site]
+        unfit = ["local"] if site == "connect" else ["local", "unsharded"]
+        return item.nodeid.startswith(folders) and not any(map(item.get_closest_marker, unfit))
 
     items[:] = filter(is_wanted, items)
     for item in items if config.getoption("--long") else ():
@@ -32,14 +36,25 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.timeout(1800))
 
 
-@pytest.fixture(params=["embedded", "kafka", "connect"])
+@pytest.fixture(params=["embedded", "kafka", "connect", "sharded", "grouped"])
 def site(request, tmp_path):
     if request.param == "connect":
         from tests.support.servers import ServedSite
 
         return ServedSite(tmp_path / "store", None)
-    log = request.getfixturevalue("kafka_url") if request.param == "kafka" else None
-    return Site(tmp_path / "store", log)
+    if request.param == "grouped":
+        from tests.support.servers import GroupedSite
+
+        request.getfixturevalue("brisk_groups")
+        return GroupedSite(tmp_path / "store", request.getfixturevalue("kafka_url"))
+    log = None if request.param == "embedded" else request.getfixturevalue("kafka_url")
+    return (ShardedSite if request.param == "sharded" else Site)(tmp_path / "store", log)
+
+
+@pytest.fixture
+def brisk_groups(monkeypatch):
+    monkeypatch.setattr("logmem.shards.group._BEAT_SECONDS", 0.05)
+    monkeypatch.setattr("logmem.shards.group.LINGER_SECONDS", 0.1)
 
 
 @pytest.fixture

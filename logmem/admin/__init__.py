@@ -1,14 +1,17 @@
 """Operating a store. Each call takes the handle that `open` returned, and covers all namespaces."""
 
 from logmem.admin.checkup import doctor
-from logmem.admin.erasure import Purged, purge
+from logmem.admin.erasure import purge
 from logmem.admin.findings import Finding
 from logmem.admin.formats import Upgrade, upgrade
 from logmem.admin.inspection import ProjectionStatus, Status, refresh_indexes, status
 from logmem.admin.rebuild import Replayed, Verified, replay, verify
 from logmem.admin.records import set_aside
+from logmem.admin.resharding import Resharded, reshard
 from logmem.admin.snapshots import VerifiedSnapshot, restore, snapshot, verify_snapshot
+from logmem.admin.stores import shard_of
 from logmem.admin.time_travel import replay_until
+from logmem.engine.erasure import Purged
 from logmem_projections.query.progress import SetAside
 
 __all__ = [
@@ -16,6 +19,7 @@ __all__ = [
     "ProjectionStatus",
     "Purged",
     "Replayed",
+    "Resharded",
     "SetAside",
     "Status",
     "Upgrade",
@@ -26,8 +30,10 @@ __all__ = [
     "refresh_indexes",
     "replay",
     "replay_until",
+    "reshard",
     "restore",
     "set_aside",
+    "shard_of",
     "snapshot",
     "status",
     "upgrade",

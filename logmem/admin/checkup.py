@@ -1,20 +1,26 @@
 """Checking a folder and its log for whatever could lose data. It changes nothing."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from datetime import datetime, timedelta
 from functools import partial
 
+from msgspec.structs import replace
+
 from logmem.admin import folder_checks
 from logmem.admin.findings import Finding
 from logmem.admin.inspection import status_of
-from logmem.admin.job import Job, perform
+from logmem.admin.stores import named, store_of
 from logmem.api.memory import Memory
 from logmem.engine.divergence import Diverged
+from logmem.engine.engine import Engine
+from logmem.engine.job import Job, perform
 from logmem.engine.options import Progress
 from logmem.logs.base import OffsetDeleted
 from logmem.logs.embedded.log import EMBEDDED
 from logmem.runtime.timing import deadline_in
+from logmem.shards.control import CONTROL
 from logmem_projections.errors import Corrupt, LogmemError
 from logmem_projections.fold.projector import Cursors, events_in
 
@@ -22,18 +28,56 @@ _SKEW = timedelta(minutes=1)
 _LAG = 10_000
 
 
-async def doctor(mem: Memory, *, progress: Progress | None = None) -> list[Finding]:
+async def doctor(
+    mem: Memory, *, shard: int | None = None, progress: Progress | None = None
+) -> list[Finding]:
     """Check the topic's settings, every record's checksum, the clock, the disk and the lag."""
-    return await perform(mem, _findings, progress, exclusive=False)
+    store = store_of(mem, shard)
+    root = store if isinstance(store, Engine) else store.control
+    where = f"--path {shlex.quote(str(root.options.path or root.folder.path))}"
+    where += f" --log {root.options.address.url}" if root.options.address else ""
+    found = await perform(root, partial(_findings, where), progress, exclusive=False)
+    if isinstance(store, Engine):
+        return found
+    stored = await store.holdings.stored()
+    by_shard: dict[int, list[Finding]] = {CONTROL: found}
+    for number in range(store.parts.count) if shard is None else (shard,):
+        check = partial(_of_the_log, where, number in stored)
+        try:
+            async with store.holdings.glanced_at(number) as engine:
+                by_shard[number] = await perform(engine, check, progress, exclusive=False)
+        except LogmemError as error:
+            by_shard[number] = [failure(error)]
+    return _summed_up(by_shard)
 
 
-async def _findings(job: Job) -> list[Finding]:
+def _summed_up(by_shard: dict[int, list[Finding]]) -> list[Finding]:
+    """Whatever is wrong is shown for each shard, and what is right once."""
+    found = by_shard.pop(CONTROL)
+    passed: defaultdict[str, set[int]] = defaultdict(set)
+    for number, findings in by_shard.items():
+        wrong = [each for each in findings if each.severity != "ok"]
+        found += [replace(each, message=named(number, each.message)) for each in wrong]
+        for check in {each.check for each in findings} - {each.check for each in wrong}:
+            passed[check].add(number)
+    for check, numbers in sorted(passed.items()):
+        which = f"shard {min(numbers)}" if len(numbers) == 1 else f"{len(numbers)} shards"
+        found.append(Finding(check, "ok", f"{which} passed"))
+    return found
+
+
+async def _findings(where: str, job: Job) -> list[Finding]:
     engine = job.engine
     on_disk = folder_checks.findings_in(engine.folder.path, engine.log.location == EMBEDDED)
-    found = await job.run(partial(list[Finding], on_disk))
+    return await job.run(partial(list[Finding], on_disk)) + await _of_the_log(where, True, job)
+
+
+async def _of_the_log(where: str, is_stored: bool, job: Job) -> list[Finding]:
+    found = []
     try:
-        async for finding in _of_the_log(job):
-            found.append(finding)
+        async for finding in _checks(job, where):
+            if is_stored or finding.check not in ("lag", "divergence"):
+                found.append(finding)
     except LogmemError as error:
         found.append(failure(error))
     return found
@@ -45,15 +89,13 @@ def failure(error: LogmemError) -> Finding:
     return Finding("log", "risk", cause, remedy or "run logmem status")
 
 
-async def _of_the_log(job: Job) -> AsyncIterator[Finding]:
+async def _checks(job: Job, where: str) -> AsyncIterator[Finding]:
     engine, log = job.engine, job.engine.log
-    where = f"--path {shlex.quote(str(engine.options.path or engine.folder.path))}"
     if log.location != EMBEDDED:
         from logmem.admin import topic_checks
         from logmem.logs.kafka.log import KafkaLog
 
         assert isinstance(log, KafkaLog)
-        where += f" --log {engine.options.address.url if engine.options.address else ''}"
         settings = await log.settings(deadline_in(engine.timeout))
         for finding in topic_checks.findings_in(settings):
             yield finding

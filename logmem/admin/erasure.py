@@ -1,130 +1,47 @@
-"""Erasure. The core's fold/erasure.py says which records may go, and why the rest fold the same.
+"""Purging a store, or each of its shards."""
 
-Each step is safe beside writers, and safe to kill: the next purge starts again from the top.
-"""
-
-import asyncio
-from collections.abc import Iterator
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import partial
 
-from msgspec import Struct
-from msgspec.structs import replace
-
-from logmem.admin.job import Job, perform
+from logmem.admin.stores import on_each_store, store_of
 from logmem.api.arguments import Duration, duration
 from logmem.api.memory import Memory
-from logmem.engine.appender import size_of
+from logmem.engine import erasure
+from logmem.engine.engine import Engine
+from logmem.engine.erasure import Purged
+from logmem.engine.job import perform
 from logmem.engine.options import Progress
-from logmem.engine.search import INDEXES
-from logmem.runtime.timing import deadline_in
 from logmem_projections.errors import OutcomeUnknown, Unavailable
-from logmem_projections.fold.erasure import Plan
-from logmem_projections.format import codec
-from logmem_projections.format.events import Format, Purging, Record
-from logmem_projections.storage.database import discard
-
-_RESTATING_ROUNDS = 3
-
-
-class Purged(Struct):
-    """`removed` and `deferred` count records with content. A later purge takes the deferred."""
-
-    removed: int
-    deferred: int
-    seconds: float
-    # Those that had lapsed, and were removed too.
-    tombstones: int = 0
 
 
 async def purge(
-    mem: Memory, *, trim_history: Duration | None = None, progress: Progress | None = None
+    mem: Memory,
+    *,
+    trim_history: Duration | None = None,
+    shard: int | None = None,
+    progress: Progress | None = None,
 ) -> Purged:
     """Remove what is forgotten or expired from the log, and from every file in this folder.
 
-    A named key whose history is older than `trim_history` keeps only its present value.
+    A named key whose history is older than `trim_history` keeps only its present value. Other
+    hosts of a sharded log then erase their copies unasked.
     """
-    age = timedelta(0) if trim_history in (0, timedelta(0)) else None
-    if age is None and trim_history is not None:
-        age = duration(trim_history, "trim_history")
+    age = age_of(trim_history)
+    store = store_of(mem, shard)
+
+    async def purge_one(number: int, engine: Engine, progress: Progress | None) -> Purged:
+        if isinstance(store, Engine):
+            return (await perform(engine, partial(erasure.purge, age), progress))[0]
+        return await store.purging.purge(number, engine, age, progress)
+
     try:
-        return await perform(mem, partial(_purge, age), progress)
+        done = (await on_each_store(mem, shard, purge_one, progress)).values()
     except OutcomeUnknown as error:
         raise Unavailable(f"the purge is unfinished; run it again ({error})") from None
+    return Purged(*(sum(getattr(each, name) for each in done) for name in Purged.__struct_fields__))
 
 
-async def _purge(age: timedelta | None, job: Job) -> Purged:
-    engine, log = job.engine, job.engine.log
-    await log.check_removable(deadline_in(engine.timeout))
-    await engine.catch_up()
-    await engine.sweeper.sweep()
-    cutoff = None if age is None else engine.clock.now() - age
-    plan = Plan(await job.scratch(), log.header, log.location, cutoff)
-    # Before the mark, which must follow every record that may be removed.
-    for _ in range(0 if age is None else _RESTATING_ROUNDS):
-        await _restate(job, plan, trimming=True)
-    await engine.append([Purging(1, engine.clock.now())], None)
-    ends = await job.ends()
-
-    await job.fold(plan.projector, ends)
-    async for batch in job.batches((0,) * engine.partitions, ends):
-        if links := await job.run(plan.mark_dead, batch):
-            await engine.append([replace(link, time=engine.clock.now()) for link in links], None)
-    for partition, event in await job.run(plan.horizons, engine.clock.now()):
-        await engine.appender.submit(partition, [codec.encode(event)], deadline_in(engine.timeout))
-    for _ in range(_RESTATING_ROUNDS):
-        await _restate(job, plan, trimming=False)
-
-    # LMDB keeps deleted bytes in its file, so each projection moves to a new one.
-    for follower in engine.followers.values():
-        await job.run(follower.database.remove_leftovers, engine.timeout)
-        draft = await job.opened(partial(follower.database.draft, "purge"))
-        if follower is engine.follower:
-            try:
-                await job.run(draft.fill, job.stoppable(plan.live_rows(ends)))
-            except BaseException:
-                await job.run(discard, draft)
-                raise
-        await job.rebuild(follower, draft, plan.without_dead)
-    result = Purged(0, 0, 0)
-    await log.remove(_removable(plan, log.removes_at_once, result), engine.timeout)
-    await engine.indexes.before_emptying()
-    await job.empty_other_databases(keep=INDEXES)
-    await engine.indexes.purge()
-    result.seconds = job.seconds
-    return result
-
-
-def _removable(plan: Plan, at_once: bool, tally: Purged) -> Iterator[tuple[int, Record]]:
-    for partition, record, safe, is_tombstone in plan.dead_records(at_once):
-        if safe and (at_once or record.key is not None):
-            tally.removed += not is_tombstone
-            tally.tombstones += is_tombstone
-            yield partition, record
-        else:
-            tally.deferred += not is_tombstone
-
-
-async def _restate(job: Job, plan: Plan, *, trimming: bool) -> None:
-    """A key that is written to meanwhile is left for the next round, or the next purge."""
-    engine, last, v = job.engine, None, await job.engine.log_format()
-
-    def stamp() -> tuple[Format, datetime, str]:
-        return v, engine.clock.now(), engine.clock.nonce()
-
-    while True:
-        await job.fold(plan.projector, await job.ends())
-        chunk = await job.run(plan.restatements, last, stamp, trimming)
-        if not chunk:
-            return
-        last = chunk[-1]
-        deadline = deadline_in(engine.timeout)
-        await asyncio.gather(
-            *[
-                engine.appender.submit(each.partition, [each.raw], deadline)
-                for each in chunk
-                if size_of([each.raw]) <= engine.log.batch_limit
-            ]
-        )
-        await job.fold(plan.projector, await job.ends())
-        await job.run(plan.note_anchors, chunk)
+def age_of(trim_history: Duration | None) -> timedelta | None:
+    if trim_history in (0, timedelta(0)):
+        return timedelta(0)
+    return None if trim_history is None else duration(trim_history, "trim_history")

@@ -2,8 +2,9 @@
 
 from msgspec import Struct
 
-from logmem.admin.job import Job, perform
+from logmem.admin.stores import engine_of
 from logmem.api.memory import Memory
+from logmem.engine.job import Job, perform
 from logmem.logs.embedded.log import EmbeddedLog
 from logmem_projections.errors import OutcomeUnknown, Unavailable
 from logmem_projections.format import codec
@@ -49,6 +50,6 @@ async def upgrade(mem: Memory, *, dry_run: bool = False) -> Upgrade:
         return Upgrade(found, FORMAT, not dry_run, list(_CHANGES))
 
     try:
-        return await perform(mem, work, exclusive=False)
+        return await perform(engine_of(mem), work, exclusive=False)
     except OutcomeUnknown as error:
         raise Unavailable(f"the upgrade is unfinished; run it again ({error})") from None

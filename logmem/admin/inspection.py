@@ -1,16 +1,19 @@
 """How a store stands."""
 
+import asyncio
 from contextlib import suppress
 from datetime import datetime
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from logmem.admin.job import engine_of
+from logmem.admin.stores import named, store_of
 from logmem.api.memory import Memory
 from logmem.engine.divergence import Diverged
 from logmem.engine.engine import Engine
 from logmem.engine.folder import Folder
 from logmem.runtime.timing import deadline_in
+from logmem.shards.folders import SHARDS
 from logmem_projections.errors import LogmemError, Unavailable
 from logmem_projections.fold import custom
 from logmem_projections.fold.dispatch import CoreFold
@@ -34,6 +37,8 @@ class ProjectionStatus(Struct):
 
 
 class Status(Struct):
+    """That of a sharded log covers its control log, and then each shard in `held`."""
+
     log_id: str
     location: str
     partitions: int
@@ -43,11 +48,51 @@ class Status(Struct):
     size_bytes: int
     projections: list[ProjectionStatus]
     format: int = 1
+    shards: int | None = None
+    shard: int | None = None
+    held: "list[Status]" = []
 
 
-async def status(mem: Memory) -> Status:
+async def status(mem: Memory, *, shard: int | None = None) -> Status:
     """Answers when the log is down too. Lists every projection in the folder, the core first."""
-    return await status_of(engine_of(mem))
+    store = store_of(mem, shard)
+    if isinstance(store, Engine):
+        return await status_of(store)
+
+    async def of_shard(number: int) -> Status:
+        async with store.holdings.glanced_at(number) as engine:
+            return await status_of(engine)
+
+    if shard is not None:
+        return await of_shard(shard)
+    held = map(of_shard, await store.holdings.stored())
+    control, *others = await asyncio.gather(status_of(store.control), *held)
+    return with_shards(control, others)
+
+
+def with_shards(control: Status, held: list[Status]) -> Status:
+    every = [control, *held]
+    projections: dict[tuple[str, int], ProjectionStatus] = {}
+    for each in every:
+        for one in each.projections:
+            blank = ProjectionStatus(one.name, one.version, (), (), 0, [], None)
+            total = projections.setdefault((one.name, one.version), blank)
+            total.cursors += one.cursors
+            total.lag = None if total.lag is None or one.lag is None else total.lag + one.lag
+            total.set_aside += one.set_aside
+            if each.shard is None:
+                total.set_aside_records, total.halted = one.set_aside_records, one.halted
+            elif one.halted and not total.halted:
+                total.halted = named(each.shard, one.halted)
+    error = next(filter(None, (each.log_error for each in every)), None)
+    return replace(
+        control,
+        ends=None if error else tuple(end for each in every for end in each.ends or ()),
+        log_error=error,
+        size_bytes=sum(each.size_bytes for each in every),
+        projections=[*projections.values()],
+        held=held,
+    )
 
 
 async def status_of(engine: Engine) -> Status:
@@ -74,12 +119,21 @@ async def status_of(engine: Engine) -> Status:
         size,
         projections,
         max(header.v, marked),
+        header.shards,
+        header.shard,
     )
 
 
 async def refresh_indexes(mem: Memory) -> None:
     """Have the search indexes that exist catch up, so that the next query need not."""
-    await engine_of(mem).indexes.refresh()
+    store = store_of(mem)
+    if isinstance(store, Engine):
+        return await store.indexes.refresh()
+    for number in store.holdings.engines():
+        if store.holdings.is_warm(number):
+            with store.holdings.visited(number) as engine:
+                await engine.indexes.refresh()
+    return None
 
 
 def _survey(folder: Folder, ends: Cursors | None) -> tuple[int, list[ProjectionStatus]]:
@@ -104,4 +158,4 @@ def _survey(folder: Folder, ends: Cursors | None) -> tuple[int, list[ProjectionS
             )
     except STORAGE_ERRORS as error:
         raise explained(error, folder.path) from None
-    return size_of(folder.path), found
+    return size_of(folder.path, but=folder.projection / SHARDS), found

@@ -5,8 +5,9 @@ from functools import partial
 
 from msgspec import Struct
 
-from logmem.admin.job import Job, perform
+from logmem.admin.stores import named, on_each_store
 from logmem.api.memory import Memory
+from logmem.engine.job import Job, perform
 from logmem.engine.options import Progress
 from logmem.search.folders import VECTORS
 from logmem_projections.fold.dispatch import CoreFold
@@ -32,17 +33,28 @@ class Verified(Struct):
     differences: list[str]
 
 
-async def replay(mem: Memory, *, progress: Progress | None = None) -> Replayed:
+async def replay(
+    mem: Memory, *, shard: int | None = None, progress: Progress | None = None
+) -> Replayed:
     """Fold the whole log beside the live projection, and switch to the result.
 
     Workers carry on meanwhile. A replay that was killed resumes where it stopped.
     """
-    return await perform(mem, _replay, progress)
+    done = await on_each_store(mem, shard, lambda _, e, bar: perform(e, _replay, bar), progress)
+    return Replayed(sum(r.events for r in done.values()), sum(r.seconds for r in done.values()))
 
 
-async def verify(mem: Memory, *, progress: Progress | None = None) -> Verified:
+async def verify(
+    mem: Memory, *, shard: int | None = None, progress: Progress | None = None
+) -> Verified:
     """Compare the core projection, row by row, with a fresh fold of the log."""
-    return await perform(mem, _verify, progress)
+    done = await on_each_store(mem, shard, lambda _, e, bar: perform(e, _verify, bar), progress)
+    differences = [named(number, row) for number, v in done.items() for row in v.differences]
+    return Verified(
+        sum(each.events for each in done.values()),
+        sum(each.differing for each in done.values()),
+        differences[:_DIFFERENCES_NAMED],
+    )
 
 
 async def _replay(job: Job) -> Replayed:

@@ -1,20 +1,29 @@
 """Setting aside a record that stops every fold."""
 
-from logmem.admin.job import engine_of
+from logmem.admin.stores import store_of
 from logmem.api.arguments import checked_size
 from logmem.api.memory import Memory
+from logmem.engine.engine import Engine
 from logmem.logs.base import scan
+from logmem.shards.control import CONTROL
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format import codec
 from logmem_projections.format.events import Skipped
 
 
-async def set_aside(mem: Memory, partition: int, offset: int) -> None:
+async def set_aside(mem: Memory, partition: int, offset: int, *, shard: int | None = None) -> None:
     """Have every host pass over a record that looks like a newer logmem's event, and is not.
 
     Open the store with `fold=False` for this, since folding is what fails.
     """
-    engine = engine_of(mem)
+    store = store_of(mem, shard)
+    if isinstance(store, Engine):
+        return await _set_aside(store, partition, offset)
+    async with store.holdings.glanced_at(CONTROL if shard is None else shard) as engine:
+        return await _set_aside(engine, partition, offset)
+
+
+async def _set_aside(engine: Engine, partition: int, offset: int) -> None:
     ends = await engine.log.ends(engine.lifecycle.deadline())
     values = []
     place = checked_size(partition, "partition"), checked_size(offset, "offset")

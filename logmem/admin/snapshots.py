@@ -12,18 +12,21 @@ from typing import Unpack
 
 import msgspec
 
-from logmem.admin.job import Job, engine_of, perform
 from logmem.admin.staging import staged
+from logmem.admin.stores import catch_up, engine_of, store_of
 from logmem.api import opening
 from logmem.api.memory import Memory
 from logmem.engine import epochs
+from logmem.engine.engine import Engine
 from logmem.engine.folder import CORE_NAME, checked_path
+from logmem.engine.job import Job, perform
 from logmem.logs.address import KafkaSecurity
 from logmem.logs.embedded import segments
 from logmem.logs.embedded.log import EMBEDDED, EmbeddedLog
 from logmem.runtime.tasks import on_own_thread
 from logmem.search.folders import VECTORS
-from logmem_projections.errors import Corrupt, InvalidInput, LogMismatch, NotFound
+from logmem.shards.folders import SHARDS
+from logmem_projections.errors import Corrupt, InvalidInput, LogmemError, LogMismatch, NotFound
 from logmem_projections.fold import custom
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.events import FORMAT
@@ -48,24 +51,35 @@ class VerifiedSnapshot(msgspec.Struct):
     restorable: bool
 
 
-class _Manifest(msgspec.Struct):
+class _Manifest(msgspec.Struct, omit_defaults=True):
     format: int
     log_id: str
     location: str
     time: datetime
     sha256: dict[str, str]
+    # Of a sharded log: those that have a snapshot of their own in `shards/`.
+    shards: list[int] = []
 
 
-async def snapshot(mem: Memory, into: str | os.PathLike[str]) -> None:
+async def snapshot(mem: Memory, into: str | os.PathLike[str], *, shard: int | None = None) -> None:
     """Copy the store, while it is in use, to the new folder `into`."""
-    await perform(mem, partial(_snapshot, checked_path(into, "into")))
+    store, folder = store_of(mem, shard), checked_path(into, "into")
+    if isinstance(store, Engine):
+        return await perform(store, partial(_snapshot, folder, []))
+    numbers = [*range(store.parts.count)] if shard is None else [shard]
+    with staged(folder) as stage:
+        await perform(store.control, partial(_snapshot, stage, numbers))
+        for number in numbers:
+            async with store.holdings.borrowed(number) as engine:
+                await perform(engine, partial(_snapshot, stage / SHARDS / str(number), []))
+    return None
 
 
-async def _snapshot(into: Path, job: Job) -> None:
+async def _snapshot(into: Path, shards: list[int], job: Job) -> None:
     engine, log = job.engine, job.engine.log
     with staged(into) as stage:
         await engine.catch_up()
-        manifest = _Manifest(FORMAT, log.header.id, log.location, engine.clock.now(), {})
+        manifest = _Manifest(FORMAT, log.header.id, log.location, engine.clock.now(), {}, shards)
         # Projections first, so that the log's copy holds all that they have folded.
         for follower in engine.followers.values():
             name, rows = follower.database.folder.name, job.stoppable(follower.database.rows())
@@ -97,6 +111,9 @@ async def restore(
         raise LogMismatch(f"{source} is a snapshot of another log ({manifest.location}); {remedy}")
     with staged(checked_path(path)) as stage:
         ends = await on_own_thread(partial(_unpack, source, manifest, stage))
+        for number in manifest.shards:
+            into = stage / "projection" / SHARDS / str(number)
+            await on_own_thread(partial(seed, source, manifest.log_id, number, into))
         try:
             async with opening.open(
                 stage, log=log, timeout=timeout, create=False, **security
@@ -109,6 +126,8 @@ async def restore(
                         engine.reader, engine.writer, engine.clock, ends
                     )
                     await engine.catch_up()
+                for number in manifest.shards:
+                    await catch_up(mem, number)
         except (LogMismatch, NotFound) as error:
             raise LogMismatch(
                 f"{source} does not fit this log, and was not restored: {error}"
@@ -120,7 +139,28 @@ async def verify_snapshot(snapshot: str | os.PathLike[str]) -> VerifiedSnapshot:
     source = checked_path(snapshot, "snapshot")
     manifest = _manifest_in(source)
     damaged = await on_own_thread(partial(_damaged_in, source, manifest))
-    return VerifiedSnapshot(manifest.time, [f"{n}.mdb" for n in damaged], _LOG not in damaged)
+    found = VerifiedSnapshot(manifest.time, [f"{n}.mdb" for n in damaged], _LOG not in damaged)
+    for part in (f"{SHARDS}/{number}" for number in manifest.shards):
+        try:
+            found.damaged += [f"{part}/{n}" for n in (await verify_snapshot(source / part)).damaged]
+        except (NotFound, Corrupt):
+            found.damaged.append(f"{part}/{_MANIFEST}")
+    return found
+
+
+def seed(snapshot: Path, log_id: str, number: int, into: Path) -> None:
+    """Fill a shard's new folder from a sharded log's snapshot, if that has it. It blocks."""
+    source = snapshot / SHARDS / str(number)
+    try:
+        manifest = _manifest_in(source)
+        if manifest.log_id != f"{log_id}-{number}":
+            raise LogMismatch(f"{source} is a snapshot of another log ({manifest.location})")
+        with staged(into) as stage:
+            _unpack(source, manifest, stage)
+    except LogmemError as error:
+        logger.warning("shard %d is folded from its beginning: %s", number, error)
+    else:
+        logger.info("shard %d starts from the snapshot of %s", number, manifest.time.isoformat())
 
 
 def _save(stage: Path, name: str, fill: Callable[[Generation], None]) -> str:

@@ -7,15 +7,18 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from logmem.admin.job import Job, engine_of, perform
 from logmem.admin.rebuild import Replayed
 from logmem.admin.staging import staged
+from logmem.admin.stores import on_each_store, store_of
 from logmem.api import arguments, opening
 from logmem.api.memory import Memory
+from logmem.engine.engine import Engine
 from logmem.engine.folder import checked_path
+from logmem.engine.job import Job, perform
 from logmem.engine.options import Progress
 from logmem.logs.base import new_header
 from logmem.logs.embedded import segments
+from logmem_projections.errors import InvalidInput
 from logmem_projections.fold.projector import Cursors, events_in
 from logmem_projections.format.events import Batch
 from logmem_projections.query.time_travel import StillShown, WithRevisions
@@ -28,15 +31,27 @@ async def replay_until(
     until: datetime,
     into: str | os.PathLike[str],
     *,
+    shard: int | None = None,
     progress: Progress | None = None,
 ) -> Replayed:
     """Write to the new folder `into` what the store held at `until` and has not since lost.
 
     What is now forgotten or expired is left out, and what was revised shows its present text.
     """
-    until = min(arguments.moment(until, "until"), engine_of(mem).now())
+    store = store_of(mem, shard)
+    if shard is None and not isinstance(store, Engine):
+        raise InvalidInput(
+            "a past store is of one shard; name it, as `logmem shard --user NAME` shows it "
+            "(admin.shard_of in Python)"
+        )
+    until = min(arguments.moment(until, "until"), store.now())
     work = partial(_replay_until, until, checked_path(into, "into"))
-    return await perform(mem, work, progress, exclusive=False)
+    (done,) = (
+        await on_each_store(
+            mem, shard, lambda _, e, bar: perform(e, work, bar, exclusive=False), progress
+        )
+    ).values()
+    return done
 
 
 async def _replay_until(until: datetime, into: Path, job: Job) -> Replayed:

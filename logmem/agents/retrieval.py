@@ -26,7 +26,7 @@ from logmem.api.sessions.messages import (
     without_tool_noise,
 )
 from logmem.runtime.callbacks import call_hook
-from logmem_projections.rows.types import Item
+from logmem_projections.rows.types import Item, scope_of
 
 # Called with the query and how many are wanted. Returns `Snippet`s, or the `Item`s of a recall.
 Retriever: TypeAlias = Callable[[str, int], Any]
@@ -68,10 +68,10 @@ def memory_retriever(
 ) -> Retriever:
     """Searches memories and messages, apart from what the prompt has anyway."""
     said = {said_in(message) for message in shown}
-    known = {(fact.partition, fact.offset) for fact in in_profile}
+    known = {(scope_of(fact), fact.id) for fact in in_profile}
 
     def usable(item: Item) -> _Found | None:
-        if isinstance(item.content, bytes) or (item.partition, item.offset) in known:
+        if isinstance(item.content, bytes) or (scope_of(item), item.id) in known:
             return None
         whole = as_text(item.content)
         if _has_block(whole) or (_is_message(item) and said_in(item.content) in said):

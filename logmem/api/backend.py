@@ -9,7 +9,7 @@ them, a client can send them to a server, and a router can pass them to the shar
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import datetime
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from logmem.engine.engine import Engine, Stats
 from logmem.engine.options import Consistency
@@ -24,6 +24,9 @@ from logmem_projections.query.export import Content
 from logmem_projections.query.search import Search
 from logmem_projections.query.store_items import SearchItems
 from logmem_projections.rows.types import Entry, Item
+
+if TYPE_CHECKING:
+    from logmem.shards.router import Router
 
 _T = TypeVar("_T")
 
@@ -40,8 +43,8 @@ class Backend(Protocol):
     redact: Callable[[Any], Any]
 
     @property
-    def local(self) -> Engine:
-        """The engine in this process, for what needs its files. Raises if there is none."""
+    def local(self) -> "Engine | Router":
+        """The store in this process, for what needs its files. Raises if there is none."""
 
     async def read(self, query: Read[_T], consistency: Consistency | None) -> _T: ...
 

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from logmem.api.arguments import NOT_GIVEN
 from logmem.api.memory import Memory
 from logmem.engine import opening
+from logmem.engine.engine import Engine
 from logmem.engine.folder import checked_path
 from logmem.engine.options import Consistency, OnDivergence, Options, Progress, Quota
 from logmem.logs import address
@@ -16,6 +17,9 @@ from logmem_projections.errors import InvalidInput
 from logmem_projections.fold.custom import Projection
 from logmem_projections.format.events import Scope
 from logmem_projections.format.values import check_name
+
+if TYPE_CHECKING:
+    from logmem.shards.router import Router
 
 
 class Awaited:
@@ -45,7 +49,16 @@ class Opening(Awaited):
         self.scope = scope
 
     async def _open(self) -> Memory:
-        return Memory(await opening.start(self.options, Clock()), self.scope)
+        return Memory(await start(self.options, Clock()), self.scope)
+
+
+async def start(options: Options, clock: Clock) -> "Engine | Router":
+    engine = await opening.start(options, clock)
+    if engine.log.header.shards is None:
+        return engine
+    from logmem.shards.router import Router  # It imports the Kafka client.
+
+    return await Router.over(engine)
 
 
 def open(
@@ -65,6 +78,8 @@ def open(
     create: bool = True,
     fold: bool = True,
     partitions: int | None = None,
+    shards: int | None = None,
+    disk_budget: int | None = None,
     progress: Progress | None = None,
     on_divergence: OnDivergence = "refuse",
     **security: Unpack[KafkaSecurity],
@@ -96,6 +111,8 @@ def open(
         create=create,
         fold=fold,
         partitions=partitions,
+        shards=shards,
+        disk_budget=disk_budget,
         progress=progress,
         on_divergence=on_divergence,
     )

@@ -23,6 +23,7 @@ from logmem.cli import (
     operations,
     output,
     server,
+    shards,
     state,
     tasks,
 )
@@ -129,7 +130,7 @@ for _command in (
     *(files.import_, files.export, changes.tail),
     *(operations.status, operations.usage, operations.replay, operations.verify, operations.purge),
     *(operations.snapshot, operations.restore, operations.upgrade, operations.set_aside),
-    doctor.doctor,
+    *(doctor.doctor, shards.shard, shards.reshard),
     *(daemon.daemon, server.serve, server.token, server.ui, mcp.mcp, completion),
 ):
     main.add_command(_command)

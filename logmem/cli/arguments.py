@@ -60,6 +60,14 @@ def age(word: str) -> float:
 
 
 @parameter_type
+def size(word: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt]?)(i?)b?", word.strip().lower(), re.ASCII)
+    if found is None:
+        raise InvalidInput(f"{word!r:.60} is no size; write it like 500MB or 20GiB")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+@parameter_type
 def time(word: str) -> datetime:
     return time_meant(word)
 

@@ -41,9 +41,8 @@ class StoreCommand(Command):
         chosen = {
             option.name: ctx.params.pop(option.name) for option in self._shared if option.name
         }
-        target = Target(
-            **chosen, security=security.settings(ctx, on_kafka=chosen["log"] is not None)
-        )
+        on_kafka = chosen["log"] is not None or "to_log" in ctx.params
+        target = Target(**chosen, security=security.settings(ctx, on_kafka=on_kafka))
         outcome = ctx.invoke(self.callback, target, **ctx.params)
         if inspect.iscoroutine(outcome):
             asyncio.run(outcome)

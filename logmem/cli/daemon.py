@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -45,6 +46,12 @@ _JOB_OPTIONS = (
         type=arguments.duration,
     ),
     trim_option,
+    click.option(
+        "--snapshot",
+        cls=Setting,
+        help="A sharded log's snapshot, which a shard that is new here starts from.",
+        type=click.Path(path_type=Path),
+    ),
     models.options,
     click.option(
         "--consolidate-every",
@@ -75,6 +82,7 @@ def scheduled(
     trim_history: float | None,
     consolidate_every: float,
     verbosity: str,
+    snapshot: Path | None,
     **chosen: Any,
 ) -> "Schedule":
     """What `job_options` ask for. From here on, the process logs as JSON."""
@@ -85,7 +93,7 @@ def scheduled(
         raise click.UsageError("--trim-history needs --purge-every")
     model = models.chosen(**chosen)
     logs.log_as_json(verbosity)
-    return service.Schedule(purge_every, model, consolidate_every, trim_history)
+    return service.Schedule(purge_every, model, consolidate_every, trim_history, None, snapshot)
 
 
 @command(EMBEDDER, PROJECTION)

@@ -4,14 +4,16 @@ import click
 
 from logmem import LogmemError, NotFound, admin
 from logmem.admin.checkup import failure
+from logmem.admin.stores import BadShard
 from logmem.cli import output
 from logmem.cli.command import command, json_option
-from logmem.cli.target import Target
+from logmem.cli.target import SHARD, Target
 
 
 @command()
+@SHARD
 @json_option
-async def doctor(target: Target, as_json: bool) -> None:
+async def doctor(target: Target, shard: int | None, as_json: bool) -> None:
     """Check the folder and its log, and say how to fix them.
 
     It reads the whole log, and folds nothing. Fails if anything risks the loss of a write.
@@ -23,8 +25,8 @@ async def doctor(target: Target, as_json: bool) -> None:
     try:
         async with target.open(consistency="local", fold=False, on_divergence="salvage") as mem:
             with output.progress("Checking") as bar:
-                findings = await admin.doctor(mem, progress=bar)
-    except NotFound:
+                findings = await admin.doctor(mem, shard=shard, progress=bar)
+    except (NotFound, BadShard):
         raise
     except LogmemError as error:
         findings = [failure(error)]

@@ -1,17 +1,17 @@
 """status, usage, replay, verify, purge, snapshot, restore, upgrade and set-aside."""
 
 import sys
-from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 import click
 import msgspec
 
-from logmem import Corrupt, Halted, NotFound, Unavailable, admin
+from logmem import Corrupt, admin
+from logmem.admin.stores import catch_up
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
-from logmem.cli.target import CONSISTENCY, PROJECTION, SCOPE, Target
+from logmem.cli.target import CONSISTENCY, PROJECTION, SCOPE, SHARD, Target
 
 trim_option = click.option(
     "--trim-history",
@@ -23,8 +23,9 @@ trim_option = click.option(
 
 
 @command(CONSISTENCY, PROJECTION)
+@SHARD
 @json_option
-async def status(target: Target, as_json: bool) -> None:
+async def status(target: Target, shard: int | None, as_json: bool) -> None:
     """Show the log, and how far each projection has folded it.
 
     Folds what is new first, unless --consistency is local. Fails if the log cannot be reached,
@@ -34,13 +35,12 @@ async def status(target: Target, as_json: bool) -> None:
       logmem status
       logmem status --projection projections:KindCounts --json
     """
-    found = await _as_it_stands(target)
+    found = await _as_it_stands(target, shard)
     if target.consistency == "fresh" and any(any(each.lag or ()) for each in found.projections):
         async with target.open() as mem:
-            for each in found.projections:
-                with suppress(NotFound, Halted, Unavailable):
-                    await mem.projection(each.name).get("any")  # waits for it to catch up
-        found = await _as_it_stands(target)
+            for part in (found, *found.held):
+                await catch_up(mem, part.shard)
+        found = await _as_it_stands(target, shard)
     if as_json:
         output.say_json(found)
     else:
@@ -49,10 +49,10 @@ async def status(target: Target, as_json: bool) -> None:
         raise click.exceptions.Exit(1)
 
 
-async def _as_it_stands(target: Target) -> admin.Status:
+async def _as_it_stands(target: Target, shard: int | None) -> admin.Status:
     """Opened so that it folds nothing, and needs no broker."""
     async with target.open(consistency="local", fold=False, on_divergence="salvage") as mem:
-        return await admin.status(mem)
+        return await admin.status(mem, shard=shard)
 
 
 @command(SCOPE[0], CONSISTENCY)
@@ -85,6 +85,8 @@ def _show_status(found: admin.Status) -> None:
             "log": found.location,
             "id": found.log_id,
             "format": found.format,
+            "shards": found.shards,
+            "shard": found.shard,
             "partitions": found.partitions,
             "offsets": None if found.ends is None else f"{sum(found.ends):,}",
             "unreachable": found.log_error,
@@ -105,9 +107,17 @@ def _show_status(found: admin.Status) -> None:
         for each in found.projections
     ]
     output.table(rows, "")
+    if found.held:
+        output.say("")
+        output.table([*map(_shard_row, found.held)], "")
     set_aside = [
-        {"set aside by": each.name, **msgspec.to_builtins(record)}
-        for each in found.projections
+        {
+            "set aside by": each.name,
+            **({"shard": part.shard} if found.held else {}),
+            **msgspec.to_builtins(record),
+        }
+        for part in (found, *found.held)
+        for each in part.projections
         for record in each.set_aside_records
     ]
     if set_aside:
@@ -115,11 +125,24 @@ def _show_status(found: admin.Status) -> None:
         output.table(set_aside, "")
 
 
+def _shard_row(shard: admin.Status) -> dict[str, object]:
+    core = shard.projections[0]
+    return {
+        "shard": shard.shard,
+        "folded": f"{sum(core.cursors):,}",
+        "lag": "unknown" if core.lag is None else f"{sum(core.lag):,}",
+        "size": output.size(shard.size_bytes),
+    }
+
+
 @command(PROJECTION)
 @click.option("--until", type=arguments.time, help="Fold only what was logged up to this time.")
 @click.option("--into", type=click.Path(), help="A new folder for that read-only store.")
+@SHARD
 @json_option
-async def replay(target: Target, until: datetime | None, into: str | None, as_json: bool) -> None:
+async def replay(
+    target: Target, until: datetime | None, into: str | None, shard: int | None, as_json: bool
+) -> None:
     """Rebuild the projection from the log.
 
     Workers may keep running. With --until and --into, make a read-only store as it stood at an
@@ -134,9 +157,9 @@ async def replay(target: Target, until: datetime | None, into: str | None, as_js
     async with target.open() as mem:
         with output.progress("Replaying") as bar:
             if until is None or into is None:
-                done = await admin.replay(mem, progress=bar)
+                done = await admin.replay(mem, shard=shard, progress=bar)
             else:
-                done = await admin.replay_until(mem, until, into, progress=bar)
+                done = await admin.replay_until(mem, until, into, shard=shard, progress=bar)
     rate = round(done.events / done.seconds) if done.seconds else 0
     output.result(
         as_json,
@@ -150,8 +173,9 @@ async def replay(target: Target, until: datetime | None, into: str | None, as_js
 
 @command(PROJECTION)
 @click.option("--snapshot", type=click.Path(), help="Check this snapshot's files instead.")
+@SHARD
 @json_option
-async def verify(target: Target, snapshot: str | None, as_json: bool) -> None:
+async def verify(target: Target, snapshot: str | None, shard: int | None, as_json: bool) -> None:
     """Compare the projection with a fresh fold of the log.
 
     Succeeds only if they are equal.
@@ -170,7 +194,7 @@ async def verify(target: Target, snapshot: str | None, as_json: bool) -> None:
         return
     async with target.open() as mem:
         with output.progress("Verifying") as bar:
-            found = await admin.verify(mem, progress=bar)
+            found = await admin.verify(mem, shard=shard, progress=bar)
     fold = f"a fresh fold of {output.counted(found.events, 'event')}"
     output.result(
         as_json,
@@ -186,8 +210,11 @@ async def verify(target: Target, snapshot: str | None, as_json: bool) -> None:
 
 @command(PROJECTION)
 @trim_option
+@SHARD
 @json_option
-async def purge(target: Target, trim_history: float | None, as_json: bool) -> None:
+async def purge(
+    target: Target, trim_history: float | None, shard: int | None, as_json: bool
+) -> None:
     """Erase forgotten and expired data from the log and the disk.
 
     Examples:
@@ -196,19 +223,25 @@ async def purge(target: Target, trim_history: float | None, as_json: bool) -> No
     """
     async with target.open() as mem:
         with output.progress("Purging") as bar:
-            done = await admin.purge(mem, trim_history=trim_history, progress=bar)
+            done = await admin.purge(mem, trim_history=trim_history, shard=shard, progress=bar)
+        hosts = (
+            "Purge on each host too"
+            if admin.shard_of(mem) is None
+            else "Other hosts follow unasked"
+        )
     lines = [f"Removed {output.counted(done.removed, 'event')} in {done.seconds:.2f} s."]
     if done.deferred:
         lines.append(f"{done.deferred:,} could not be removed yet; purge again.")
     if target.log:
-        lines.append("Kafka's cleaner erases them on its own schedule. Purge on each host too.")
+        lines.append(f"Kafka's cleaner erases them on its own schedule. {hosts}.")
     output.result(as_json, _fields(done), "\n".join(lines))
 
 
 @command(PROJECTION)
 @click.argument("into", type=click.Path())
+@SHARD
 @json_option
-async def snapshot(target: Target, into: str, as_json: bool) -> None:
+async def snapshot(target: Target, into: str, shard: int | None, as_json: bool) -> None:
     """Copy a live store into a new folder.
 
     An embedded log is copied too.
@@ -217,7 +250,7 @@ async def snapshot(target: Target, into: str, as_json: bool) -> None:
       logmem snapshot ./backup
     """
     async with target.open() as mem:
-        await admin.snapshot(mem, into)
+        await admin.snapshot(mem, into, shard=shard)
     output.result(as_json, {"snapshot": into}, f"Wrote a snapshot to {into}.")
 
 
@@ -269,8 +302,11 @@ async def upgrade(target: Target, dry_run: bool, yes: bool, as_json: bool) -> No
 @command(name="set-aside")
 @click.argument("partition", type=click.IntRange(min=0))
 @click.argument("offset", type=click.IntRange(min=0))
+@SHARD
 @json_option
-async def set_aside(target: Target, partition: int, offset: int, as_json: bool) -> None:
+async def set_aside(
+    target: Target, partition: int, offset: int, shard: int | None, as_json: bool
+) -> None:
     """Have every host pass over a foreign record.
 
     It is for one that looks like a newer logmem's. If a newer logmem did write it, upgrade
@@ -280,7 +316,7 @@ async def set_aside(target: Target, partition: int, offset: int, as_json: bool) 
       logmem set-aside 3 1042
     """
     async with target.open(consistency="local", fold=False) as mem:
-        await admin.set_aside(mem, partition, offset)
+        await admin.set_aside(mem, partition, offset, shard=shard)
     place = {"partition": partition, "offset": offset}
     output.result(as_json, place, f"Set aside offset {offset} of partition {partition}.")
 

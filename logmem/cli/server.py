@@ -4,18 +4,25 @@ import gc
 import re
 from collections.abc import Coroutine
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 
 from logmem import NotFound
+from logmem.admin.stores import show_only
 from logmem.cli import arguments, output
 from logmem.cli.arguments import Setting
 from logmem.cli.command import command, json_option
 from logmem.cli.daemon import job_options, listen_option, scheduled
-from logmem.cli.target import EMBEDDER, PROJECTION, QUOTAS, SCOPE, Target
+from logmem.cli.target import EMBEDDER, PROJECTION, QUOTAS, SCOPE, SHARD, Target
+from logmem.client.endpoint import checked_url
 from logmem.runtime.extras import require
 from logmem.server import tokens
 
+_SHARDS_FOR_A_GROUP = 16
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
+# In seconds. Kafka counts it in 32 bits, and refuses far less.
+_LONGEST_SESSION = 2e6
 _NEEDED = ("uvloop", "uvicorn", "httptools", "starlette", "cryptography", "aiohttp")
 
 
@@ -53,6 +60,33 @@ def origin(text: str) -> str:
     type=origin,
     multiple=True,
 )
+@click.option(
+    "--group",
+    cls=Setting,
+    help="Share a sharded log's shards with the other servers of this consumer group.",
+    type=arguments.name,
+)
+@click.option(
+    "--advertise",
+    cls=Setting,
+    help="Where the group's other servers reach this one. Without it, the --listen address.",
+    metavar="URL",
+)
+@click.option(
+    "--copies",
+    cls=Setting,
+    help="How many servers of the group keep each shard warm.  [default: 1]",
+    type=click.IntRange(1, 1000),
+    metavar="N",
+)
+@click.option(
+    "--session-timeout",
+    cls=Setting,
+    help="How long a server may be silent before the group moves its shards.",
+    type=arguments.duration,
+    default="10s",
+    show_default=True,
+)
 @job_options
 def serve(
     target: Target,
@@ -60,6 +94,10 @@ def serve(
     rate: int,
     streams: int,
     allow_origin: tuple[str, ...],
+    group: str | None,
+    advertise: str | None,
+    copies: int | None,
+    session_timeout: float,
     **jobs: Any,
 ) -> None:
     """Run the daemon, and serve the store over HTTP.
@@ -69,13 +107,25 @@ def serve(
     Examples:
       logmem serve --path ./memory
       logmem serve --path /data/memory --log kafka://kafka:9092/memory --listen 0.0.0.0:8420
+      logmem serve --log kafka://kafka:9092/memory --group memory --advertise http://a:8420
     """
     _require_extra()
     from logmem.daemon import service
     from logmem.server.access import Limits
     from logmem.server.front import Server
+    from logmem.shards.group import Joining
 
-    schedule, options = scheduled(**jobs), target.options()
+    joining = None
+    if group is not None:
+        if target.log is None:
+            raise click.UsageError("--group needs a sharded log on Kafka; name it with --log")
+        url = _advertised(advertise, listen)
+        joining = Joining(group, url, copies or 1, min(session_timeout, _LONGEST_SESSION))
+    elif advertise is not None or copies is not None:
+        raise click.UsageError("--advertise and --copies need --group")
+    schedule, options = scheduled(**jobs)._replace(joining=joining), target.options()
+    if joining is not None:  # A log that a group creates would be of no use to it without shards.
+        options["shards"] = target.shards or _SHARDS_FOR_A_GROUP
     front = Server(listen, options, limits=Limits(rate, streams), origins=allow_origin)
     _run(service.run(target.path, options, front, schedule))
 
@@ -84,7 +134,8 @@ def serve(
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="Without it, a free one.")
 @click.option("--read-only", is_flag=True, help="Only look.")
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
-def ui(target: Target, port: int, read_only: bool, no_browser: bool) -> None:
+@SHARD
+def ui(target: Target, port: int, read_only: bool, no_browser: bool, shard: int | None) -> None:
     """Look inside a store, in the browser.
 
     It listens on loopback, and prints a link that works once. Stop it with Ctrl-C.
@@ -98,6 +149,7 @@ def ui(target: Target, port: int, read_only: bool, no_browser: bool) -> None:
 
     async def run() -> bool:
         async with target.open() as mem:
+            show_only(mem, shard)
             await inspect(mem, port, "read" if read_only else "write", announce)
         return True
 
@@ -189,6 +241,23 @@ async def revoke(target: Target, id: str) -> None:
 
 for _command in (create, list_, revoke):
     token.add_command(_command)
+
+
+def _advertised(url: str | None, listen: tuple[str, int]) -> str:
+    from logmem.daemon.endpoints import spelt
+
+    host, port = listen
+    if url is None and (host in ("0.0.0.0", "::") or not port):
+        raise click.UsageError(
+            "the group's other servers cannot reach that --listen address; add --advertise"
+        )
+    url = checked_url(url or f"http://{spelt(host, port)}", "--advertise")
+    if host in _LOOPBACK and urlsplit(url).hostname not in _LOOPBACK:
+        output.remark(
+            f"Warning: this listens on loopback alone, so only a proxy can bring it {url}'s calls; "
+            f"otherwise add --listen 0.0.0.0:{port}"
+        )
+    return url
 
 
 def _require_extra() -> None:

@@ -13,7 +13,8 @@ import logmem
 from logmem.api.scoped import backend_of
 from logmem.cli import arguments, output, plugins
 from logmem.cli.arguments import Setting
-from logmem.engine.options import Consistency, OnDivergence
+from logmem.engine.engine import Engine
+from logmem.engine.options import MOST_SHARDS, Consistency, OnDivergence
 from logmem.logs.address import KafkaSecurity
 from logmem.transfer.columns import SCOPE_FIELDS
 from logmem_projections.format.events import Scope
@@ -56,6 +57,17 @@ LOCATION = (
         metavar="WHICH",
     ),
     Setting(
+        ["--shards"],
+        help="Split a Kafka log into so many, if this creates it.",
+        type=click.IntRange(1, MOST_SHARDS),
+        metavar="N",
+    ),
+    Setting(
+        ["--disk-budget"],
+        help="Drop idle shards once the folder is past this size, such as 20GB.",
+        type=arguments.size,
+    ),
+    Setting(
         ["--redactor"],
         help="Runs on text before it is logged: 'secrets' or your own 'module:function'.",
         metavar="WHICH",
@@ -65,6 +77,10 @@ SCOPE = tuple(
     click.Option([f"--{field}"], type=arguments.name, help=f"Narrow the scope to one {field}.")
     for field in SCOPE_FIELDS
 )
+SHARD = click.option(
+    "--shard", type=click.IntRange(min=0), metavar="N", help="Only this shard of a sharded log."
+)
+
 CONSISTENCY = click.Option(
     ["--consistency"],
     type=click.Choice(["fresh", "local"]),
@@ -114,6 +130,8 @@ class Target:
     on_divergence: OnDivergence = "refuse"
     embedder: str | None = None
     redactor: str | None = None
+    shards: int | None = None
+    disk_budget: int | None = None
     shared: bool = False
     quota_memories: int | None = None
     quota_bytes: int | None = None
@@ -144,6 +162,8 @@ class Target:
             "namespace": self.namespace,
             "timeout": self.timeout,
             "consistency": self.consistency,
+            "shards": self.shards,
+            "disk_budget": self.disk_budget,
             "on_divergence": self.on_divergence,
             "embedder": None if self.embedder is None else plugins.embedder(self.embedder),
             "redactor": None if self.redactor is None else plugins.redactor(self.redactor),
@@ -157,6 +177,8 @@ class Target:
         options = self.options() | overrides
         with output.progress("Catching up") as bar:
             mem = await logmem.open(self.path, create=create, progress=bar, **options)
+        if not isinstance(store := backend_of(mem).local, Engine):
+            store.parts.is_patient = True
         chosen = {field: name for field in SCOPE_FIELDS if (name := getattr(self, field))}
         try:
             yield mem.scope(**chosen)

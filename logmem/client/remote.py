@@ -31,7 +31,6 @@ from logmem_projections.format.values import MAX_EVENT_BYTES, check_json
 from logmem_projections.query.base import Read
 from logmem_projections.query.export import Content
 from logmem_projections.query.filters import Filter
-from logmem_projections.query.progress import Bookmark
 from logmem_projections.query.search import Search
 from logmem_projections.query.store_items import SearchItems
 from logmem_projections.query.views import ViewValue
@@ -63,7 +62,7 @@ class Remote:
         self.loop, self.check_open = life.loop, life.check_open
         self._transport = transport
         self._welcome = welcome
-        self._writes = Writes(life, transport, welcome, lambda at: self._ask(Bookmark(at), None))
+        self._writes = Writes(life, transport, welcome, lambda read: self._ask(read, None))
         self._reads = 0
 
     @classmethod
@@ -98,13 +97,7 @@ class Remote:
 
     async def search_items(self, search: SearchItems) -> list[tuple[Entry, float]]:
         await self._before_reading(None)
-        check_json(search.filter, "filter")
-        vector = None if search.vector is None else [*map(float, search.vector)]
-        call = protocol.RankItems(
-            search.scope, search.prefix, search.namespace, search.filter, search.limit,
-            _encodable(search.query), vector,
-        )  # fmt: skip
-        found = await self._call(call, search.scope, list[tuple[Entry, float]])
+        found = await self._call(ranking_items(search), search.scope, list[tuple[Entry, float]])
         return cast(list[tuple[Entry, float]], found)
 
     async def history(
@@ -224,14 +217,7 @@ class Remote:
         await self._after_watches()
 
     async def _ask(self, read: Read[_T], projection: str | None) -> _T:
-        wanted = getattr(read, "filter", None)
-        if isinstance(wanted, Filter):
-            if wanted.before or wanted.after:
-                bounds = {"before": _bare(wanted.before), "after": _bare(wanted.after)}
-                read = replace(read, filter=replace(wanted, **bounds))
-        elif wanted is not None:
-            check_json(wanted, "filter")
-        call = protocol.Ask(type(read).__name__, Raw(codec.encode_json(read)), projection)
+        call = asked(read, projection)
         return cast(_T, await self._call(call, read.scope, protocol.answer_type(type(read))))
 
     async def _call(self, call: protocol.Call, scope: Scope, answer: Any) -> Any:
@@ -274,6 +260,26 @@ async def _greeted(transport: Transport, deadline: float) -> protocol.Welcome:
     welcome: protocol.Welcome = protocol.unpacker(protocol.Welcome)(answer)
     transport.learn(welcome.peers)
     return welcome
+
+
+def asked(read: Read[Any], projection: str | None) -> protocol.Ask:
+    wanted = getattr(read, "filter", None)
+    if isinstance(wanted, Filter):
+        if wanted.before or wanted.after:
+            bounds = {"before": _bare(wanted.before), "after": _bare(wanted.after)}
+            read = replace(read, filter=replace(wanted, **bounds))
+    elif wanted is not None:
+        check_json(wanted, "filter")
+    return protocol.Ask(type(read).__name__, Raw(codec.encode_json(read)), projection)
+
+
+def ranking_items(search: SearchItems) -> protocol.RankItems:
+    check_json(search.filter, "filter")
+    vector = None if search.vector is None else [*map(float, search.vector)]
+    return protocol.RankItems(
+        search.scope, search.prefix, search.namespace, search.filter, search.limit,
+        _encodable(search.query), vector,
+    )  # fmt: skip
 
 
 def _bare(item: Item | None) -> Item | None:

@@ -101,7 +101,7 @@ class Transport:
                     "runs there, or raise timeout="
                 )
                 patience *= 2 if isinstance(error, TimeoutError) else 1
-                if as_retry and not in_doubt and not _was_never_sent(error):
+                if as_retry and not in_doubt and not was_never_sent(error):
                     body, in_doubt = as_retry(), True
             except LogmemError as error:
                 # A failure that the server has no name for promises nothing.
@@ -149,7 +149,7 @@ class Transport:
         )
 
 
-def _was_never_sent(error: Exception) -> bool:
+def was_never_sent(error: Exception) -> bool:
     return isinstance(error, aiohttp.ClientConnectorError)
 
 

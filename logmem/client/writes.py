@@ -26,6 +26,7 @@ from logmem_projections.format.conversion import Verbatim
 from logmem_projections.format.events import Cleared, Event, Scope, Scoped
 from logmem_projections.format.subjects import json_values_of
 from logmem_projections.format.values import MAX_EVENT_BYTES
+from logmem_projections.query.progress import Bookmark
 
 _T = TypeVar("_T")
 
@@ -40,7 +41,7 @@ class Writes:
         lifecycle: Lifecycle,
         transport: Transport,
         welcome: protocol.Welcome,
-        bookmark: Callable[[Scope], Awaitable[Cursors]],
+        bookmark: Callable[[Bookmark], Awaitable[Cursors]],
     ) -> None:
         self.sent = 0
         self.events = 0
@@ -48,7 +49,7 @@ class Writes:
         self._transport = transport
         self._welcome = welcome
         self._bookmark = bookmark
-        self._bookmarks: dict[Scope, tuple[float, asyncio.Future[Cursors]]] = {}
+        self._bookmarks: dict[tuple[Scope, bool], tuple[float, asyncio.Future[Cursors]]] = {}
         self._under_way: set[asyncio.Future[None]] = set()
 
     @one_deadline
@@ -67,11 +68,12 @@ class Writes:
             how.verbatim = [*{protocol.digest_of(text) for text in _verbatim_in(values)}]
         groups = [encoded] if how.atomic else _groups(encoded)
         calls = [replace(how, events=[*map(Raw, group)]) for group in groups]
-        scope = _covering([event.scope for event in events if isinstance(event, Scoped)])
+        scopes = {event.scope for event in events if isinstance(event, Scoped)}
+        scope = _covering(scopes)
         clears = any(isinstance(event, Cleared) for event in events)
         self._under_way.add(done := self._lifecycle.loop.create_future())
         try:
-            since = await self._recent_bookmark(scope, deadline)
+            since = await self._recent_bookmark(scope, clears or len(scopes) > 1, deadline)
             return await self._send(calls, scope, since, deadline, finish, is_retry=False)
         finally:
             self._under_way.remove(done)
@@ -120,25 +122,27 @@ class Writes:
         deadline = self._lifecycle.loop.time() + self._lifecycle.timeout
         return await self._send(calls, scope, since, deadline, finish, is_retry=True)
 
-    async def _recent_bookmark(self, scope: Scope, deadline: float) -> Cursors:
-        """Calls share one, or on a sharded log one for each user."""
-        if not self._welcome.is_sharded:
-            scope = self._welcome.scope
+    async def _recent_bookmark(self, scope: Scope, wide: bool, deadline: float) -> Cursors:
+        """Calls share one, or on a sharded log one for each tenant, and one for all shards."""
+        own = self._welcome.scope
+        wide = wide and self._welcome.is_sharded and scope.user is None
+        if wide or not self._welcome.is_sharded:
+            scope = own
         elif scope.user is not None:
-            scope = replace(self._welcome.scope, user=scope.user)
+            scope = replace(own, user=scope.user)
         loop = self._lifecycle.loop
-        taken, bookmark = self._bookmarks.get(scope, (0.0, None))
+        taken, bookmark = self._bookmarks.get((scope, wide), (0.0, None))
         is_usable = bookmark is not None and not (bookmark.done() and bookmark.exception())
         if bookmark is None or not is_usable or loop.time() - taken > _BOOKMARK_SECONDS:
             if len(self._bookmarks) >= _BOOKMARKS_KEPT:
                 self._bookmarks.clear()
 
             async def read() -> Cursors:
-                return await self._bookmark(scope)
+                return await self._bookmark(Bookmark(scope, wide))
 
             # A context of its own, so that it does not inherit this caller's deadline.
             bookmark = keep(loop.create_task(read(), context=contextvars.Context()))
-            self._bookmarks[scope] = loop.time(), bookmark
+            self._bookmarks[scope, wide] = loop.time(), bookmark
         if not bookmark.done():
             await asyncio.wait([bookmark], timeout=seconds_until(deadline))
         if not bookmark.done():
@@ -158,9 +162,9 @@ def _groups(encoded: list[bytes]) -> Iterator[list[bytes]]:
     yield group
 
 
-def _covering(scopes: list[Scope]) -> Scope:
+def _covering(scopes: set[Scope]) -> Scope:
     """The narrowest scope that holds them all."""
-    first, *others = set(scopes)
+    first, *others = scopes
     differing = {
         field: None
         for field in ("user", "agent", "conversation")

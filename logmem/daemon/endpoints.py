@@ -92,7 +92,7 @@ class Probes:
             finally:
                 server.shutdown()
 
-    async def attend(self, mem: Memory) -> None:
+    async def attend(self, mem: Memory, sharded: object = None) -> None:
         await asyncio.Future()
 
 

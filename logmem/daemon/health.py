@@ -17,6 +17,9 @@ class Health:
         self._beat = clock()
         self._observed = clock()
         self.status: Status | None = None
+        # On a sharded log, `status` is the control log's, and these are the open shards'.
+        self.shards: list[Status] = []
+        self.rebalances = 0
         self.not_ready: str | None = "starting"
         self.folded = 0
         self.fold_rate = 0.0

@@ -46,17 +46,34 @@ class Metrics(Collector):
             failures.add_metric([job], count)
         yield failures
         if status is not None:
-            yield Gauge("logmem_size_bytes", "The size of the folder.", status.size_bytes)
-            yield from _projections(status)
+            size = sum(each.size_bytes for each in (status, *health.shards))
+            yield Gauge("logmem_size_bytes", "The size of the folder.", size)
+            yield from _projections(status, health.shards)
+            if status.shards is not None:
+                yield from _shards(health, status.shards)
 
 
-def _projections(status: Status) -> Iterator[Metric]:
-    lag = Gauge("logmem_lag", "Offsets not yet folded.", labels=["projection", "partition"])
-    aside = Gauge("logmem_set_aside_records", "Records that were unusable.", labels=["projection"])
-    halted = Gauge("logmem_halted", "1 when a projection has raised.", labels=["projection"])
-    for each in status.projections:
-        for partition, behind in enumerate(each.lag or ()):
-            lag.add_metric([each.name, str(partition)], behind)
-        aside.add_metric([each.name], each.set_aside)
-        halted.add_metric([each.name], int(each.halted is not None))
+def _projections(status: Status, shards: list[Status]) -> Iterator[Metric]:
+    labels = ["projection"] if status.shards is None else ["shard", "projection"]
+    lag = Gauge("logmem_lag", "Offsets not yet folded.", labels=[*labels, "partition"])
+    aside = Gauge("logmem_set_aside_records", "Records that were unusable.", labels=labels)
+    halted = Gauge("logmem_halted", "1 when a projection has raised.", labels=labels)
+    for store in (status, *shards):
+        for each in store.projections:
+            names = ["control" if store.shard is None else str(store.shard), each.name][
+                -len(labels) :
+            ]
+            for partition, behind in enumerate(each.lag or ()):
+                lag.add_metric([*names, str(partition)], behind)
+            aside.add_metric(names, each.set_aside)
+            halted.add_metric(names, int(each.halted is not None))
     yield from (lag, aside, halted)
+
+
+def _shards(health: Health, count: int) -> Iterator[Metric]:
+    yield Gauge("logmem_shards", "How many the log has.", count)
+    sizes = Gauge("logmem_shard_size_bytes", "Each shard that is warm here.", labels=["shard"])
+    for each in health.shards:
+        sizes.add_metric([str(each.shard)], each.size_bytes)
+    yield sizes
+    yield Counter("logmem_rebalances", "Placements that the group gave.", health.rebalances)

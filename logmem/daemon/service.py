@@ -10,18 +10,27 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from msgspec.structs import asdict
 
 import logmem
-from logmem import Corrupt, LogmemError, LogMismatch, Memory, Unavailable, admin
-from logmem.agents import Consolidator
+from logmem import Corrupt, InvalidInput, LogmemError, LogMismatch, Memory, Unavailable, admin
+from logmem.admin.inspection import status_of
+from logmem.admin.stores import engine_of, store_of
+from logmem.agents import Consolidated, Consolidator
 from logmem.daemon.health import Health
 from logmem.daemon.metrics import Metrics
+from logmem.engine.engine import Engine
+
+if TYPE_CHECKING:
+    from logmem.daemon.sharded import Sharded
+    from logmem.shards.group import Joining
 
 _TICK_SECONDS = 1.0
 _PURGE_RETRY_SECONDS = 60.0
+_PURGES_DUE_SECONDS = 10.0
 
 _logger = logging.getLogger("logmem.daemon")
 
@@ -31,6 +40,9 @@ class Schedule(NamedTuple):
     model: Callable[..., Any] | None = None
     consolidate_every: float = 60
     trim_history: float | None = None
+    # On a sharded log: the group to join, and a snapshot that new shards start from.
+    joining: "Joining | None" = None
+    snapshot: Path | None = None
 
 
 class Front(Protocol):
@@ -39,7 +51,7 @@ class Front(Protocol):
     def listening(self, health: Health, metrics: Metrics) -> AbstractAsyncContextManager[str]:
         """From before the store opens until it has closed. Gives the address that is bound."""
 
-    async def attend(self, mem: Memory) -> None:
+    async def attend(self, mem: Memory, sharded: "Sharded | None" = None) -> None:
         """Runs while the store is open, and is cancelled before it closes."""
 
 
@@ -53,7 +65,7 @@ async def run(path: str, options: dict[str, Any], front: Front, schedule: Schedu
         async with front.listening(health, Metrics(health)) as address:
             _log(logging.INFO, "listening", address=address)
             jobs = _Jobs(health, schedule, front)
-            await until_one_ends(stopping.wait(), jobs.beat(), jobs.work(path, options))
+            await until_one_ends(jobs.stopped_by(stopping), jobs.beat(), jobs.work(path, options))
     except Exception as error:
         _log(logging.ERROR, "cannot go on", **_described(error))
         return False
@@ -68,6 +80,14 @@ class _Jobs:
         self._front = front
         self._failing: set[str] = set()
         self._set_aside = 0
+        self._sharded: Sharded | None = None
+        self._is_leaving = False
+
+    async def stopped_by(self, stopping: asyncio.Event) -> None:
+        await stopping.wait()
+        if self._sharded is not None and self._sharded.group is not None:
+            self._is_leaving, self._health.not_ready = True, "stopping"
+            await self._sharded.group.hand_over()
 
     async def beat(self) -> None:
         while True:
@@ -77,19 +97,28 @@ class _Jobs:
     async def work(self, path: str, options: dict[str, Any]) -> None:
         mem = await self._open(path, options)
         declared = {(each.name, each.version) for each in options["projections"]}
+        schedule = self._schedule
         try:
-            jobs = [
-                self._front.attend(mem),
+            sharded = self._sharded = _sharded(mem, schedule)
+            refresh = sharded.refresh_indexes if sharded else partial(admin.refresh_indexes, mem)
+            jobs: list[Awaitable[object]] = [
+                self._front.attend(mem, sharded),
                 self._repeat("status", lambda: self._observe(mem, declared), _TICK_SECONDS),
-                self._repeat("index", lambda: admin.refresh_indexes(mem), _TICK_SECONDS),
+                self._repeat("index", refresh, _TICK_SECONDS),
+                *(sharded.jobs() if sharded else ()),
             ]
-            if self._schedule.purge_every is not None:
-                jobs.append(
-                    self._repeat("purge", lambda: self._purge(mem), self._schedule.purge_every)
+            if (every := schedule.purge_every) is not None:
+                # A shard may be due, or come to this server, at any time.
+                pause = min(every, _PURGES_DUE_SECONDS) if sharded else every
+                jobs.append(self._repeat("purge", partial(self._purge, mem, every), pause))
+            if (model := schedule.model) is not None:
+                run = (
+                    partial(sharded.consolidate, mem.namespace, model)
+                    if sharded
+                    else Consolidator(mem, model).run
                 )
-            if self._schedule.model is not None:
-                job = partial(self._consolidate, Consolidator(mem, self._schedule.model))
-                jobs.append(self._repeat("consolidate", job, self._schedule.consolidate_every))
+                job = partial(self._consolidate, run)
+                jobs.append(self._repeat("consolidate", job, schedule.consolidate_every))
             await until_one_ends(*jobs)
         finally:
             self._health.not_ready = "stopping"
@@ -124,39 +153,59 @@ class _Jobs:
                 await asyncio.sleep(pause)
 
     async def _observe(self, mem: Memory, declared: set[tuple[str, int]]) -> None:
-        health, before = self._health, self._health.not_ready
+        health, before, sharded = self._health, self._health.not_ready, self._sharded
         try:
-            status = await admin.status(mem)
+            status = await status_of(engine_of(mem))
+            shards = await sharded.statuses() if sharded else []
         except Exception:
             health.not_ready = "the store cannot be read"
             raise
         # The folder may hold projections that are other processes' to fold, or nobody's.
-        core, *others = status.projections
-        status.projections = [core, *(p for p in others if (p.name, p.version) in declared)]
+        for each in (status, *shards):
+            core, *others = each.projections
+            each.projections = [core, *(p for p in others if (p.name, p.version) in declared)]
         stats = mem.stats()
         health.observe(status, stats.folded, stats.following_error)
+        if sharded is not None:
+            health.shards, health.rebalances = (
+                shards,
+                sharded.group.rebalances if sharded.group else 0,
+            )
+            health.not_ready = (
+                "stopping" if self._is_leaving else health.not_ready or sharded.hindrance
+            )
         if health.not_ready is None and before is not None:
             _log(logging.INFO, "ready", log=status.location)
         elif health.not_ready != before:
             cause = status.log_error or stats.following_error
             _log(logging.WARNING, "not ready", reason=health.not_ready, error=cause)
-        self._report_set_aside(status)
+        self._report_set_aside(sum(each.projections[0].set_aside for each in (status, *shards)))
 
-    def _report_set_aside(self, status: admin.Status) -> None:
-        count = status.projections[0].set_aside
+    def _report_set_aside(self, count: int) -> None:
         if count > self._set_aside:
             _log(logging.WARNING, "records set aside", count=count)
         self._set_aside = count
 
-    async def _purge(self, mem: Memory) -> None:
-        done = await admin.purge(mem, trim_history=self._schedule.trim_history)
-        self._health.purged_events += done.removed
-        self._health.last_purge = time.time()
-        seconds = round(done.seconds, 3)
-        _log(logging.INFO, "purged", removed=done.removed, deferred=done.deferred, seconds=seconds)
+    async def _purge(self, mem: Memory, every: float) -> None:
+        age = self._schedule.trim_history
+        if self._sharded is None:
+            purges = [await admin.purge(mem, trim_history=age)]
+        else:
+            purges = await self._sharded.purge(every, age)
+        for done in purges:
+            self._health.purged_events += done.removed
+            self._health.last_purge = time.time()
+            seconds = round(done.seconds, 3)
+            _log(
+                logging.INFO,
+                "purged",
+                removed=done.removed,
+                deferred=done.deferred,
+                seconds=seconds,
+            )
 
-    async def _consolidate(self, consolidator: Consolidator) -> None:
-        counts = asdict(await consolidator.run())
+    async def _consolidate(self, run: Callable[[], Awaitable[Consolidated]]) -> None:
+        counts = asdict(await run())
         error, self._health.unconsolidated = counts.pop("error"), counts["waiting"]
         if counts["messages"]:
             _log(logging.INFO, "consolidated", **counts)
@@ -174,6 +223,20 @@ class _Jobs:
         if job in self._failing:
             self._failing.remove(job)
             _log(logging.INFO, "job recovered", job=job)
+
+
+def _sharded(mem: Memory, schedule: Schedule) -> "Sharded | None":
+    store = store_of(mem)
+    if not isinstance(store, Engine):
+        from logmem.daemon.sharded import Sharded
+
+        return Sharded(store, schedule.joining, schedule.snapshot)
+    if schedule.joining or schedule.snapshot:
+        raise InvalidInput(
+            f"--group and --snapshot need a sharded log, and {store.log.location} has no shards; "
+            "create one with --shards, or copy this one with `logmem reshard`"
+        )
+    return None
 
 
 async def until_one_ends(*jobs: Awaitable[object]) -> None:

@@ -39,7 +39,7 @@ from logmem_projections.errors import NotFound
 from logmem_projections.fold.projector import Projector
 from logmem_projections.format.conversion import redacted
 from logmem_projections.format.events import Scope
-from logmem_projections.query.base import Read
+from logmem_projections.query.base import Query
 from logmem_projections.query.export import Content
 from logmem_projections.rows.types import CORE
 from logmem_projections.storage.database import Database
@@ -105,7 +105,9 @@ class Engine:
         self.reader = reader = self._readers[CORE]
         history = History(life, log, reader, worker, folder.projection)
         self.writer = Writer(life, log, self.appender, self.follower, reader, history)
-        self.sweeper = Sweeper(reader, self.writer, clock, runs=options.fold and not frozen_at)
+        self.sweeper = Sweeper(
+            reader, self.writer, clock, runs=options.fold and options.sweeps and not frozen_at
+        )
         self.indexes = Indexes(options, folder, self.follower, reader, self.now)
         reader.on_long_read = self.sweeper.hurry  # Expired rows may be what made it long.
         self.follower.before_rebuild = self._accept_loss
@@ -117,7 +119,7 @@ class Engine:
         self.search = self.indexes.search
         self.search_items = self.indexes.search_items
         self.history = history.of_key
-        watches = Watches(life, log, self.appender, self.follower, reader, worker)
+        self.watches = watches = Watches(life, log, self.appender, self.follower, reader, worker)
         self.watch, self.position = watches.stream, watches.position
         self.append = self.writer.append
         self.append_one = self.writer.append_one
@@ -141,7 +143,7 @@ class Engine:
             raise NotFound(f"there is no projection {name!r}; pass it to open as projections=")
 
     async def read_projection(
-        self, name: str, read: Read[_T], consistency: Consistency | None
+        self, name: str, read: Query[_T], consistency: Consistency | None
     ) -> _T:
         return await self._readers[name].read(read, consistency)
 

@@ -39,8 +39,11 @@ async def connect_kafka(options: Options, source: Source | None) -> Log:
         return log
     try:
         # A folder that knows its log must not bring a deleted topic back empty.
-        new = new_header if options.create and source is None else None
-        await log.connect(new, options.partitions, deadline_in(options.timeout))
+        creates = options.create and source is None
+        new = partial(new_header, shards=options.shards) if creates else None
+        # One thread folds a shard, and the shards already spread the log over the brokers.
+        partitions = options.partitions or (1 if options.shards else None)
+        await log.connect(new, partitions, deadline_in(options.timeout))
     except BaseException as error:
         await log.close(0)
         if source and isinstance(error, NotFound):
@@ -81,10 +84,10 @@ async def _start(options: Options, clock: Clock, connect: Connect) -> Engine:
         else:
             log = await connect(options, source)
         undo.push_async_callback(log.close, timeout)
-        if log.header.shards is not None:
+        if log.header.shard is not None and not options.is_shard:
             raise LogMismatch(
-                f"{log.location} is one shard of a sharded log, which this logmem cannot open; "
-                "upgrade logmem"
+                f"{log.location} is one shard of a sharded log; open "
+                f"{log.location.rpartition('-shard-')[0]}, which leads to them all"
             )
         projections = await worker.run(partial(_attach, folder, log, options))
         engine = Engine(options, folder, log, projections, clock, worker)

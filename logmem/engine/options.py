@@ -17,6 +17,10 @@ OnDivergence: TypeAlias = Literal["refuse", "rebuild", "salvage"]
 Progress: TypeAlias = Callable[[int, int], object]
 
 
+# Each open shard takes a few descriptors, and 64 GiB of address space for each database.
+MOST_SHARDS = 256
+
+
 def check_consistency(consistency: object) -> None:
     if consistency not in ("fresh", "local"):
         raise InvalidInput(f'consistency must be "fresh" or "local", not {consistency!r:.60}')
@@ -54,6 +58,11 @@ class Options:
     partitions: int | None = None
     progress: Progress | None = None
     on_divergence: OnDivergence = "refuse"
+    shards: int | None = None
+    disk_budget: int | None = None
+    # Not arguments of `open`. Without `sweeps`, a handle that only reads leaves the log as it is.
+    sweeps: bool = True
+    is_shard: bool = False
 
     def __post_init__(self) -> None:
         if not is_number(self.timeout) or not (0 < self.timeout < 1e9 and isfinite(self.timeout)):
@@ -86,3 +95,18 @@ class Options:
         if self.path is None and not self.fold:
             raise InvalidInput("fold=False needs the path of a folder that a daemon folds into")
         check_projections(self.projections)
+        self._check_sharding()
+
+    def _check_sharding(self) -> None:
+        budget = self.disk_budget
+        if budget is not None and (type(budget) is not int or budget < 0):
+            raise InvalidInput(f"disk_budget must be a whole number of bytes, not {budget!r:.60}")
+        if self.shards is None:
+            return
+        if type(self.shards) is not int or not 1 <= self.shards <= MOST_SHARDS:
+            raise InvalidInput(f"shards must be a whole number from 1 to {MOST_SHARDS}")
+        if self.address is None:
+            raise InvalidInput(
+                "shards are topics, so they need log=kafka://...; is a variable unset?"
+            )
+        self.address.of_shard(self.shards - 1)

@@ -18,6 +18,7 @@ from logmem_projections.rows.types import CORE, Entry, Item
 from logmem_projections.storage.generation import Generation
 
 if TYPE_CHECKING:
+    from logmem.search.common import Common
     from logmem.search.searcher import Searcher
 
 _T = TypeVar("_T")
@@ -36,6 +37,9 @@ class Indexes:
         self._reader = reader
         self._now = now
         self._searcher: Searcher | None = None
+        self._common: Common | None = None
+        # Whose models and memory it uses. A shard uses the control log's.
+        self.lender = self
         follower.on_rebuild.append(self._forget)
 
     @property
@@ -44,8 +48,16 @@ class Indexes:
             from logmem.search.searcher import Searcher
 
             core, folder = self._follower.projector, self._folder.projection
-            self._searcher = Searcher(core, folder, self._options, self._now)
+            self._searcher = Searcher(core, folder, self._options, self._now, self.lender.common)
         return self._searcher
+
+    @property
+    def common(self) -> "Common":
+        if self._common is None:
+            from logmem.search.common import Common
+
+            self._common = Common(self._options.embedder, self._options.timeout)
+        return self._common
 
     async def search(self, search: Search, consistency: Consistency | None) -> list[Item]:
         return await self._caught_up(lambda end: self.searcher.recall(search, end), consistency)
@@ -74,6 +86,8 @@ class Indexes:
     async def close(self) -> None:
         if self._searcher is not None:
             await self._searcher.close()
+        if self._common is not None:
+            await self._common.close()
 
     def _forget(self, _: object) -> None:
         if self._searcher is not None:

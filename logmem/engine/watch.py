@@ -23,7 +23,7 @@ from logmem_projections.errors import InvalidInput, LogmemError, LogMismatch, Un
 from logmem_projections.fold.effects import Change
 from logmem_projections.fold.projector import Cursors, events_in, mentioning, reached
 from logmem_projections.format.events import Batch, Cleared, Scope, ScopedEvent
-from logmem_projections.format.routing import memory_partition
+from logmem_projections.format.routing import memory_partition, shard_of
 from logmem_projections.query.changes import AsChange
 
 _LOG_ID_LENGTH = 8
@@ -71,13 +71,23 @@ class Watches:
         self._losses = 0
         follower.on_rebuild.append(self._end_all)
 
-    def stream(self, scope: Scope, after: str | None, follow: bool) -> AsyncIterator[Change]:
-        """The start is settled now, so that nothing written before the first step is missed."""
+    def stream(
+        self, scope: Scope, after: str | None, follow: bool, turn: asyncio.Semaphore | None = None
+    ) -> AsyncIterator[Change]:
+        """The start is settled now, so that nothing written before the first step is missed.
+
+        Where streams are merged, each change takes a `turn`, so none is judged before it is wanted.
+        """
         self._lifecycle.check_usable()
         start = self._start(after)
         name, colon, _ = (after or "").partition(":")
         epoch = name.partition("-")[2] if colon else None
-        return self._changes(scope, start, epoch, self._losses, follow)
+        return self._changes(scope, start, epoch, self._losses, follow, turn)
+
+    def known_cursors(self) -> Cursors:
+        """With no round trip. Whatever is written from now on lies past them."""
+        known = map(max, self._follower.refresh_cursors(), self._appender.acknowledged)
+        return self._log.known_ends() or tuple(known)
 
     async def position(self, scope: Scope) -> str:
         """Where a watch that began now would start."""
@@ -90,8 +100,7 @@ class Watches:
 
     def _start(self, after: object) -> Cursors:
         if after is None:
-            known = map(max, self._follower.refresh_cursors(), self._appender.acknowledged)
-            return self._log.known_ends() or tuple(known)
+            return self.known_cursors()
         if after == "start":
             return (0,) * self._partitions
         log_id, _, offsets = after.rpartition(":") if isinstance(after, str) else ("", "", "")
@@ -103,7 +112,13 @@ class Watches:
         return tuple(map(int, numbers))
 
     async def _changes(
-        self, scope: Scope, start: Cursors, epoch: str | None, losses: int, follow: bool
+        self,
+        scope: Scope,
+        start: Cursors,
+        epoch: str | None,
+        losses: int,
+        follow: bool,
+        turn: asyncio.Semaphore | None,
     ) -> AsyncIterator[Change]:
         cursors = list(start)
         # Only as far as the core has got, since that is what knows each event's fate.
@@ -126,7 +141,7 @@ class Watches:
                         raise _from_lost_history()
                     for event, _, offset in await self._decoded(_about(scope, batch)):
                         if change := await self._change(
-                            scope, event, batch.partition, offset, cursors
+                            scope, event, batch.partition, offset, cursors, turn
                         ):
                             yield change
                     cursors[batch.partition] = batch.end
@@ -142,7 +157,7 @@ class Watches:
                     is_new = offset >= cursors[partition]
                     cursors[:] = map(max, cursors, passed)
                     if is_new and (
-                        change := await self._change(scope, event, partition, offset, cursors)
+                        change := await self._change(scope, event, partition, offset, cursors, turn)
                     ):
                         yield change
                 if inbox.error is not None:
@@ -157,21 +172,35 @@ class Watches:
         return self._lifecycle.timeout
 
     async def _change(
-        self, scope: Scope, event: ScopedEvent, partition: int, offset: int, cursors: list[int]
+        self,
+        scope: Scope,
+        event: ScopedEvent,
+        partition: int,
+        offset: int,
+        cursors: list[int],
+        turn: asyncio.Semaphore | None,
     ) -> Change | None:
         """Judged one at a time: the consumer may dawdle, and something be forgotten."""
         cursors[partition] = offset + 1
         if not self._is_shown(event, partition, scope):
             return None
+        if turn is not None:
+            await turn.acquire()
         change = await self._reader.read(AsChange(scope, event, partition, offset), "local")
         if change is not None:
             change.position = await self._position(cursors)
+        elif turn is not None:
+            turn.release()
         return change
 
     def _is_shown(self, event: ScopedEvent, partition: int, scope: Scope) -> bool:
         if not isinstance(event, Cleared):
             return scope.covers(event.scope)
         # It stands in every partition, and is shown from one.
+        header = self._log.header
+        is_one_of_many = header.shards and scope.user is None
+        if is_one_of_many and shard_of(event.scope, header.shards or 1) != header.shard:
+            return False
         shown_here = memory_partition(event.scope, self._partitions) == partition
         return shown_here and (scope.covers(event.scope) or event.scope.covers(scope))
 

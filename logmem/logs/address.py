@@ -39,6 +39,9 @@ class Address:
     topic: str
     url: str
 
+    def of_shard(self, number: int) -> "Address":
+        return parse(f"{self.url}-shard-{number}")
+
 
 def parse(url: object) -> Address:
     if not isinstance(url, str):

@@ -110,10 +110,9 @@ class Leaderless:
         return await self.ends(deadline)
 
 
-def new_header(partitions: int | None) -> Created:
-    return Created(
-        FORMAT, datetime.now(UTC), os.urandom(16).hex(), partitions or DEFAULT_PARTITIONS
-    )
+def new_header(partitions: int | None, shards: int | None = None) -> Created:
+    name = os.urandom(16).hex()
+    return Created(FORMAT, datetime.now(UTC), name, partitions or DEFAULT_PARTITIONS, shards=shards)
 
 
 async def scan(

@@ -41,6 +41,12 @@ def call_begun_at(began: float | None) -> Iterator[None]:
         _call_began.reset(token)
 
 
+def restart_call() -> None:
+    """Give the call under way its whole timeout again, after a wait that was not the store's."""
+    if _call_began.get() is not None:
+        _call_began.set(asyncio.get_running_loop().time())
+
+
 def one_deadline(call: _Call[_P, _T]) -> _Call[_P, _T]:
     """For a call of several steps, which share its timeout instead of having one each."""
 

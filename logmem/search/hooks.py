@@ -24,7 +24,7 @@ class Hook:
     def __init__(self, role: str, timeout: float) -> None:
         self._role = role
         self._timeout = timeout
-        self._worker = Worker(f"logmem-{role}")
+        self._worker = Worker(f"logmem-{role}", lasting=True)
         self._busy_since: float | None = None
         self._resting_until = 0.0
         self._resting_because = ""

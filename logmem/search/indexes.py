@@ -56,10 +56,10 @@ class Cached:
 
 
 class IndexCache:
-    def __init__(self, store: LazyStore, core: Projector) -> None:
+    def __init__(self, store: LazyStore, core: Projector, recent: LruCache[Cached, Cached]) -> None:
         self._store = store
         self._core = core
-        self._recent: LruCache[Corpus, Cached] = LruCache(KEPT_BYTES)
+        self._recent = recent
         # One that is in use is found here even once it is evicted, so none is ever built twice.
         self._in_use: WeakValueDictionary[Corpus, Cached] = WeakValueDictionary()
 
@@ -72,7 +72,11 @@ class IndexCache:
     def keep(self, cached: Cached) -> None:
         """Note that it was used, and what it weighs now."""
         vectors = sum([space.matrix.nbytes for space in list(cached.spaces.values())])
-        self._recent.put(cached.corpus, cached, _INDEX_WEIGHT * cached.index.nbytes + vectors)
+        self._recent.put(cached, cached, _INDEX_WEIGHT * cached.index.nbytes + vectors)
+
+    def let_go(self) -> None:
+        for cached in list(self._in_use.values()):
+            self._recent.discard(cached)
 
     def catch_up(self, cached: Cached, now: int) -> Steps[None]:
         if cached.generation is None:
@@ -91,7 +95,7 @@ class IndexCache:
         index.expire(now)
         unknown = generation != cached.generation or cached.revision is None
         cached.generation = generation
-        if index.size != size or self._recent.get(cached.corpus) is None:
+        if index.size != size or self._recent.get(cached) is None:
             self.keep(cached)
         if wasteful or (unknown and index.numbers) or _is_unsaved(index):
             yield

@@ -31,3 +31,8 @@ class LruCache(Generic[_K, _V]):
             while self._weight > self._capacity and len(self._entries) > 1:
                 self._weight -= self._entries.popitem(last=False)[1][1]
         return value
+
+    def discard(self, key: _K) -> None:
+        with self._lock:
+            if key in self._entries:
+                self._weight -= self._entries.pop(key)[1]

@@ -20,8 +20,9 @@ from logmem.runtime.tasks import to_its_end, until_stopped
 from logmem.runtime.timing import seconds_until
 from logmem.runtime.worker import Worker
 from logmem.search import folders, reranking
-from logmem.search.embedding import Embedding, Model
-from logmem.search.hooks import Hook, HookFailed
+from logmem.search.common import Common
+from logmem.search.embedding import Model
+from logmem.search.hooks import HookFailed
 from logmem.search.indexes import Cached, IndexCache
 from logmem.search.lazy_store import LazyStore
 from logmem.search.matrix import Vectors, unit_vectors
@@ -63,8 +64,6 @@ class SearchOptions(Protocol):
     @property
     def timeout(self) -> float: ...
     @property
-    def embedder(self) -> Callable[..., Any] | None: ...
-    @property
     def reranker(self) -> Callable[..., Any] | None: ...
     @property
     def languages(self) -> Sequence[str] | None: ...
@@ -74,7 +73,12 @@ class SearchOptions(Protocol):
 
 class Searcher:
     def __init__(
-        self, core: Projector, folder: Path, options: SearchOptions, now: Callable[[], datetime]
+        self,
+        core: Projector,
+        folder: Path,
+        options: SearchOptions,
+        now: Callable[[], datetime],
+        common: Common,
     ) -> None:
         self._core = core
         self._now = now
@@ -82,14 +86,15 @@ class Searcher:
         given = options.languages
         self._languages = ENGLISH if given is None else checked_languages(given)
         self._metadata = tuple(options.search_metadata or ())
-        self._reranker, self._reranking = options.reranker, Hook("reranker", timeout)
-        self._embedding = options.embedder and Embedding(options.embedder, timeout)
+        self._reranker, self._reranking = options.reranker, common.reranking
+        self._embedding = common.embedding
+        self._recent = common.recent
         self._scheduler = Scheduler(folder / CORE)
         self._purger = Worker("logmem-search-purge")
         self._keywords = LazyStore(folder / folders.KEYWORDS, timeout)
         self._vectors = VectorStore(folder, core, timeout)
         self._stores = [self._keywords, self._vectors.current, self._vectors.released]
-        self._indexes = IndexCache(self._keywords, core)
+        self._indexes = IndexCache(self._keywords, core, self._recent)
         self._spaces = Spaces(self._vectors, core, self._scheduler, self._embedding)
         self._changed = ChangedScopes(self._keywords, core)
 
@@ -134,7 +139,8 @@ class Searcher:
 
     def forget_indexes(self) -> None:
         """Their cursors are of a history that the log has lost."""
-        self._indexes = IndexCache(self._keywords, self._core)
+        self._indexes.let_go()
+        self._indexes = IndexCache(self._keywords, self._core, self._recent)
 
     async def adopt_released_vectors(self) -> None:
         await self._repairing(partial(self._maintain, self._vectors.adopt_released))
@@ -156,9 +162,7 @@ class Searcher:
     async def close(self) -> None:
         await self._scheduler.close()
         await self._spaces.close()
-        await self._reranking.close()
-        if self._embedding is not None:
-            await self._embedding.close()
+        self._indexes.let_go()
         for store in self._stores:
             await self._purger.run(store.close)
         await self._purger.close()

@@ -16,7 +16,7 @@ from starlette.types import Receive, Send
 from logmem.client import protocol
 from logmem.client.errors import Forbidden, NotReady, WrongMethod
 from logmem.daemon.endpoints import Pages
-from logmem.server import calls, idempotency, inspector, openapi, problems, routes  # noqa: F401
+from logmem.server import calls, forwarded, idempotency, inspector, openapi, peers, problems, routes  # noqa: F401
 from logmem.server.exchange import Exchange, Serving, respond, too_large
 from logmem.server.mcp import Mcp, check_origin
 from logmem.server.routes.state import versions_in
@@ -57,6 +57,7 @@ class App:
         own = {
             protocol.PATH: {"POST": _Handler("connect", calls.answer, protocol.MAX_CALL_BYTES)},
             "/mcp": {"POST": _Handler("mcp", self.mcp.answer)},
+            peers.PATH: {"POST": _Handler("forwarded", forwarded.answer, forwarded.MAX_BYTES)},
         }
         locations = [Location(path, _Path(self, methods)) for path, methods in paths.items()]
         locations[len(_BUSIEST) : len(_BUSIEST)] = [
@@ -103,8 +104,12 @@ class _Path:
             if (serving := app.serving) is None:
                 raise NotReady("the server is starting or stopping; try again in a moment")
             caller = serving.gate.callers.get(authorization := headers.get(b"authorization", b""))
-            if caller is None or began >= caller.trusted_until:
+            if name == "forwarded":
+                caller = await forwarded.admit(serving, headers)
+            elif caller is None or began >= caller.trusted_until:
                 caller = await serving.gate.admit(authorization)
+            if serving.grouped is not None:
+                peers.caller_token.set(caller.token)
             admitted = Exchange(serving, caller, scope, headers, receive, send)
             caller.enter(began)
             exchange = admitted

@@ -10,6 +10,7 @@ from msgspec.structs import asdict, astuple, replace
 
 from logmem.client import protocol
 from logmem.client.errors import TooLarge
+from logmem.engine.engine import Engine
 from logmem.runtime.extras import require
 from logmem.server import untrusted
 from logmem.server.exchange import Exchange, Framing, respond
@@ -22,7 +23,7 @@ from logmem_projections.query.lookups import Matching
 from logmem_projections.query.store_items import SearchItems
 from logmem_projections.query.views import ViewItems, ViewValue
 
-_MEDIA_TYPE = b"application/vnd.msgpack"
+MEDIA_TYPE = b"application/vnd.msgpack"
 _EVENTS_BETWEEN_YIELDS = 200
 _LONGEST_WALK = 1000
 # Room for what the server's own ids and a retry add to an event.
@@ -34,8 +35,8 @@ def _frame(kind: bytes, payload: bytes = b"") -> bytes:
     return protocol.FRAME.pack(kind, len(payload)) + payload
 
 
-_FRAMING = Framing(
-    _MEDIA_TYPE,
+FRAMING = Framing(
+    MEDIA_TYPE,
     _frame(protocol.HEARTBEAT),
     _frame(protocol.ENDED),
     lambda problem: _frame(protocol.FAILED, codec.encode_json(problem)),
@@ -62,15 +63,15 @@ async def answer(exchange: Exchange) -> int:
             found = await tenant.position(checked(call.scope))
         case protocol.Watch():
             changes = tenant.watch(checked(call.scope), call.after, call.follow)
-            return await exchange.stream(_FRAMING, _frames(protocol.pack, changes))
+            return await exchange.stream(FRAMING, frames(protocol.pack, changes))
         case protocol.Export():
             events = tenant.export(checked(call.scope))
-            return await exchange.stream(_FRAMING, _frames(codec.encode_json, events))
+            return await exchange.stream(FRAMING, frames(codec.encode_json, events))
         case _:
             found = await _welcome(exchange, call)
     if isinstance(found, list) and len(found) > MAX_LISTED:
         raise TooLarge(f"the answer has more than {MAX_LISTED:,} results; page it with limit=")
-    return await respond(exchange.send, 200, _MEDIA_TYPE, protocol.pack(found))
+    return await respond(exchange.send, 200, MEDIA_TYPE, protocol.pack(found))
 
 
 async def _welcome(exchange: Exchange, call: protocol.Hello) -> protocol.Welcome:
@@ -86,8 +87,8 @@ async def _welcome(exchange: Exchange, call: protocol.Hello) -> protocol.Welcome
         event_limit=store.event_limit(_EVENT_LIMIT) - 64,
         projections=serving.projections if scope.is_whole_namespace() else [],
         redacts=serving.redacts,
-        is_sharded=False,
-        peers=serving.peers(),
+        is_sharded=not isinstance(store.local, Engine),
+        peers=serving.grouped.peers.urls() if serving.grouped else [],
     )
 
 
@@ -138,7 +139,7 @@ def _capped(read: Any) -> Any:
     return replace(read, limit=MAX_LISTED + 1) if limit is None or limit > MAX_LISTED else read
 
 
-async def _frames(
+async def frames(
     encode: Callable[[Any], bytes], source: AsyncGenerator[Any, None]
 ) -> AsyncGenerator[bytes, None]:
     async with aclosing(source):

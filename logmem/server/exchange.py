@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from starlette.types import Receive, Send
 
@@ -19,10 +19,23 @@ from logmem.server.seals import Seals
 from logmem.server.tenant import Tenant
 from logmem_projections.errors import InvalidInput
 
+if TYPE_CHECKING:
+    from logmem.server.peers import Peers
+    from logmem.shards.router import Router
+
 Headers = Sequence[tuple[bytes, bytes]]
 
 _RECHECK_SECONDS = 1
 _PRIVATE = (b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")
+
+
+class Grouped(NamedTuple):
+    """What a server of a group has besides. `gate` admits forwarded calls, and sets no limits."""
+
+    router: "Router"
+    peers: "Peers"
+    gate: Gate
+    secret: bytes
 
 
 @dataclass
@@ -35,7 +48,7 @@ class Serving:
     projections: list[str]
     redacts: bool
     draining: asyncio.Event = field(default_factory=asyncio.Event)
-    peers: Callable[[], list[str]] = list
+    grouped: Grouped | None = None
 
 
 class Framing(NamedTuple):

@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from http import HTTPStatus
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from logmem import Memory, OutcomeUnknown, Unavailable
 from logmem.api.backend import Served
@@ -16,11 +16,16 @@ from logmem.daemon.metrics import Metrics
 from logmem.server import tokens
 from logmem.server.access import Gate, Limits
 from logmem.server.app import App
-from logmem.server.exchange import Serving
+from logmem.server.exchange import Grouped, Serving
 from logmem.server.listener import Listener
+from logmem.server.peers import Peers
 from logmem.server.seals import Seals
 
+if TYPE_CHECKING:
+    from logmem.daemon.sharded import Sharded
+
 _RETRY_SECONDS = 1
+_NO_LIMITS = Limits(0, 2**62, 2**62, 2**62)
 
 
 class Server:
@@ -66,22 +71,35 @@ class Server:
         finally:
             await self._listener.drain()
 
-    async def attend(self, mem: Memory) -> None:
+    async def attend(self, mem: Memory, sharded: "Sharded | None" = None) -> None:
         store = cast(Served, backend_of(mem))
         while True:
             try:
-                seals = await seals_of(store, await tokens.shared_secret(store))
+                secret = await tokens.shared_secret(store)
+                seals = await seals_of(store, secret)
                 break
             except (Unavailable, OutcomeUnknown):
                 await asyncio.sleep(_RETRY_SECONDS)
-        await self.serve(mem, seals, partial(tokens.grant_of, store))
+        grant_of = partial(tokens.grant_of, store)
+        if sharded is None or sharded.group is None:
+            return await self.serve(mem, seals, grant_of)
+        await sharded.group.wait_for_placement()
+        async with aclosing(Peers(sharded.router, sharded.group, secret)) as peers:
+            sharded.router.parts.elsewhere = peers.elsewhere
+            self._app.traffic.forwarded = lambda: peers.forwarded
+            grouped = Grouped(sharded.router, peers, Gate(grant_of, _NO_LIMITS), secret)
+            return await self.serve(mem, seals, grant_of, grouped)
 
     async def serve(
-        self, mem: Memory, seals: Seals, grant_of: Callable[[str], Awaitable[tokens.Grant | None]]
+        self,
+        mem: Memory,
+        seals: Seals,
+        grant_of: Callable[[str], Awaitable[tokens.Grant | None]],
+        grouped: Grouped | None = None,
     ) -> None:
         """Until it is cancelled, and then until the requests under way are answered."""
         store, gate = cast(Served, backend_of(mem)), Gate(grant_of, self._limits)
-        serving = Serving(store, seals, gate, self._projections, self._redacts)
+        serving = Serving(store, seals, gate, self._projections, self._redacts, grouped=grouped)
         async with self._app.mcp.running():
             self._app.serving = serving
             self.is_serving.set()

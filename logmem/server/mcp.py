@@ -15,6 +15,7 @@ from logmem.client.errors import Forbidden
 from logmem.integrations.mcp.serving import server_of
 from logmem.integrations.mcp.tools import Tools
 from logmem.server.exchange import Exchange
+from logmem.server.peers import caller_token
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.values import MAX_EVENT_BYTES
 
@@ -68,4 +69,5 @@ class Mcp:
 
 def _tools_for(context: Any) -> tuple[Tools, bool]:
     exchange: Exchange = context.request.scope[_EXCHANGE]
+    caller_token.set(exchange.caller.token)  # The SDK runs a tool in a task of its own.
     return Tools(exchange.sealed, ()), exchange.caller.grant.rights != "read"

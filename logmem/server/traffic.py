@@ -1,7 +1,7 @@
 """Counts of requests, for `/metrics`. A label is a route's name or a status, never a tenant's."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -13,7 +13,7 @@ class Traffic(Collector):
         self.requests: Counter[tuple[str, int]] = Counter()
         self.seconds: dict[str, float] = {}
         self.under_way = 0
-        self.forwarded = 0
+        self.forwarded: Callable[[], int] = int
 
     def count(self, route: str, status: int, seconds: float) -> None:
         self.requests[route, status] += 1
@@ -30,3 +30,6 @@ class Traffic(Collector):
             seconds.add_metric([route], total)
         yield from (requests, seconds)
         yield GaugeMetricFamily("logmem_http_under_way", "Requests and streams.", self.under_way)
+        yield CounterMetricFamily(
+            "logmem_forwarded", "Calls sent to another server.", self.forwarded()
+        )

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import uuid
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,9 +20,13 @@ from logmem.client.endpoint import Endpoint
 from logmem.client.remote import Remote
 from logmem.daemon.health import Health
 from logmem.daemon.metrics import Metrics
+from logmem.daemon.service import until_one_ends
+from logmem.daemon.sharded import Sharded
 from logmem.server import tokens
 from logmem.server.front import Server
-from tests.support.sites import Site
+from logmem.shards.group import Joining
+from tests.support.raw import eventually
+from tests.support.sites import ShardedSite, Site
 
 
 class Reply(NamedTuple):
@@ -152,6 +157,75 @@ class ServedSite(Site):
 
     def open(self, **options):
         return _Connected(super().open(**options))
+
+
+@dataclass
+class Grouped(Served):
+    sharded: Sharded
+
+
+@asynccontextmanager
+async def grouped(opening, copies=1, snapshot=None, group=None, **settings):
+    """One server of the log's group, which holds its shards by the time it is given out."""
+    health = Health()
+    async with opening as mem, aiohttp.ClientSession() as session:
+        server = Server(("127.0.0.1", 0), vars(opening.options), **settings)
+        async with server.listening(health, Metrics(health)) as address:
+            url = f"http://{address}"
+            joining = Joining(group or opening.options.address.topic, url, copies)
+            sharded = Sharded(mem._backend, joining, snapshot)
+            jobs = asyncio.create_task(until_one_ends(server.attend(mem, sharded), *sharded.jobs()))
+            try:
+                while sharded.hindrance or not server.is_serving.is_set():
+                    if jobs.done():
+                        jobs.result()
+                    await asyncio.sleep(0.005)
+                yield Grouped(mem, url, session, sharded)
+            finally:
+                jobs.cancel()
+                await asyncio.wait([jobs])
+
+
+async def settled(*servers):
+    """Until each holds just what one placement, of just these servers, gives it."""
+
+    async def is_settled():
+        return all(
+            (placement := each.sharded.group.placement).staying == sorted(s.url for s in servers)
+            and placement.holders == [*map(sorted, placement.answering)]
+            and each.mem._backend.holdings.engines().keys() == each.mem._backend.holdings.kept
+            for each in servers
+        )
+
+    await eventually(is_settled)
+
+
+class _ConnectedToAGroup(Awaited):
+    def __init__(self, site, options):
+        super().__init__()
+        self._site, self._options = site, options
+
+    async def _open(self):
+        async with AsyncExitStack() as stack:
+            folders = [self._site.path, self._site.path.with_name(f"{self._site.path.name}-peer")]
+            opened = [ShardedSite(each, self._site.log).open(**self._options) for each in folders]
+            name = uuid.uuid4().hex
+            pair = [await stack.enter_async_context(grouped(each, group=name)) for each in opened]
+            await settled(*pair)
+            endpoint = Endpoint((pair[0].url,), await pair[0].token(), opened[0].options.timeout)
+            remote = await _WithItsServer.connect(endpoint)
+            remote.engine, remote.stack = pair[0].mem._backend, stack.pop_all()
+        return logmem.Memory(remote, remote.scope)
+
+
+class GroupedSite(Site):
+    """Each handle is `connect`'s, on one of two servers that have half of the shards each."""
+
+    shows_offsets = False
+    is_sharded = True
+
+    def open(self, **options):
+        return _ConnectedToAGroup(self, options)
 
 
 class Process:

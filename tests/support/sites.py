@@ -12,10 +12,22 @@ class Site:
     log: str | None
     # Over HTTP, versions and offsets are opaque.
     shows_offsets = True
+    is_sharded = False
 
     def open(self, **options):
         return logmem.open(self.path, log=self.log, **options)
 
+    @property
+    def plain(self):
+        return ShardedSite if self.is_sharded else Site
+
     def elsewhere(self, name="elsewhere"):
         """Another host's folder on Kafka. An embedded log has only the one."""
-        return Site(self.path.with_name(name), self.log) if self.log else self
+        return self.plain(self.path.with_name(name), self.log) if self.log else self
+
+
+class ShardedSite(Site):
+    is_sharded = True
+
+    def open(self, **options):
+        return super().open(**{"shards": 3} | options)

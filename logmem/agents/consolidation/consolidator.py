@@ -29,6 +29,7 @@ from logmem_projections.errors import (
     OutcomeUnknown,
     Unavailable,
 )
+from logmem_projections.format.events import RESERVED, Scope
 
 _POSITION_KEY = "consolidation/position"
 # So many failures in a row mean that the model is down, and the run ends.
@@ -72,6 +73,7 @@ class Consolidator:
         self._timeout = arguments.duration(timeout, "timeout").total_seconds()
         self._since = None if since is None else arguments.moment(since, "since")
         self._position: str | None = None
+        self._keeps_position = self._mem
         self._pending: defaultdict[str, dict[str, _Pending]] = defaultdict(dict)
         self._failures = 0
         self._running = asyncio.Lock()
@@ -91,12 +93,12 @@ class Consolidator:
                 raise error
             done.waiting = sum(map(len, self._pending.values()))
             if users and not done.waiting:
-                await self._mem.set_named(_POSITION_KEY, calls.verbatim(self._position))
+                await self._keeps_position.set_named(_POSITION_KEY, calls.verbatim(self._position))
             return done
 
     async def _find_new_messages(self) -> None:
         if self._position is None:
-            self._position = await self._mem.fetch_named(
+            self._position = await self._keeps_position.fetch_named(
                 _POSITION_KEY, "start", consistency="fresh"
             )
         try:
@@ -152,3 +154,11 @@ class Consolidator:
             raise _ModelFailed(f"the model failed: {cause}") from None
         self._failures = 0
         return reply
+
+
+class ShardConsolidator(Consolidator):
+    """For a handle on one shard's engine. The namespace's own keys lie in another shard."""
+
+    def __init__(self, mem: Handle, model: Callable[[list[Message]], Any]) -> None:
+        super().__init__(mem, model)
+        self._keeps_position = Handle(backend_of(mem), Scope(RESERVED, mem.namespace))

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from itertools import count, islice
 from typing import Any
@@ -58,7 +59,7 @@ class KafkaLog:
         self.location = address.url
         self.batch_limit = codec.MAX_RECORD_BYTES + 1024
         self.topic = topic = Topic(client.cluster, address)
-        self._client = client
+        self.client = client
         self._owns_client = owns_client
         self._producer = Producer(topic, next(client.lanes), self.ready)
         self._ends = offsets.Ends(topic)
@@ -121,6 +122,16 @@ class KafkaLog:
     async def ends_with(self, partition: int, deadline: float) -> Cursors:
         return await self.topic.persist(partial(self._list_ends, partition), deadline)
 
+    async def offsets_since(self, moment: datetime, deadline: float) -> list[int]:
+        """In each partition, the first record that was sent at `moment` or later, or -1."""
+        every, millis = range(self.header.partitions), int(moment.timestamp() * 1000)
+
+        async def attempt() -> list[int]:
+            await self.ready()
+            return await offsets.list_offsets(self.topic, every, millis)
+
+        return await self.topic.persist(attempt, deadline)
+
     async def epoch_end(self, partition: int, epoch: int, deadline: float) -> int | None:
         async def attempt() -> int | None:
             await self.ready()
@@ -141,7 +152,7 @@ class KafkaLog:
         return await self.topic.persist(attempt, deadline)
 
     def tail(self) -> KafkaTail:
-        return KafkaTail(self.topic, self._client.poller_for(self.topic), self.ready)
+        return KafkaTail(self.topic, self.client.poller_for(self.topic), self.ready)
 
     async def settings(self, deadline: float) -> Settings:
         async def attempt() -> Settings:
@@ -222,7 +233,7 @@ class KafkaLog:
             allowed = settings.message_bytes - _BATCH_FRAMING
             self.batch_limit = min(allowed, codec.MAX_RECORD_BYTES + 1024)
             # A lone broker can do no better, which `doctor` says.
-            is_first = self._failures_seen < 0 and not self.header.shard
+            is_first = self._failures_seen < 0 and self.header.shard is None
             if is_first and len(topic.cluster.brokers) > 1 and (weak := settings.weakness()):
                 logger.warning("%s, so one broker's loss may lose writes; %s", *weak)
         self._checked_at, self._failures_seen = began, failures
@@ -274,7 +285,7 @@ class KafkaLog:
         if new is None:
             raise absent
         first = self._keyed([codec.encode(new(min(len(topic.partitions), 1024)))])
-        producer = Producer(topic, next(self._client.lanes), topic.refresh)
+        producer = Producer(topic, next(self.client.lanes), topic.refresh)
         outcome = (await producer.send({0: first}, deadline))[0]
         if found := await self._first_header():
             return found

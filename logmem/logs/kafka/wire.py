@@ -20,7 +20,16 @@ from aiokafka.abc import AbstractTokenProvider
 from aiokafka.conn import AIOKafkaConnection
 from aiokafka.protocol.admin import DescribeConfigsRequest, SaslAuthenticateRequest
 from aiokafka.protocol.api import RequestStruct, Response
+from aiokafka.protocol.coordination import FindCoordinatorRequest
 from aiokafka.protocol.fetch import FetchRequest_v11
+from aiokafka.protocol.group import (
+    HeartbeatRequest_v1,
+    JoinGroupRequest_v5,
+    LeaveGroupRequest_v1,
+    MemberAssignment,
+    ProtocolMetadata,
+    SyncGroupRequest_v3,
+)
 from aiokafka.protocol.offset import OffsetResponse_v4
 from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.protocol.transaction import InitProducerIdRequest
@@ -46,6 +55,7 @@ _CONSUMER = -1
 _ALL_REPLICAS = -1
 _READ_UNCOMMITTED, _READ_COMMITTED = 0, 1
 _TOPIC_RESOURCE = 2
+_GROUP_COORDINATOR = 0
 _NO_LIMIT = 2**31 - 1
 _BATCH_HEAD = struct.Struct(">8xiib")
 _CHUNK_BYTES = 64 * 1024
@@ -362,6 +372,45 @@ def create_topic(
 
 def describe_settings(topic: str) -> Any:
     return DescribeConfigsRequest([(_TOPIC_RESOURCE, topic, None)])
+
+
+def find_coordinator(group: str) -> Any:
+    return FindCoordinatorRequest(group, _GROUP_COORDINATOR)
+
+
+def join_group(
+    group: str, session_ms: int, member: str, protocol: str, topics: Sequence[str], note: bytes
+) -> _Request:
+    protocols = [(protocol, ProtocolMetadata(0, topics, note).encode())]
+    return _Request(
+        JoinGroupRequest_v5(group, session_ms, session_ms, member, None, "consumer", protocols)
+    )
+
+
+def note_of_member(subscription: bytes) -> bytes:
+    return bytes(ProtocolMetadata.decode(subscription).user_data)
+
+
+def assignment(topics: Sequence[str], partitions: int, note: bytes) -> bytes:
+    return bytes(MemberAssignment(0, [(t, [*range(partitions)]) for t in topics], note).encode())
+
+
+def note_of_assigner(assignment: bytes) -> bytes:
+    return bytes(MemberAssignment.decode(assignment).user_data)
+
+
+def sync_group(
+    group: str, generation: int, member: str, assignments: list[tuple[str, bytes]]
+) -> _Request:
+    return _Request(SyncGroupRequest_v3(group, generation, member, None, assignments))
+
+
+def heartbeat(group: str, generation: int, member: str) -> _Request:
+    return _Request(HeartbeatRequest_v1(group, generation, member))
+
+
+def leave_group(group: str, member: str) -> _Request:
+    return _Request(LeaveGroupRequest_v1(group, member))
 
 
 def encoded(messages: Sequence[Message], sequence: tuple[int, int, int], now_ms: int) -> bytes:

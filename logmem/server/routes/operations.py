@@ -108,12 +108,26 @@ class Projection(Struct):
     halted: bool
 
 
+class Shard(Struct):
+    """One that this server holds."""
+
+    number: int
+    lag: int | None
+    set_aside: int
+    halted: bool
+    size_bytes: int
+
+
 class Status(Struct):
+    """`shards` is how many the log has, or null if it has none."""
+
     log_up: bool
     format: int
     frozen_at: datetime | None
     size_bytes: int
     projections: list[Projection]
+    shards: int | None
+    held: list[Shard]
 
 
 @route("GET", "/v1/watch", events=True)
@@ -209,8 +223,25 @@ async def status(exchange: Exchange) -> Status:
         Projection(p.name, None if p.lag is None else sum(p.lag), p.set_aside, bool(p.halted))
         for p in found.projections
     ]
+    held = [
+        Shard(
+            each.shard or 0,
+            None if core.lag is None else sum(core.lag),
+            core.set_aside,
+            bool(core.halted),
+            each.size_bytes,
+        )
+        for each in found.held
+        for core in each.projections[:1]
+    ]
     return Status(
-        found.ends is not None, found.format, found.frozen_at, found.size_bytes, projections
+        found.ends is not None,
+        found.format,
+        found.frozen_at,
+        found.size_bytes,
+        projections,
+        found.shards,
+        held,
     )
 
 

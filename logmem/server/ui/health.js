@@ -26,7 +26,7 @@ async function store() {
   const log = status.log_up ? "Answers" : el("strong.bad", {}, "Does not answer");
   const shows = status.frozen_at ? when(status.frozen_at) : "The present";
   const row = (each) => [
-    name(each.name),
+    each.name ? name(each.name) : String(each.number),
     each.lag?.toLocaleString() ?? "Unknown",
     each.set_aside.toLocaleString(),
     each.halted ? el("strong.bad", {}, "Halted") : each.lag === 0 ? "Caught up" : "Catching up",
@@ -34,6 +34,12 @@ async function store() {
   return [
     table("This server", ["Log", "Format", "On disk", "Shows"], [[log, status.format, size(status.size_bytes), shows]]),
     table("Projections", ["Name", "Lag", "Set aside", "State"], status.projections.map(row)),
+    status.shards !== null &&
+      table(
+        `Shards here: ${status.held.length} of ${status.shards}`,
+        ["Shard", "Lag", "Set aside", "State", "On disk"],
+        status.held.map((each) => [...row(each), size(each.size_bytes)]),
+      ),
   ];
 }
 

@@ -15,7 +15,7 @@ from logmem_projections.errors import LogMismatch
 from logmem_projections.fold import horizon, marks
 from logmem_projections.format import codec
 from logmem_projections.format.events import Batch, Created, Event, Position, Record
-from logmem_projections.format.routing import owner
+from logmem_projections.format.routing import may_stand_in, owner
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import pack, unpack_any, unpacker
 from logmem_projections.storage.generation import Transactional
@@ -176,6 +176,8 @@ class Projector:
 
     def _fold_batch(self, txn: Transaction, batch: Batch, cursor: int) -> None:
         partition, partitions, apply = batch.partition, len(self._start), self.fold.apply
+        if self.source.header.shard is not None:
+            apply = self._apply_in_shard
         for record in batch.records:
             if record.offset >= cursor:
                 try:
@@ -185,13 +187,22 @@ class Projector:
                 except (codec.Undecodable, codec.NewerFormat) as error:
                     self._set_aside(txn, Position(partition, record.offset), error)
 
+    def _apply_in_shard(self, txn: Transaction, event: Event, partition: int, offset: int) -> None:
+        """In another shard, its user could neither read it nor forget it."""
+        header = self.source.header
+        if not may_stand_in(event, header.shard or 0, header.shards or 1):
+            raise codec.Undecodable("written to the wrong shard")
+        self.fold.apply(txn, event, partition, offset)
+
     def _set_aside(self, txn: Transaction, position: Position, error: Exception) -> None:
         reason = str(error)
         if isinstance(error, codec.NewerFormat):
             if position not in self.skipped:
+                shard = self.source.header.shard
                 stuck = StuckAt(
                     f"{error}. If no logmem wrote that record, run: logmem set-aside "
                     f"{position.partition} {position.offset}"
+                    + ("" if shard is None else f" --shard {shard}")
                 )
                 stuck.position = position
                 raise stuck from None

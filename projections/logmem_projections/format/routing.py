@@ -1,11 +1,13 @@
-"""Which partition owns what. This is part of the format: changing it would reorder stored logs."""
+"""Which shard and partition own what. This is part of the format, and can never change."""
 
 from collections.abc import Sequence
 from functools import lru_cache
+from hashlib import sha256
 from typing import assert_never
 from zlib import crc32
 
 from logmem_projections.format.events import (
+    RESERVED,
     Cleared,
     Event,
     LogEvent,
@@ -13,6 +15,7 @@ from logmem_projections.format.events import (
     NamedEvent,
     Remembered,
     Scope,
+    Scoped,
 )
 
 DEFAULT_PARTITIONS = 8
@@ -46,6 +49,31 @@ def partitions_for(event: Event, partitions: int) -> Sequence[int]:
     return range(partitions) if home is None else (home,)
 
 
+def tenant_of(scope: Scope) -> Scope:
+    """Its user, or else its agent, or else its conversation. One shard holds all of a tenant's."""
+    if scope.user is not None:
+        return Scope(scope.namespace, scope.user)
+    return scope if scope.agent is None else Scope(scope.namespace, None, scope.agent)
+
+
+def shard_of(scope: Scope, shards: int) -> int:
+    """Where the data of this exact scope lies."""
+    return _tenant_hash(scope) % shards
+
+
+def reaches_every_shard(event: Event) -> bool:
+    return isinstance(event, Cleared) and event.scope.user is None
+
+
+def may_stand_in(event: Event, shard: int, shards: int) -> bool:
+    return (
+        not isinstance(event, Scoped)
+        or _tenant_hash(event.scope) % shards == shard
+        or event.scope.namespace == RESERVED
+        or reaches_every_shard(event)
+    )
+
+
 def _framed(*names: str | None) -> bytes:
     encoded = [(name or "").encode() for name in names]
     return b"".join([b"%d:%b" % (len(name), name) for name in encoded])
@@ -61,3 +89,11 @@ def _memory_hash(scope: Scope) -> int:
     if scope.conversation is None:
         return _scope_hash(scope)
     return crc32(_framed(scope.namespace, scope.conversation))
+
+
+@lru_cache(maxsize=16384)
+def _tenant_hash(scope: Scope) -> int:
+    """Not CRC-32, or a shard's users would crowd into some of its partitions."""
+    tenant = tenant_of(scope)
+    names = _framed(tenant.namespace, tenant.user, tenant.agent, tenant.conversation)
+    return int.from_bytes(sha256(names).digest()[:4])

@@ -81,10 +81,11 @@ class MemoryEvents(Query[Page]):
 
 
 class NamedEvents(Query[tuple[list[Content], bytes | None]]):
-    """A page of named values, and where the next page starts."""
+    """A page of named values, or of logmem's `own`, and where the next page starts."""
 
     scope: Scope
     after: bytes
+    own: bool = False
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> tuple[list[Content], bytes | None]:
         names = keys.tokens(self.scope)
@@ -93,7 +94,7 @@ class NamedEvents(Query[tuple[list[Content], bytes | None]]):
         room, last = _PAGE_BYTES, None
         for key, packed in islice(rows, _PAGE_ROWS):
             last = key
-            events += _named(packed, now())
+            events += _named(packed, now(), self.own)
             if (room := room - len(packed)) <= 0:
                 break
         return events, last
@@ -106,8 +107,8 @@ def sorted_page(scratch: Generation, partition: int, offset: int) -> Rows:
         return list(islice(rows, _PAGE_ROWS))
 
 
-def _named(packed: bytes, now: datetime) -> Iterator[Content]:
-    if (row := named.alive(unpack_named(packed), now)) and not row.key.startswith(RESERVED):
+def _named(packed: bytes, now: datetime, own: bool) -> Iterator[Content]:
+    if (row := named.alive(unpack_named(packed), now)) and row.key.startswith(RESERVED) == own:
         value, binary = json_and_binary(row.value)
         yield Set(
             1, row.at, row.scope, row.key, value, binary, row.at,

@@ -201,12 +201,16 @@ def find(txn: Transaction, scope: Scope, target: Target, now: Now, budget: Budge
             item := as_got(txn, memories.item_at(txn, key), now, budget)
         ):
             if found is not None:
-                raise ScopeError(
-                    f"the id {target!r} is ambiguous: more than one memory in this scope "
-                    "has it; narrow the scope, or pass the Item that recall returned"
-                )
+                raise ambiguous(target)
             found = item
     return found
+
+
+def ambiguous(name: str) -> ScopeError:
+    return ScopeError(
+        f"the id {name!r} is ambiguous: more than one memory in this scope "
+        "has it; narrow the scope, or pass the Item that recall returned"
+    )
 
 
 def _keys_of(txn: Transaction, item: Item | None, now: Now, budget: Budget) -> list[bytes]:

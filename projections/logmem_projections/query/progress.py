@@ -35,7 +35,12 @@ class FoldedUpTo(Query[Cursors]):
 
 
 class Bookmark(Read[Cursors]):
-    """The present place in the log, for a later `ClearedSince`."""
+    """The present place in the log, for a later `ClearedSince` or a retry.
+
+    On a sharded log it is that of the scope's own shard, unless it is `wide`.
+    """
+
+    wide: bool = False
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> Cursors:
         return projector.stored_cursors(txn) or ()

@@ -11,7 +11,7 @@ from logmem_projections.fold import sources, usage
 from logmem_projections.format.events import Scope, Source
 from logmem_projections.format.results import Result
 from logmem_projections.query.base import Now, Read
-from logmem_projections.query.lookups import find
+from logmem_projections.query.lookups import Get
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import Entry, Item, unpack_entry
 from logmem_projections.storage.scans import Budget, Transaction, streams
@@ -53,31 +53,44 @@ class GetReceipt(Read[Receipt | None]):
     shared: tuple[Scope, ...] = ()
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> Receipt | None:
-        entry = self._entry(txn, now(), budget)
+        entry = self.only_one(ReceiptEntries(self.scope, self.id).run(txn, now, budget))
         if entry is None:
             return None
+        return self.shown(entry, [get.run(txn, now, budget) for get in self.lookups(entry)])
+
+    def only_one(self, found: list[Entry]) -> Entry | None:
+        if len(found) > 1:
+            raise ScopeError(f"more than one scope here has a receipt {self.id!r:.80}; narrow it")
+        return found[0] if found else None
+
+    def lookups(self, entry: Entry) -> list[Get]:
+        memories = (each.memory for each in msgspec.convert(entry.value, Recorded).items)
+        return [Get(m.scope if m.scope in self.shared else self.scope, m) for m in memories]
+
+    def shown(self, entry: Entry, found: list[Item | None]) -> Receipt:
+        """`found` has the answer to each of the `lookups`."""
         recorded = msgspec.convert(entry.value, Recorded)
         receipt = Receipt(self.id, recorded.query, entry.at, [])
-        for each in recorded.items:
-            scope = each.memory.scope if each.memory.scope in self.shared else self.scope
-            if item := find(txn, scope, each.memory, now, budget):
+        for each, item in zip(recorded.items, found, strict=True):
+            if item is not None:
                 item.score = each.score
                 revised = item.revision != each.revision
                 receipt.items.append(ReceiptItem(**msgspec.structs.asdict(item), revised=revised))
         return receipt
 
-    def _entry(self, txn: Transaction, now: datetime, budget: Budget) -> Entry | None:
-        """This exact scope's, or else the one that a narrower scope recorded."""
 
+class ReceiptEntries(Read[list[Entry]]):
+    """This exact scope's, or else those that narrower scopes recorded."""
+
+    id: str
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> list[Entry]:
         def under(prefix: bytes) -> list[Entry]:
             budget.spend(1)
             row = txn.get(keys.named_key(prefix, PREFIX + self.id))
             entry = row and unpack_entry(row)
-            return [entry] if entry and (entry.expires is None or entry.expires > now) else []
+            return [entry] if entry and (entry.expires is None or entry.expires > now()) else []
 
         names = keys.tokens(self.scope)
         below = streams(txn.cursor(), keys.NAMED + names.namespace, names.wanted())
-        found = under(names.named) or [entry for prefix in below for entry in under(prefix)]
-        if len(found) > 1:
-            raise ScopeError(f"more than one scope here has a receipt {self.id!r:.80}; narrow it")
-        return found[0] if found else None
+        return under(names.named) or [entry for prefix in below for entry in under(prefix)]

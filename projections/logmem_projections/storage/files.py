@@ -90,9 +90,11 @@ def _flush(descriptor: int) -> None:
             fcntl.fcntl(descriptor, FULL_SYNC)
 
 
-def size_of(folder: Path) -> int:
+def size_of(folder: Path, *, but: Path | None = None) -> int:
     total = 0
-    for parent, _, names in os.walk(folder):
+    for parent, below, names in os.walk(folder):
+        if but is not None and parent == str(but.parent) and but.name in below:
+            below.remove(but.name)
         for name in names:
             try:
                 total += os.stat(os.path.join(parent, name)).st_size

@@ -11,8 +11,6 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from logmem.api.memory import Memory
-from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.engine.engine import Engine
 from logmem.engine.follower import Follower
 from logmem.engine.options import Progress
@@ -20,7 +18,7 @@ from logmem.logs.base import scan
 from logmem.runtime.tasks import to_its_end, until_stopped
 from logmem.runtime.timing import deadline_in, seconds_until
 from logmem.runtime.worker import Worker
-from logmem_projections.errors import InvalidInput, ScopeError, Unavailable
+from logmem_projections.errors import Unavailable
 from logmem_projections.fold.custom import Halted
 from logmem_projections.fold.horizon import Outlived
 from logmem_projections.fold.projector import Cursors, Projector
@@ -38,25 +36,14 @@ _CHASES = 20
 _ATTEMPTS = 3
 
 
-def engine_of(mem: Memory) -> Engine:
-    if not isinstance(mem, Memory):
-        raise InvalidInput(f"pass the handle that logmem.open gave, not {type(mem).__name__}")
-    engine = backend_of(mem).local
-    if not scope_of_handle(mem).is_whole_namespace():
-        raise ScopeError("this covers the whole store; pass the handle that logmem.open gave")
-    engine.lifecycle.check_usable()
-    return engine
-
-
 async def perform(
-    mem: Memory,
+    engine: Engine,
     work: Callable[["Job"], Awaitable[_T]],
     progress: Progress | None = None,
     *,
     exclusive: bool = True,
 ) -> _T:
     """Run `work` as a job. Of `exclusive` ones, a folder has one at a time."""
-    engine = engine_of(mem)
 
     async def run() -> _T:
         # A purge elsewhere can outlive a fold, above all a resumed one. A new fold begins after it.

@@ -1,0 +1,144 @@
+"""All that is live in a log, as events that hold nothing of that log's own offsets.
+
+So two logs hold the same if they give the same events. A reference keeps only whether its memory
+is alive, which `ALIVE` or `ENDED` in place of its offset says.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import replace
+
+from logmem.engine.engine import Engine
+from logmem.logs.base import scan
+from logmem.shards.control import CONTROL
+from logmem_projections.errors import ScopeError
+from logmem_projections.fold.projector import events_in
+from logmem_projections.format.events import (
+    RESERVED,
+    Cited,
+    Forgotten,
+    Remembered,
+    Retired,
+    Scope,
+    Scoped,
+    Set,
+    Source,
+)
+from logmem_projections.format.routing import tenant_of
+from logmem_projections.query import receipts
+from logmem_projections.query.copying import Barred, Copied, EndedLinks
+from logmem_projections.query.expiry import Expired
+from logmem_projections.query.export import NamedEvents
+from logmem_projections.query.lookups import GetExact
+from logmem_projections.rows.types import Item, scope_of
+
+if TYPE_CHECKING:
+    from logmem.shards.router import Router
+
+# No memory of a copy stands at offset 0.
+ENDED, ALIVE = 0, 1
+
+# Of logmem's own keys, the others are about one log's offsets.
+_CARRIED_OVER = (RESERVED + "token/", RESERVED + "secret")
+
+
+class LiveContents:
+    def __init__(self, store: "Engine | Router", *, drops_foreign_sources: bool) -> None:
+        self._store = store
+        self._drops_foreign_sources = drops_foreign_sources
+
+    async def events(self) -> AsyncIterator[Copied]:
+        """Each comes after the memories that it refers to."""
+        store = self._store
+        numbers = [CONTROL, *(() if isinstance(store, Engine) else range(store.parts.count))]
+        namespaces: dict[int, set[str]] = {number: set() for number in numbers}
+        for number in numbers:
+            async with self._engine(number) as engine:
+                async for event in self._of_one(engine, namespaces[number]):
+                    yield event
+        # Last, since a receipt may name memories of any shard.
+        for number in numbers:
+            async with self._engine(number) as engine:
+                for namespace in sorted(namespaces[number]):
+                    async for kept in self.own_keys(engine, namespace):
+                        yield kept
+
+    def _engine(self, number: int) -> AbstractAsyncContextManager[Engine]:
+        store = self._store
+        return nullcontext(store) if isinstance(store, Engine) else store.holdings.pinned(number)
+
+    async def _of_one(self, engine: Engine, namespaces: set[str]) -> AsyncIterator[Copied]:
+        await engine.catch_up()
+        time, barred = engine.now(), set[tuple[Scope, str]]()
+        ends = await engine.reader.catch_up("local")
+        async for batch in scan(
+            engine.log, dict.fromkeys(range(len(ends)), 0), ends, engine.timeout
+        ):
+            scoped = [
+                event for _, event in events_in(batch, len(ends)) if isinstance(event, Scoped)
+            ]
+            namespaces.update(event.scope.namespace for event in scoped)
+            tombstones = [event for event in scoped if isinstance(event, Forgotten)]
+            barred.update(
+                (each.scope, each.id) for each in await engine.read(Barred(tombstones), "local")
+            )
+        unswept = await engine.read(Expired(time, 2**62), "local")
+        barred.update((scope_of(row), row.id) for row in unswept if isinstance(row, Item))
+        for scope, name in barred:
+            yield Forgotten(2, time, scope, name, intent="copy")
+        for namespace in sorted(namespaces - {RESERVED}):
+            async for event in engine.export(Scope(namespace)):
+                if isinstance(event, Remembered | Retired) and event.sources:
+                    event.sources = await self._sources(event.scope, event.id, event.sources)
+                yield event
+        after: bytes | None = b""
+        linked = set[tuple[Source, Source]]()
+        while after is not None:
+            links, after = await engine.read(EndedLinks(after), "local")
+            for ended, cited in links:
+                for source in await self._sources(ended.scope, ended.id, [cited]):
+                    if (link := (replace(ended, partition=0, offset=ENDED), source)) not in linked:
+                        linked.add(link)
+                        yield Cited(2, time, ended.scope, ended.id, ENDED, [source], ended.kind)
+
+    async def own_keys(self, engine: Engine, namespace: str) -> AsyncIterator[Set]:
+        after: bytes | None = b""
+        while after is not None:
+            events, after = await engine.read(NamedEvents(Scope(namespace), after, True), "local")
+            for event in events:
+                assert isinstance(event, Set)
+                if event.key.startswith(receipts.PREFIX):
+                    yield replace(event, value=await self._receipt(event.value))
+                elif event.key.startswith(_CARRIED_OVER):
+                    yield event
+
+    async def _receipt(self, value: object) -> object:
+        """A copy's memories begin again at revision 0, so -1 says that one was revised."""
+        recorded, kept = msgspec.convert(value, receipts.Recorded), []
+        for each in recorded.items:
+            if item := await self._alive(each.memory):
+                memory = replace(each.memory, partition=0, offset=ALIVE)
+                kept.append(
+                    replace(each, memory=memory, revision=-(item.revision != each.revision))
+                )
+        return msgspec.to_builtins(replace(recorded, items=kept))
+
+    async def _sources(self, scope: Scope, name: str, sources: list[Source]) -> list[Source]:
+        own = [source for source in sources if tenant_of(source.scope) == tenant_of(scope)]
+        if len(own) < len(sources) and not self._drops_foreign_sources:
+            raise ScopeError(
+                f"the memory {name!r:.80} in {scope} has a source of another user or agent, which "
+                "shards cannot follow; forget it, or pass --drop-foreign-sources to keep it when "
+                "that source is forgotten"
+            )
+        return [
+            replace(source, partition=0, offset=ALIVE if await self._alive(source) else ENDED)
+            for source in own
+        ]
+
+    async def _alive(self, memory: Source) -> Item | None:
+        item = (await self._store.read(GetExact(memory.scope, [memory.id]), "local")).get(memory.id)
+        return item if item and item.offset == memory.offset else None

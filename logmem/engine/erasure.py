@@ -1,0 +1,137 @@
+"""Erasure. The core's fold/erasure.py says which records may go, and why the rest fold the same.
+
+Each step is safe beside writers, and safe to kill: the next purge starts again from the top.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from logmem.engine.appender import size_of
+from logmem.engine.job import Job
+from logmem.engine.search import INDEXES
+from logmem.runtime.timing import deadline_in
+from logmem_projections.fold.erasure import Plan
+from logmem_projections.fold.projector import Cursors
+from logmem_projections.format import codec
+from logmem_projections.format.events import Format, Purging, Record
+from logmem_projections.storage.database import discard
+
+_RESTATING_ROUNDS = 3
+
+
+class Purged(Struct):
+    """`removed` and `deferred` count records with content. A later purge takes the deferred."""
+
+    removed: int
+    deferred: int
+    seconds: float
+    # Those that had lapsed, and were removed too.
+    tombstones: int = 0
+
+
+async def purge(age: timedelta | None, job: Job) -> tuple[Purged, dict[int, int]]:
+    """Also gives the last offset that it removed from each partition."""
+    engine, log = job.engine, job.engine.log
+    await log.check_removable(deadline_in(engine.timeout))
+    await engine.catch_up()
+    await engine.sweeper.sweep()
+    cutoff = None if age is None else engine.clock.now() - age
+    plan = Plan(await job.scratch(), log.header, log.location, cutoff)
+    # Before the mark, which must follow every record that may be removed.
+    for _ in range(0 if age is None else _RESTATING_ROUNDS):
+        await _restate(job, plan, trimming=True)
+    await engine.append([Purging(1, engine.clock.now())], None)
+    ends = await job.ends()
+
+    await job.fold(plan.projector, ends)
+    async for batch in job.batches((0,) * engine.partitions, ends):
+        if links := await job.run(plan.mark_dead, batch):
+            await engine.append([replace(link, time=engine.clock.now()) for link in links], None)
+    for partition, event in await job.run(plan.horizons, engine.clock.now()):
+        await engine.appender.submit(partition, [codec.encode(event)], deadline_in(engine.timeout))
+    for _ in range(_RESTATING_ROUNDS):
+        await _restate(job, plan, trimming=False)
+
+    await _rewrite_projections(job, plan, ends)
+    result, lasts = Purged(0, 0, 0), dict[int, int]()
+    await log.remove(_removable(plan, log.removes_at_once, result, lasts), engine.timeout)
+    await _rewrite_the_rest(job)
+    result.seconds = job.seconds
+    return result, lasts
+
+
+async def erase_folder(job: Job) -> None:
+    """The part of a purge that is this folder's own. It writes nothing to the log."""
+    engine, log = job.engine, job.engine.log
+    await engine.catch_up()
+    plan, ends = Plan(await job.scratch(), log.header, log.location), await job.ends()
+    await job.fold(plan.projector, ends)
+    async for batch in job.batches((0,) * engine.partitions, ends):
+        await job.run(plan.mark_dead, batch)
+    await _rewrite_projections(job, plan, ends)
+    await _rewrite_the_rest(job)
+
+
+async def _rewrite_projections(job: Job, plan: Plan, ends: Cursors) -> None:
+    """LMDB keeps deleted bytes in its file, so each projection moves to a new one."""
+    engine = job.engine
+    for follower in engine.followers.values():
+        await job.run(follower.database.remove_leftovers, engine.timeout)
+        draft = await job.opened(partial(follower.database.draft, "purge"))
+        if follower is engine.follower:
+            try:
+                await job.run(draft.fill, job.stoppable(plan.live_rows(ends)))
+            except BaseException:
+                await job.run(discard, draft)
+                raise
+        await job.rebuild(follower, draft, plan.without_dead)
+
+
+async def _rewrite_the_rest(job: Job) -> None:
+    await job.engine.indexes.before_emptying()
+    await job.empty_other_databases(keep=INDEXES)
+    await job.engine.indexes.purge()
+
+
+def _removable(
+    plan: Plan, at_once: bool, tally: Purged, lasts: dict[int, int]
+) -> Iterator[tuple[int, Record]]:
+    for partition, record, safe, is_tombstone in plan.dead_records(at_once):
+        if safe and (at_once or record.key is not None):
+            tally.removed += not is_tombstone
+            tally.tombstones += is_tombstone
+            if not is_tombstone:
+                lasts[partition] = record.offset
+            yield partition, record
+        else:
+            tally.deferred += not is_tombstone
+
+
+async def _restate(job: Job, plan: Plan, *, trimming: bool) -> None:
+    """A key that is written to meanwhile is left for the next round, or the next purge."""
+    engine, last, v = job.engine, None, await job.engine.log_format()
+
+    def stamp() -> tuple[Format, datetime, str]:
+        return v, engine.clock.now(), engine.clock.nonce()
+
+    while True:
+        await job.fold(plan.projector, await job.ends())
+        chunk = await job.run(plan.restatements, last, stamp, trimming)
+        if not chunk:
+            return
+        last = chunk[-1]
+        deadline = deadline_in(engine.timeout)
+        await asyncio.gather(
+            *[
+                engine.appender.submit(each.partition, [each.raw], deadline)
+                for each in chunk
+                if size_of([each.raw]) <= engine.log.batch_limit
+            ]
+        )
+        await job.fold(plan.projector, await job.ends())
+        await job.run(plan.note_anchors, chunk)

@@ -1,0 +1,240 @@
+"""Forwarding a step of a request to a server that holds its shard.
+
+It goes with the caller's own token, which that server checks for itself. Offsets travel in the
+clear, so it also carries a proof that only a server of this log can make. `forwarded` answers it
+from its own shards or refuses, so nothing is forwarded twice.
+"""
+
+import asyncio
+import hmac
+import io
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
+
+import aiohttp
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from logmem.client import protocol, streams
+from logmem.client.errors import Lost, NotReady, Problem, TooLateToRetry, error_of
+from logmem.client.remote import asked, ranking_items
+from logmem.client.transport import BROKEN, was_never_sent
+from logmem.runtime.timing import deadline_in, seconds_until
+from logmem.shards.group import Group
+from logmem.shards.parts import Part
+from logmem.shards.router import Router
+from logmem_projections.errors import OutcomeUnknown, Unavailable
+from logmem_projections.fold.effects import Change
+from logmem_projections.fold.outcomes import Outcome
+from logmem_projections.fold.projector import Cursors
+from logmem_projections.format import codec
+from logmem_projections.format.events import Event, Scope
+from logmem_projections.format.values import MAX_EVENT_BYTES
+from logmem_projections.query.base import Read
+from logmem_projections.query.changes import Decision
+from logmem_projections.query.export import Content
+from logmem_projections.query.search import Search
+from logmem_projections.query.store_items import SearchItems
+from logmem_projections.rows.types import Entry, Item
+
+_T = TypeVar("_T")
+
+PATH = "/v1/shards/{number}"
+PROOF = "logmem-proof"
+
+# That of the request under way.
+caller_token: ContextVar[str] = ContextVar("logmem_caller_token")
+
+# Of the timeout. Less than a client's quarter, so that it is the server that tries the next copy.
+_PATIENCE = 0.2
+_SUSPECTED_SECONDS = 10
+_KEEP_ALIVE_SECONDS = 30
+
+
+def proof_for(secret: bytes, token: str) -> str:
+    return hmac.digest(secret, b"forwarded " + token.encode(), "sha256").hex()
+
+
+class Peers:
+    def __init__(self, router: Router, group: Group, secret: bytes) -> None:
+        self.forwarded = 0
+        self.lifecycle = router.lifecycle
+        self.event_limit = router.event_limit
+        self._holdings = router.holdings
+        self._group = group
+        self._secret = secret
+        # Until when each server that failed to answer is tried last.
+        self._suspected: dict[str, float] = {}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
+            timeout=aiohttp.ClientTimeout(sock_read=3 * protocol.HEARTBEAT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    def urls(self) -> list[str]:
+        return self._group.placement.staying if self._group.placement else []
+
+    def elsewhere(self, number: int) -> Part | None:
+        return None if self.answers_here(number) else _Elsewhere(self, number)
+
+    def answers_here(self, number: int) -> bool:
+        """A shard that is still catching up is waited for only if nobody has it warm."""
+        return self._holdings.is_warm(number) or self._group.url in self._answering(number)
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def send(
+        self, number: int, call: protocol.Call, *, is_stream: bool = False
+    ) -> tuple[aiohttp.ClientResponse, bytes]:
+        """A read that fails goes on to the next holder, and a write only if it cannot land."""
+        body, timeout = codec.encode_json(call), self.lifecycle.timeout
+        deadline = deadline_in(timeout) if is_stream else self.lifecycle.deadline()
+        urls = sorted(self._answering(number), key=self._is_suspected)
+        self.forwarded += 1
+        for url in urls:
+            is_last = url == urls[-1]
+            until = deadline if is_last else min(deadline, deadline_in(timeout * _PATIENCE))
+            try:
+                async with asyncio.timeout_at(until):
+                    return await self._attempt(url, number, body, is_stream)
+            except NotReady:
+                continue
+            except TooLateToRetry:
+                raise
+            except (*BROKEN, OutcomeUnknown) as error:
+                self._suspected[url] = deadline_in(_SUSPECTED_SECONDS)
+                if isinstance(call, protocol.Write) and not was_never_sent(error):
+                    raise Lost(
+                        "the server that holds the shard did not answer, and the write may have "
+                        "landed; retry with the same Idempotency-Key"
+                    ) from None
+        raise NotReady("no server that holds the shard answers yet; try again in a moment")
+
+    def _answering(self, number: int) -> list[str]:
+        return self._group.placement.answering[number] if self._group.placement else []
+
+    def _is_suspected(self, url: str) -> bool:
+        return url in self._suspected and seconds_until(self._suspected[url]) > 0
+
+    async def _attempt(
+        self, url: str, number: int, body: bytes, is_stream: bool
+    ) -> tuple[aiohttp.ClientResponse, bytes]:
+        if (token := caller_token.get(None)) is None:
+            raise Unavailable(f"shard {number} has moved to another server")
+        response = await self._session.post(
+            url + PATH.format(number=number),
+            data=io.BytesIO(body) if len(body) > 2**16 else body,
+            headers={"Authorization": f"Bearer {token}", PROOF: proof_for(self._secret, token)},
+            allow_redirects=False,
+        )
+        is_answer = response.status == 200 and response.content_type == "application/vnd.msgpack"
+        if is_answer and is_stream:
+            return response, b""
+        async with response:
+            answer = await response.read()
+        if is_answer:
+            return response, answer
+        try:
+            raise error_of(msgspec.json.decode(answer, type=Problem))
+        except msgspec.MsgspecError:
+            raise Lost(f"{url} answered with status {response.status}") from None
+
+
+class _Elsewhere:
+    """The `Part` for a shard that other servers hold. Their reads are always fresh."""
+
+    def __init__(self, peers: Peers, number: int) -> None:
+        self._peers = peers
+        self._number = number
+
+    async def read(self, query: Read[_T], consistency: object) -> _T:
+        return cast(_T, await self._call(asked(query, None), protocol.answer_type(type(query))))
+
+    async def search(self, search: Search, consistency: object) -> list[Item]:
+        return cast(list[Item], await self._call(protocol.Rank(search), list[Item]))
+
+    async def search_items(self, search: SearchItems) -> list[tuple[Entry, float]]:
+        found = await self._call(ranking_items(search), list[tuple[Entry, float]])
+        return cast(list[tuple[Entry, float]], found)
+
+    async def history(
+        self, scope: Scope, key: str, limit: int | None, consistency: object
+    ) -> list[Change]:
+        return cast(
+            list[Change], await self._call(protocol.History(scope, key, limit), list[Change])
+        )
+
+    async def position(self, scope: Scope) -> str:
+        return cast(str, await self._call(protocol.Position(scope), str))
+
+    async def watch(
+        self, scope: Scope, after: str | None, follow: bool, turn: asyncio.Semaphore | None = None
+    ) -> AsyncIterator[Change]:
+        async with aclosing(self._stream(protocol.Watch(scope, str(after), follow))) as values:
+            async for value in values:
+                if turn is not None:
+                    await turn.acquire()
+                yield protocol.unpacker(Change)(value)
+
+    async def export(self, scope: Scope) -> AsyncIterator[Content]:
+        async with aclosing(self._stream(protocol.Export(scope))) as values:
+            async for value in values:
+                yield cast(Content, codec.decode(value))
+
+    async def read_projection(self, name: str, read: Read[_T], consistency: object) -> _T:
+        return cast(_T, await self._call(asked(read, name), protocol.answer_type(type(read))))
+
+    async def append(
+        self,
+        events: Sequence[Event],
+        result: _T,
+        *,
+        atomic: bool = False,
+        limit: int = MAX_EVENT_BYTES,
+    ) -> _T:
+        await self._write(events, protocol.Write([], atomic), limit)
+        return result
+
+    async def append_one(self, event: Event, result: _T) -> _T:
+        return await self.append([event], result)
+
+    async def decide(
+        self,
+        events: Sequence[Event],
+        interpret: Callable[[Outcome, Any], _T],
+        *,
+        certain: bool = False,
+    ) -> _T:
+        how = protocol.Write([], atomic=True, decides=True, certain=certain)
+        decision = await self._write(events, how, MAX_EVENT_BYTES)
+        assert decision is not None
+        return interpret(*decision)
+
+    async def repeat(
+        self, events: Sequence[Event], since: Cursors, *, atomic: bool, decides: bool
+    ) -> Decision | None:
+        how = protocol.Write([], atomic, decides, since=since)
+        return await self._write(events, how, codec.MAX_RECORD_BYTES)
+
+    async def _write(
+        self, events: Sequence[Event], how: protocol.Write, limit: int
+    ) -> Decision | None:
+        limit = self._peers.event_limit(limit)
+        call = replace(how, events=[Raw(codec.encode(event, limit)) for event in events])
+        return cast(Decision | None, await self._call(call, tuple[Outcome, Any] | None))
+
+    async def _call(self, call: protocol.Call, answer: Any) -> Any:
+        return protocol.unpacker(answer)((await self._peers.send(self._number, call))[1])
+
+    async def _stream(self, call: protocol.Call) -> AsyncGenerator[bytes, None]:
+        response, _ = await self._peers.send(self._number, call, is_stream=True)
+        try:
+            async with aclosing(streams.values_in(response)) as values:
+                async for value in values:
+                    yield value
+        except BROKEN:
+            raise NotReady("the shard's server went away; resume from the last position") from None

@@ -1,0 +1,62 @@
+"""What the control log holds besides tokens: that the shards exist, and when each was purged."""
+
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from logmem.engine.engine import Engine
+from logmem.engine.options import Consistency
+from logmem_projections.format.events import RESERVED, Scope, Set
+from logmem_projections.query.entries import FetchEntry, ListReserved
+
+# Stands for the control log among the shards' numbers.
+CONTROL = -1
+
+_SCOPE = Scope(RESERVED)
+_LAYOUT = RESERVED + "shards"
+_PURGED = RESERVED + "purged/"
+
+
+class Layout(Struct):
+    """Logged once every shard's topic exists. A reshard `is_whole` once it has been verified."""
+
+    copy_of: str | None = None
+    is_whole: bool = True
+
+
+class Purge(Struct):
+    """A shard's last. `lasts` has the last offset that it removed from each partition."""
+
+    version: int
+    at: datetime
+    lasts: dict[int, int]
+
+
+async def layout_of(control: Engine, consistency: Consistency) -> Layout | None:
+    entry = await control.read(FetchEntry(_SCOPE, _LAYOUT), consistency)
+    return None if entry is None else msgspec.convert(entry.value, Layout)
+
+
+async def set_layout(control: Engine, layout: Layout, *, if_absent: bool = False) -> None:
+    await _set(control, _LAYOUT, msgspec.to_builtins(layout), 0 if if_absent else None)
+
+
+async def purges(control: Engine, consistency: Consistency) -> dict[int, Purge]:
+    entries = await control.read(ListReserved(_SCOPE, _PURGED), consistency)
+    return {
+        int(entry.key.removeprefix(_PURGED)): Purge(entry.version, entry.at, dict(entry.value))
+        for entry in entries
+    }
+
+
+async def announce_purge(control: Engine, number: int, lasts: dict[int, int]) -> int:
+    """Returns its version."""
+    return await _set(control, f"{_PURGED}{number}", [*map(list, lasts.items())], None)
+
+
+async def _set(control: Engine, key: str, value: Any, if_version: int | None) -> int:
+    time, intent = control.clock.stamp()
+    event = Set(1, time, _SCOPE, key, value, intent=intent, if_version=if_version)
+    return await control.decide([event], lambda outcome, _: outcome.version)

@@ -1,0 +1,312 @@
+"""The shards that this handle has open. Each is opened on first use, and folds its own topic."""
+
+import asyncio
+import contextvars
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from logmem.engine import opening
+from logmem.engine.engine import Engine, Stats
+from logmem.engine.options import Options
+from logmem.logs.base import Log
+from logmem.runtime.tasks import keep, on_own_thread
+from logmem.runtime.timing import deadline_in, seconds_until
+from logmem.shards import control as control_log
+from logmem.shards import topics
+from logmem.shards.control import CONTROL
+from logmem.shards.folders import Folders, note_erased
+from logmem_projections.errors import Unavailable, closed
+from logmem_projections.fold.projector import Source
+
+_T = TypeVar("_T")
+
+# Under a budget, so that a read of every shard never has them all on the disk at once.
+_OPENED_AT_ONCE = 2
+_IDLE_CHECK_SECONDS = 0.01
+
+
+class Held:
+    """`engine` is set once it has caught up."""
+
+    opening: "asyncio.Task[None]"
+
+    def __init__(self) -> None:
+        self.engine: Engine | None = None
+        self.calls = 0
+        # One object for each stream, job or unfinished write that needs it to stay.
+        self.pins: WeakSet[Pin] = WeakSet()
+        self.last_use = 0
+        self.folded: tuple[int, int] | None = None
+        self.closing = AsyncExitStack()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.calls and not self.pins and self.opening.done()
+
+
+class Pin:
+    def __init__(self, held: Held) -> None:
+        held.pins.add(self)
+
+
+class Holdings:
+    def __init__(self, control: Engine) -> None:
+        self.control = control
+        self.count = control.log.header.shards or 0
+        self.folders = Folders(control.folder.projection)
+        # No budget drops these.
+        self.kept: set[int] = set()
+        # May fill a shard's new folder from a snapshot. It blocks.
+        self.seed: Callable[[int, Path], None] | None = None
+        self._held: dict[int, Held] = {}
+        self._leaving: dict[int, asyncio.Task[bool]] = {}
+        self._once_open: set[int] = set()
+        self._uses = count(1)
+        self._budget = control.options.disk_budget
+        self._turns = nullcontext() if self._budget is None else asyncio.Semaphore(_OPENED_AT_ONCE)
+        self._earlier = Stats(0, 0, 0, 0, 0, None)
+
+    def engines(self) -> dict[int, Engine]:
+        """Of the shards that are open and have caught up."""
+        return {n: held.engine for n, held in sorted(self._held.items()) if held.engine}
+
+    def is_warm(self, number: int) -> bool:
+        return number in self._held and self._held[number].engine is not None
+
+    async def stored(self) -> list[int]:
+        return await self.control.worker.run(self.folders.stored)
+
+    def use(self, number: int) -> Held:
+        """Begins to open it, if it is not open."""
+        held = self._hold(number)
+        held.last_use = next(self._uses)
+        return held
+
+    async def engine_of(self, number: int, held: Held, deadline: float | None) -> Engine:
+        """With no deadline it waits as `open` does: for as long as the fold gets on."""
+        if held.engine is None:
+            timeout = None if deadline is None else seconds_until(deadline)
+            await asyncio.wait([held.opening], timeout=timeout)
+        if held.engine is not None:
+            return held.engine
+        if not held.opening.done():
+            raise _not_open_yet(number, held.folded)
+        raise closed() if held.opening.cancelled() else held.opening.exception() or closed()
+
+    @contextmanager
+    def visited(self, number: int) -> Iterator[Engine]:
+        """A warm shard, for short upkeep that must not make it look recently used."""
+        held = self._held[number]
+        assert held.engine is not None
+        held.calls += 1
+        try:
+            yield held.engine
+        finally:
+            held.calls -= 1
+
+    @asynccontextmanager
+    async def pinned(self, number: int) -> AsyncIterator[Engine]:
+        """For long work. It waits for the shard to catch up, and no budget drops it meanwhile."""
+        if number == CONTROL:
+            yield self.control
+            return
+        pin = Pin(held := self.use(number))
+        try:
+            yield await self.engine_of(number, held, None)
+        finally:
+            held.pins.discard(pin)
+
+    @asynccontextmanager
+    async def borrowed(self, number: int) -> AsyncIterator[Engine]:
+        """As `pinned`, but it leaves the handle and the folder holding what they held before."""
+        if number == CONTROL:
+            yield self.control
+            return
+        was_stored = number in await self.stored()
+        was_open = number in self._held
+        pin = Pin(held := self._hold(number))
+        try:
+            yield await self.engine_of(number, held, None)
+        finally:
+            held.pins.discard(pin)
+            is_wanted = was_open or held.last_use or held.pins or number in self.kept
+            if not is_wanted and not self.control.lifecycle.is_closed:
+                await self.release(number, drop=not was_stored)
+
+    @asynccontextmanager
+    async def glanced_at(self, number: int) -> AsyncIterator[Engine]:
+        """As it stands. It folds nothing, and a shard that is stored needs no broker."""
+        if number == CONTROL or self.is_warm(number):
+            async with self.borrowed(number) as engine:
+                yield engine
+            return
+        async with AsyncExitStack() as stack:
+            stack.callback(
+                (await self.control.worker.run(partial(self.folders.claim, number))).close
+            )
+            options = replace(
+                self._options(number), fold=False, consistency="local", on_divergence="salvage"
+            )
+            if number not in await self.stored():
+                options = replace(options, path=Path(stack.enter_context(TemporaryDirectory())))
+            connect = partial(topics.connect, self.control, number)
+            engine = await opening.start(options, self.control.clock, connect)
+            stack.push_async_callback(engine.close)
+            yield engine
+
+    async def release(self, number: int, *, drop: bool) -> bool:
+        """Close it, and with `drop` delete its folder. Returns whether that went."""
+        earlier, held = self._leaving.get(number), self._held.pop(number, None)
+        task = self._leaving[number] = _in_background(self._release(number, held, earlier, drop))
+        return await asyncio.shield(task)
+
+    async def keep_to_budget(self) -> None:
+        """Drop idle shards, those used longest ago first. The one used last always stays."""
+        if self._budget is None:
+            return
+        sizes = await self.control.worker.run(self.folders.sizes)
+        excess = sum(sizes.values()) - self._budget
+
+        def last_use(number: int) -> int:
+            return self._held[number].last_use if number in self._held else 0
+
+        for number in sorted(sizes, key=last_use)[:-1]:
+            is_idle = number not in self._held or self._held[number].is_idle
+            if excess > 0 and is_idle and number not in self.kept:
+                excess -= sizes[number] * await self.release(number, drop=True)
+
+    def stats(self) -> Stats:
+        total = self._earlier
+        for engine in (self.control, *self.engines().values()):
+            total = _added(total, engine.stats())
+        return total
+
+    async def close(self) -> None:
+        """Calls that wait for a shard to open are under way too, so they get their time."""
+        if awaited := [h.opening for h in self._held.values() if h.calls and h.engine is None]:
+            await asyncio.wait(awaited, timeout=self.control.timeout / 2)
+            await asyncio.sleep(_IDLE_CHECK_SECONDS)
+        releases = [self.release(number, drop=False) for number in self._held]
+        await asyncio.gather(*releases, *self._leaving.values(), return_exceptions=True)
+
+    def _hold(self, number: int) -> Held:
+        if (held := self._held.get(number)) is None:
+            self.control.lifecycle.check_usable()
+            held = self._held[number] = Held()
+            held.opening = _in_background(self._open(number, held, self._leaving.get(number)))
+        return held
+
+    def _options(self, number: int) -> Options:
+        options = self.control.options
+        assert options.address is not None
+        path, address = self.folders.path_of(number), options.address.of_shard(number)
+        return replace(
+            options, path=path, address=address, is_shard=True, shards=None, progress=None
+        )
+
+    async def _open(self, number: int, held: Held, leaving: "asyncio.Task[bool] | None") -> None:
+        try:
+            if leaving is not None:
+                await asyncio.wait([leaving])
+            async with self._turns:
+                engine = await self._caught_up(number, held)
+                await self.keep_to_budget()
+            held.engine = engine
+            self._once_open.add(number)
+        except BaseException:
+            if self._held.get(number) is held:
+                del self._held[number]  # The next call tries again.
+            await held.closing.aclose()
+            raise
+
+    async def _caught_up(self, number: int, held: Held) -> Engine:
+        control, path = self.control, self.folders.path_of(number)
+        claim = await control.worker.run(partial(self.folders.claim, number))
+        held.closing.callback(claim.close)
+        if self.seed is not None and not (path / "projection").exists():
+            await on_own_thread(partial(self.seed, number, path))
+        erased_for = 0
+
+        async def connect(options: Options, known: Source | None) -> Log:
+            nonlocal erased_for
+            log = await topics.connect(control, number, options, known)
+            held.closing.push_async_callback(log.close, 0)
+            if known is None and (
+                purge := (await control_log.purges(control, "local")).get(number)
+            ):
+                erased_for = purge.version * await _is_cleaned(log, purge.lasts, control.timeout)
+            return log
+
+        def progress(done: int, total: int) -> None:
+            held.folded = done, total
+
+        options = replace(self._options(number), progress=progress)
+        engine = await opening.start(options, control.clock, connect)
+        held.closing.push_async_callback(engine.close)
+        engine.indexes.lender = control.indexes
+        if erased_for:
+            await control.worker.run(partial(note_erased, path, erased_for))
+        if number in self._once_open:  # Local reads must still see this handle's earlier writes.
+            await engine.catch_up(progress)
+        return engine
+
+    async def _release(
+        self, number: int, held: Held | None, earlier: "asyncio.Task[bool] | None", drop: bool
+    ) -> bool:
+        if earlier is not None:
+            await asyncio.wait([earlier])
+        if held is not None:
+            held.opening.cancel()
+            await asyncio.wait([held.opening])
+            deadline = deadline_in(0 if self.control.lifecycle.is_closed else self.control.timeout)
+            while held.calls and seconds_until(deadline) > 0:
+                await asyncio.sleep(_IDLE_CHECK_SECONDS)
+            await held.closing.aclose()
+            if held.engine is not None:
+                last = held.engine.stats()
+                last.queued_bytes, last.following_error = 0, None
+                self._earlier = _added(self._earlier, last)
+        return drop and await self.control.worker.run(partial(self.folders.drop, number))
+
+
+def _in_background(work: Coroutine[Any, Any, _T]) -> "asyncio.Task[_T]":
+    """In a context of its own, so that it inherits no caller's deadline."""
+    return keep(asyncio.create_task(work, name="logmem-shard", context=contextvars.Context()))
+
+
+async def _is_cleaned(log: Log, lasts: dict[int, int], timeout: float) -> bool:
+    """Whether the broker's cleaner has taken what a purge removed. It goes in order of offset."""
+    for partition, offset in lasts.items():
+        for batch in await log.read({partition: offset}, deadline_in(timeout)):
+            if batch.records and batch.records[0].offset == offset:
+                return False
+    return True
+
+
+def _added(one: Stats, other: Stats) -> Stats:
+    return Stats(
+        one.appended + other.appended,
+        one.commits + other.commits,
+        one.folded + other.folded,
+        one.reads + other.reads,
+        one.queued_bytes + other.queued_bytes,
+        one.following_error or other.following_error,
+    )
+
+
+def _not_open_yet(number: int, folded: tuple[int, int] | None) -> Unavailable:
+    if folded is None:
+        return Unavailable(
+            f"shard {number} did not open in time; check that the brokers are up, or raise timeout="
+        )
+    return Unavailable(
+        f"shard {number} is still being folded ({folded[0]:,} of {folded[1]:,} offsets), and that "
+        "goes on; try again, or raise timeout="
+    )

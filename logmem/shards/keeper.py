@@ -1,0 +1,63 @@
+"""Keeping a chosen set of shards open and caught up, as a daemon or a server does."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+
+from logmem.runtime.timing import Pause
+from logmem.shards.holdings import Holdings
+from logmem_projections.errors import Corrupt, LogmemError, LogMismatch
+
+_WARMED_AT_ONCE = 4
+_RETRY_SECONDS = 1.0
+
+logger = logging.getLogger("logmem.shards")
+
+
+class Keeper:
+    def __init__(self, holdings: Holdings) -> None:
+        self._holdings = holdings
+        self._pause = Pause()
+        self._failing: set[int] = set()
+        self._warming: dict[int, asyncio.Task[None]] = {}
+
+    def keep(self, numbers: Iterable[int]) -> None:
+        self._holdings.kept = set(numbers)
+        self._pause.cut_short()
+
+    @property
+    def cold(self) -> set[int]:
+        return self._holdings.kept - self._holdings.engines().keys()
+
+    async def run(self) -> None:
+        """Raises only what waiting cannot mend."""
+        warming = self._warming
+        try:
+            while True:
+                for number in [n for n, task in warming.items() if task.done()]:
+                    warming.pop(number).result()
+                for number in warming.keys() - self._holdings.kept:
+                    warming.pop(number).cancel()
+                if waiting := self.cold - warming.keys():
+                    stored = set(await self._holdings.stored())
+                    # Those with a folder are nearly caught up, and so serve soonest.
+                    by_cost = sorted(waiting, key=lambda n: (n in self._failing, n not in stored))
+                    for number in by_cost[: _WARMED_AT_ONCE - len(warming)]:
+                        warming[number] = asyncio.create_task(self._warm(number))
+                        warming[number].add_done_callback(lambda _: self._pause.cut_short())
+                await self._pause.wait(_RETRY_SECONDS)
+        finally:
+            for task in warming.values():
+                task.cancel()
+
+    async def _warm(self, number: int) -> None:
+        try:
+            async with self._holdings.pinned(number):
+                self._failing.discard(number)
+        except (Corrupt, LogMismatch):
+            raise
+        except LogmemError as error:
+            if number not in self._failing:
+                logger.warning("cannot open shard %d yet: %s", number, error)
+            self._failing.add(number)
+            await asyncio.sleep(_RETRY_SECONDS)

@@ -1,0 +1,56 @@
+"""What a handle on a sharded log does unasked: it follows purges, and keeps to its disk budget."""
+
+import asyncio
+import contextvars
+import logging
+
+from logmem.engine.options import Consistency
+from logmem.shards.holdings import Holdings
+from logmem.shards.purging import Purging
+from logmem_projections.errors import LogmemError
+
+TICK_SECONDS = 2.0
+
+logger = logging.getLogger("logmem.shards")
+
+
+class Upkeep:
+    def __init__(self, holdings: Holdings, purging: Purging) -> None:
+        self._holdings = holdings
+        self._purging = purging
+        self._followed: object = None
+        self._failure: str | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """A host that was away has erased what it missed before its handle is given out."""
+        options = self._holdings.control.options
+        if options.fold:
+            if options.consistency == "fresh":
+                await self._round("fresh")
+            self._task = asyncio.create_task(
+                self._run(), name="logmem-upkeep", context=contextvars.Context()
+            )
+
+    async def close(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _run(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            await self._round("local")
+
+    async def _round(self, consistency: Consistency) -> None:
+        holdings = self._holdings
+        standing = holdings.control.follower.cursors, holdings.engines()
+        try:
+            await holdings.keep_to_budget()
+            if standing != self._followed:
+                await self._purging.follow_others(consistency)
+            self._followed, self._failure = standing, None
+        except LogmemError as error:
+            if str(error) != self._failure:
+                logger.warning("cannot yet follow a purge or drop a shard: %s", error)
+            self._failure = str(error)

@@ -1,0 +1,116 @@
+"""One stream of changes from several shards. Each shard's come in that shard's own order."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
+from datetime import UTC, datetime
+from functools import partial
+from typing import cast
+
+from logmem.engine.engine import Engine
+from logmem.logs.kafka.cluster import all_of
+from logmem.logs.kafka.log import KafkaLog
+from logmem.runtime.timing import call_begun_at, deadline_in
+from logmem.shards.parts import Parts
+from logmem.shards.positions import Place, Positions
+from logmem_projections.fold.effects import Change
+from logmem_projections.fold.projector import Cursors
+from logmem_projections.format.events import Scope
+
+_Places = dict[int, Place]
+
+
+class Watching:
+    def __init__(self, parts: Parts) -> None:
+        control = parts.holdings.control
+        self._parts = parts
+        self._lifecycle = control.lifecycle
+        self._positions = Positions(control.log.header.id, parts.count, control.partitions)
+
+    async def position(self, scope: Scope) -> str:
+        numbers = self._parts.covered_by(scope)
+        found = await self._parts.on_each(numbers, lambda _, part: part.position(scope))
+        return self._positions.joined(dict(zip(numbers, map(Place.of, found), strict=True)))
+
+    def stream(self, scope: Scope, after: str | None, follow: bool) -> AsyncIterator[Change]:
+        self._lifecycle.check_usable()
+        numbers = [*self._parts.covered_by(scope)]
+        if after is None:
+            engines = self._parts.holdings.engines()
+            known = {n: engines[n].watches.known_cursors() for n in numbers if n in engines}
+            start = partial(self._places_then, scope, numbers, known, datetime.now(UTC))
+            return self._changes(scope, start, follow)
+        if after == "start":
+            return self._changes(scope, dict.fromkeys(numbers, self._positions.start), follow)
+        return self._changes(scope, self._positions.split(after, numbers), follow)
+
+    async def _places_then(
+        self, scope: Scope, numbers: list[int], known: dict[int, Cursors], then: datetime
+    ) -> _Places:
+        """Where a shard that was not open stood, the broker says by its records' times."""
+
+        async def place_of(number: int) -> Place:
+            async with self._parts.streaming(number) as part:
+                place = Place.of(await part.position(scope))
+                if number in known:
+                    return place._replace(cursors=known[number])
+                if isinstance(part, Engine) and isinstance(log := part.log, KafkaLog):
+                    firsts = await log.offsets_since(then, deadline_in(part.timeout))
+                    pairs = zip(place.cursors, firsts, strict=True)
+                    cursors = (end if first < 0 else min(end, first) for end, first in pairs)
+                    return place._replace(cursors=tuple(cursors))
+                return place
+
+        return dict(zip(numbers, await all_of([*map(place_of, numbers)]), strict=True))
+
+    async def _changes(
+        self, scope: Scope, start: _Places | Callable[[], Awaitable[_Places]], follow: bool
+    ) -> AsyncIterator[Change]:
+        places = start if isinstance(start, dict) else await start()
+        at_once = follow and len(places) > 1
+        runs = (
+            [self._merged(scope, dict(places))]
+            if at_once
+            else [self._of_one(scope, *each, follow, None) for each in places.items()]
+        )
+        for run in runs:
+            async with aclosing(run):
+                async for number, change in run:
+                    places[number] = Place.of(str(change.position))
+                    change.position = self._positions.joined(places)
+                    yield change
+
+    async def _of_one(
+        self, scope: Scope, number: int, place: Place, follow: bool, turn: asyncio.Semaphore | None
+    ) -> AsyncGenerator[tuple[int, Change], None]:
+        async with self._parts.streaming(number) as part:
+            changes = part.watch(scope, self._positions.within_shard(place), follow, turn)
+            async with aclosing(cast(AsyncGenerator[Change, None], changes)) as each:
+                async for change in each:
+                    yield number, change
+
+    async def _merged(
+        self, scope: Scope, places: _Places
+    ) -> AsyncGenerator[tuple[int, Change], None]:
+        turn = asyncio.Semaphore(0)
+        arrived: asyncio.Queue[tuple[int, Change] | Exception] = asyncio.Queue()
+
+        async def pump(number: int, place: Place) -> None:
+            try:
+                with call_begun_at(None):
+                    async with aclosing(self._of_one(scope, number, place, True, turn)) as run:
+                        async for each in run:
+                            arrived.put_nowait(each)
+            except Exception as error:
+                arrived.put_nowait(error)
+
+        pumps = [asyncio.create_task(pump(*each), name="logmem-watch") for each in places.items()]
+        try:
+            while True:
+                turn.release()
+                if isinstance(found := await arrived.get(), Exception):
+                    raise found
+                yield found
+        finally:
+            for task in pumps:
+                task.cancel()
