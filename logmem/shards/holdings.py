@@ -238,9 +238,8 @@ class Holdings:
             nonlocal erased_for
             log = await topics.connect(control, number, options, known)
             held.closing.push_async_callback(log.close, 0)
-            if known is None and (
-                purge := (await control_log.purges(control, "local")).get(number)
-            ):
+            is_new = known is None and not control.lifecycle.is_closed
+            if is_new and (purge := (await control_log.purges(control, "local")).get(number)):
                 erased_for = purge.version * await _is_cleaned(log, purge.lasts, control.timeout)
             return log
 

@@ -65,6 +65,7 @@ async def test_state_is_kept_by_agent_and_session(mem):
     assert await mem.scope(user="ana").list_named() == []
 
 
+@pytest.mark.unsharded
 async def test_state_expires_from_its_last_save_and_is_cleaned_up(mem, clock):
     states = StateStore(mem, ttl=100)
     for session in ("stale", "saved again"):

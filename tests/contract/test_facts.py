@@ -120,7 +120,7 @@ async def test_distinct_gives_the_newest_of_each_content(ana):
 
 async def test_a_revision_keeps_the_id_place_and_feedback_through_a_purge(site):
     if site.log:
-        await topics.create(site.log, topics.EAGER_CLEANING, partitions=2)
+        await topics.create_eager(site.log, 2, site.shards)
     async with site.open(projections=[Copies]) as mem:
         chat = mem.scope(user="ana", conversation="c1")
         wrong = await chat.remember("zzold text", metadata={"n": 1}, kind="note", vector=[1, 0])
@@ -150,7 +150,7 @@ async def test_a_revision_keeps_the_id_place_and_feedback_through_a_purge(site):
 
         await raw.eventually(purged)
         assert raw.files_holding("zzold", site.path) == []
-        await admin.replay_until(mem, then, site.path.with_name("past"))
+        await admin.replay_until(mem, then, site.path.with_name("past"), shard=admin.shard_of(chat))
         with pytest.raises(logmem.NotFound):
             await mem.scope(user="bo").revise(wrong, "no")
     shutil.rmtree(site.path / "projection")
@@ -347,4 +347,5 @@ async def test_time_travel_counts_what_it_left_out(mem, ana, tmp_path):
     gone, _ = await ana.remember_many(["gone", "kept"])
     then = datetime.now(UTC)
     await ana.forget(gone)
-    assert (await admin.replay_until(mem, then, tmp_path / "past")).left_out == 1
+    past = await admin.replay_until(mem, then, tmp_path / "past", shard=admin.shard_of(ana))
+    assert past.left_out == 1

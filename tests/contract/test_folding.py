@@ -144,6 +144,7 @@ async def test_a_handle_refuses_another_event_loop(embedded):
         await asyncio.to_thread(asyncio.run, embedded.remember("x"))
 
 
+@pytest.mark.unsharded
 async def test_a_bad_record_is_set_aside_and_stops_nothing(mem):
     home = memory_partition(mem._scope, 8)
     head = b'{"type":"remembered","v":1,"time":"2024-01-01T00:00:00Z","id":"x",'

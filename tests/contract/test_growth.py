@@ -29,6 +29,7 @@ def rows_in(mem):
         return sum(1 for _ in comparison.data_rows(txn))
 
 
+@pytest.mark.unsharded
 async def test_a_large_forget_shows_at_once_and_its_sweep_survives_a_stop(site, monkeypatch):
     async def never(follower):
         pass
@@ -157,6 +158,7 @@ async def purge_fully(mem):
     await raw.eventually(nothing_left, 120)
 
 
+@pytest.mark.unsharded
 async def test_steady_data_keeps_a_steady_store_and_a_sleeping_host_rebuilds(site, clock, caplog):
     if site.log:
         await topics.create(site.log, topics.EAGER_CLEANING, partitions=1)
@@ -190,6 +192,7 @@ async def test_steady_data_keeps_a_steady_store_and_a_sleeping_host_rebuilds(sit
     assert "older than tombstones" in caplog.text
 
 
+@pytest.mark.unsharded
 async def test_a_replay_interrupted_before_a_horizon_starts_again(site):
     if site.log:
         await topics.create(site.log, topics.EAGER_CLEANING, partitions=1)
@@ -216,7 +219,7 @@ async def test_a_replay_interrupted_before_a_horizon_starts_again(site):
 
 async def test_an_operator_can_trim_the_history_of_keys(site, clock):
     if site.log:
-        await topics.create(site.log, topics.EAGER_CLEANING, partitions=2)
+        await topics.create_eager(site.log, 2, site.shards)
     async with site.open() as mem:
         await mem.set_named("old", {"card": "zzcard", "name": "Ana"})
         old = await mem.update_named("old", {"card": None})
@@ -234,7 +237,9 @@ async def test_an_operator_can_trim_the_history_of_keys(site, clock):
         ]
         assert [change.value for change in await mem.history("young")] == [1, 2]
         assert (await admin.verify(mem)).differences == []
-        await admin.replay_until(mem, mem._backend.now(), site.path.with_name("past"))
+        await admin.replay_until(
+            mem, mem._backend.now(), site.path.with_name("past"), shard=admin.shard_of(mem)
+        )
     async with logmem.open(site.path.with_name("past")) as past:
         assert await past.fetch_named("old") == {"name": "Ana", "tier": 1}
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import contextmanager
+from unittest.mock import patch
 
 from logmem.runtime.timing import deadline_in
 from logmem_projections.errors import OutcomeUnknown
@@ -13,7 +14,14 @@ async def append(mem, partition, *values):
 
 
 async def ends(mem):
-    return await mem._backend.log.ends(deadline_in(10))
+    store = mem._backend.local
+    if not hasattr(store, "holdings"):
+        return await store.log.ends(deadline_in(10))
+    found = ()
+    for number in range(store.parts.count):
+        async with store.holdings.pinned(number) as engine:
+            found += await engine.log.ends(deadline_in(10))
+    return found
 
 
 def files_holding(marker, folder):
@@ -30,19 +38,20 @@ def files_holding(marker, folder):
 @contextmanager
 def doubtful_appends(mem, *, land):
     """Each append reports `OutcomeUnknown`, after landing or not."""
-    log = mem._backend.log
-    real = log.append
+    store = mem._backend.local
+    own = getattr(store, "control", store).log
+    real = type(own).append
 
-    async def append(batches, deadline):
+    async def append(log, batches, deadline):
+        # A shard's log shares the control log's client.
+        if getattr(log, "client", log) is not getattr(own, "client", own):
+            return await real(log, batches, deadline)
         if land:
-            await real(batches, deadline)
+            await real(log, batches, deadline)
         return dict.fromkeys(batches, OutcomeUnknown("the acknowledgement was lost"))
 
-    log.append = append
-    try:
+    with patch.object(type(own), "append", append):
         yield
-    finally:
-        del log.append
 
 
 async def eventually(check, seconds=60):

@@ -222,7 +222,7 @@ class GroupedSite(Site):
     """Each handle is `connect`'s, on one of two servers that have half of the shards each."""
 
     shows_offsets = False
-    is_sharded = True
+    shards = ShardedSite.shards
 
     def open(self, **options):
         return _ConnectedToAGroup(self, options)

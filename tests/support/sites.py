@@ -12,22 +12,19 @@ class Site:
     log: str | None
     # Over HTTP, versions and offsets are opaque.
     shows_offsets = True
-    is_sharded = False
+    shards = 0
 
     def open(self, **options):
         return logmem.open(self.path, log=self.log, **options)
 
-    @property
-    def plain(self):
-        return ShardedSite if self.is_sharded else Site
-
     def elsewhere(self, name="elsewhere"):
         """Another host's folder on Kafka. An embedded log has only the one."""
-        return self.plain(self.path.with_name(name), self.log) if self.log else self
+        kind = ShardedSite if self.shards else Site
+        return kind(self.path.with_name(name), self.log) if self.log else self
 
 
 class ShardedSite(Site):
-    is_sharded = True
+    shards = 3
 
     def open(self, **options):
-        return super().open(**{"shards": 3} | options)
+        return super().open(**{"shards": self.shards} | options)

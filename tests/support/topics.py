@@ -47,6 +47,12 @@ async def create(url, settings, partitions=8):
         await eventually(lambda: _is_listed(client, topic, True))
 
 
+async def create_eager(url, partitions=1, shards=0):
+    """Topics whose cleaner erases within a second or so."""
+    for name in (url, *(f"{url}-shard-{number}" for number in range(shards))):
+        await create(name, EAGER_CLEANING, partitions)
+
+
 async def delete(url):
     async with administering(url) as (client, topic):
         await client.delete_topics([topic])
