@@ -161,14 +161,15 @@ class _Copy:
             for tenant in differing:
                 await self._clear(tenant)
         raise LogMismatch(
-            f"the copy still differs for {len(differing):,} tenants, such as {differing.pop()}; "
+            f"the copy still differs for {differing.pop()} and {len(differing):,} more; "
             "stop whatever writes to the old log, and run this again"
         )
 
     async def _send_what_is_lacking(self, progress: Progress | None) -> None:
         seen, room = 0, _BYTES_AT_ONCE
         async for event in self._source.events():
-            self._waiting.append(await self._for_the_new_log(event))
+            ready = await self._for_the_new_log(event)  # It may flush.
+            self._waiting.append(ready)
             if isinstance(event, Remembered | Retired):
                 self._unsent.add((event.scope, event.id))
             seen, room = seen + 1, room - len(codec.encode_json(event))

@@ -157,7 +157,8 @@ class Group:
                 due = deadline_in(LINGER_SECONDS)
                 self._drop_at = {number: self._drop_at.get(number, due) for number in unwanted}
                 for number, at in self._drop_at.items():
-                    if seconds_until(at) <= 0 and number not in holdings.kept:
+                    is_needed = number in holdings.kept or holdings.is_borrowed(number)
+                    if seconds_until(at) <= 0 and not is_needed:
                         await holdings.release(number, drop=True)
             except LogmemError as error:
                 logger.warning("cannot drop a shard: %s", error)

@@ -40,6 +40,7 @@ class Held:
     def __init__(self) -> None:
         self.engine: Engine | None = None
         self.calls = 0
+        self.borrowers = 0
         # One object for each stream, job or unfinished write that needs it to stay.
         self.pins: WeakSet[Pin] = WeakSet()
         self.last_use = 0
@@ -79,6 +80,9 @@ class Holdings:
 
     def is_warm(self, number: int) -> bool:
         return number in self._held and self._held[number].engine is not None
+
+    def is_borrowed(self, number: int) -> bool:
+        return number in self._held and self._held[number].borrowers > 0
 
     async def stored(self) -> list[int]:
         return await self.control.worker.run(self.folders.stored)
@@ -132,10 +136,12 @@ class Holdings:
         was_stored = number in await self.stored()
         was_open = number in self._held
         pin = Pin(held := self._hold(number))
+        held.borrowers += 1
         try:
             yield await self.engine_of(number, held, None)
         finally:
             held.pins.discard(pin)
+            held.borrowers -= 1
             is_wanted = was_open or held.last_use or held.pins or number in self.kept
             if not is_wanted and not self.control.lifecycle.is_closed:
                 await self.release(number, drop=not was_stored)

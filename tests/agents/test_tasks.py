@@ -346,6 +346,7 @@ async def test_the_queue_follows_deleting_forgetting_and_purging(embedded):
     assert await claimed_inputs(tasks) == ["again"]
 
 
+@pytest.mark.unsharded
 async def test_a_queue_is_shared_with_workers_of_the_first_release(site, release):
     async with release(site) as old, site.open() as mem:
         tasks, theirs = Tasks(mem.scope(user="ana")), "logmem.agents.Tasks(ana)"

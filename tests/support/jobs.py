@@ -66,9 +66,9 @@ async def maintain_until_killed(mem, operation):
         await getattr(admin, operation)(mem)
 
 
-async def main(job, path, log, arguments):
+async def main(job, path, log, shards, arguments):
     function = pkgutil.resolve_name(job) if ":" in job else globals()[job]
-    async with logmem.open(path, log=log, timeout=60) as mem:
+    async with logmem.open(path, log=log, shards=shards, timeout=60) as mem:
         print("ready", flush=True)
         await asyncio.to_thread(sys.stdin.readline)
         print(json.dumps(await function(mem, *arguments)), flush=True)

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 @asynccontextmanager
 async def started(site, job, *arguments):
     """The process opens the store, prints a line, and waits for one before it does its job."""
-    order = json.dumps([job, str(site.path), site.log, arguments])
+    order = json.dumps([job, str(site.path), site.log, site.shards or None, arguments])
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "tests.support.jobs", order),
         cwd=ROOT,

@@ -19,7 +19,8 @@ async def ends(mem):
         return await store.log.ends(deadline_in(10))
     found = ()
     for number in range(store.parts.count):
-        async with store.holdings.pinned(number) as engine:
+        store.holdings.use(number)
+        async with store.holdings.borrowed(number) as engine:
             found += await engine.log.ends(deadline_in(10))
     return found
 
@@ -43,8 +44,7 @@ def doubtful_appends(mem, *, land):
     real = type(own).append
 
     async def append(log, batches, deadline):
-        # A shard's log shares the control log's client.
-        if getattr(log, "client", log) is not getattr(own, "client", own):
+        if log is not own and not log.header.id.startswith(f"{own.header.id}-"):  # Its shards'.
             return await real(log, batches, deadline)
         if land:
             await real(log, batches, deadline)

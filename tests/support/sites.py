@@ -19,8 +19,7 @@ class Site:
 
     def elsewhere(self, name="elsewhere"):
         """Another host's folder on Kafka. An embedded log has only the one."""
-        kind = ShardedSite if self.shards else Site
-        return kind(self.path.with_name(name), self.log) if self.log else self
+        return type(self)(self.path.with_name(name), self.log) if self.log else self
 
 
 class ShardedSite(Site):
