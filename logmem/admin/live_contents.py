@@ -38,7 +38,6 @@ from logmem_projections.rows.types import Item, scope_of
 if TYPE_CHECKING:
     from logmem.shards.router import Router
 
-# No memory of a copy stands at offset 0.
 ENDED, ALIVE = 0, 1
 
 # Of logmem's own keys, the others are about one log's offsets.

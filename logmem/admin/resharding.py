@@ -49,7 +49,7 @@ from logmem_projections.format.events import (
 from logmem_projections.format.routing import memory_partition, tenant_of
 from logmem_projections.format.subjects import format_needed
 from logmem_projections.query import receipts
-from logmem_projections.query.copying import Copied, Lacking
+from logmem_projections.query.copying import Copied, Lacking, PlaceForEnded
 from logmem_projections.query.lookups import GetExact
 
 if TYPE_CHECKING:
@@ -187,6 +187,8 @@ class _Copy:
             event.intent = intent
         if isinstance(event, Remembered | Retired | Cited):
             event.sources = [await self._relinked(source) for source in event.sources]
+        if isinstance(event, Cited):
+            event.target = await self._place_for_ended(event.scope)
         if isinstance(event, Set) and event.key.startswith(receipts.PREFIX):
             recorded = msgspec.convert(event.value, receipts.Recorded)
             for each in recorded.items:
@@ -204,7 +206,14 @@ class _Copy:
             if item := found.get(memory.id):
                 return reference_to(item)
         home = memory_partition(memory.scope, self._target.partitions)
-        return replace(memory, partition=home, offset=0)
+        return replace(memory, partition=home, offset=await self._place_for_ended(memory.scope))
+
+    async def _place_for_ended(self, scope: Scope) -> int:
+        parts, read = (
+            self._target.parts,
+            PlaceForEnded(scope, memory_partition(scope, self._target.partitions)),
+        )
+        return await parts.on(parts.home_of(scope), lambda part: part.read(read, "local"))
 
     async def _flush(self) -> None:
         by_shard: defaultdict[int, list[Copied]] = defaultdict(list)
@@ -217,7 +226,7 @@ class _Copy:
             lacking = await engine.read(Lacking(events), "local")
             wanted: list[Event] = [e for e, is_new in zip(events, lacking, strict=True) if is_new]
             self.sent += len(wanted)
-            # So that no memory stands at offset 0 of a partition.
+            # A spare record, whose offset can stand for sources that have ended.
             if wanted and 0 in await engine.reader.catch_up("local"):
                 wanted.insert(0, Upgraded(2, engine.now()))
             await engine.append(wanted, None, limit=codec.MAX_RECORD_BYTES)
@@ -234,9 +243,9 @@ class _Copy:
         # With no user, a clear would reach only a part of others' data. So it takes all the shard.
         now, intent = target.clock.stamp()
         scope = tenant if tenant.user else Scope(tenant.namespace)
-        cleared = Cleared(2, now, scope, cause="replaced", intent=intent)
+        cleared = Cleared(2, now, scope, cause="forgotten", intent=intent)
         async with target.holdings.pinned(target.parts.home_of(tenant)) as engine:
-            await engine.append([cleared], None)
+            await engine.append([cleared, Upgraded(2, now)], None, atomic=True)
 
 
 async def _digests(events: AsyncIterator[Copied]) -> tuple[dict[Scope, int], Counter[type]]:

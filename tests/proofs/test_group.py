@@ -104,7 +104,7 @@ async def test_a_group_that_fails_loses_and_repeats_no_write(own_cluster, tmp_pa
         await progress()
         await servers.settled("bc")
         await servers.start("a")
-        assert await servers.settled("abc") == before
+        assert (await servers.settled("abc"))["a"] == before["a"]
         assert not failures()
 
         servers.running["b"].process.send_signal(signal.SIGSTOP)

@@ -125,7 +125,9 @@ async def test_a_run_that_stopped_resumes_and_takes_in_later_writes(
     async with logmem.open(log=new) as mem:
         assert await all_of(mem) == expected
         assert await tokens.grant_of(mem._backend, token) is None
-    assert (await admin.reshard(**old, to_log=new, shards=3)).sent == 0
+        assert (await admin.reshard(**old, to_log=new, shards=3)).sent == 0
+        await mem.scope(user="ana").forget("m2")
+        assert await mem.scope(user="ana").get("end") is None
 
 
 async def test_a_copy_that_differs_is_never_called_whole(tmp_path, kafka_url, monkeypatch):

@@ -12,7 +12,7 @@ from logmem_projections.format.events import (
     Set,
     Source,
 )
-from logmem_projections.query.base import Now, Query
+from logmem_projections.query.base import Now, Query, Read
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import Item
 from logmem_projections.storage.scans import Budget, Transaction, rows_under
@@ -49,6 +49,21 @@ class EndedLinks(Query[tuple[list[tuple[Source, Source]], bytes | None]]):
             and any(_alive(txn, each, now) for each in sources.descendants_of(txn, ended))
         ]
         return links, page[-1][0] + b"\x00" if page else None
+
+
+class PlaceForEnded(Read[int]):
+    """An offset in `partition` that holds no memory, and that no clear of the scope has passed.
+
+    A copy clears only users and namespaces, and logs a spare record after each such clear.
+    """
+
+    partition: int
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> int:
+        names, here = keys.tokens(self.scope), keys.PARTITION.pack(self.partition)
+        heads = (keys.FORGET_ALLS + names.namespace + user for user in (names.user, keys.ABSENT))
+        marks = filter(None, (txn.get(head + keys.ABSENT * 3 + here) for head in heads))
+        return max((keys.OFFSET.unpack(mark)[0] + 1 for mark in marks), default=0)
 
 
 class Lacking(Query[list[bool]]):
