@@ -1,4 +1,4 @@
-# The daemon's image. Add extras with, for example, --build-arg EXTRAS=local
+# The daemon's image. Add an extra with, for example, --build-arg EXTRAS=server
 FROM python:3.13-slim AS build
 ARG EXTRAS=""
 WORKDIR /source

@@ -1,8 +1,37 @@
-# One Kafka broker and the daemon, for development. Both ports are published on loopback only.
+# One Kafka broker and the daemon, for development. Ports are published on loopback only.
 #
 #   docker compose -f compose/compose.yaml up --wait          # or `up --wait kafka` for Kafka alone
 #   logmem remember "Prefers window seats" --log kafka://127.0.0.1:9092/agent-memory
+#
+# `--profile servers` adds a group of three servers, on a sharded log of their own.
 name: logmem
+
+x-server: &server
+  profiles: [servers]
+  build:
+    context: ..
+    args:
+      EXTRAS: server
+  command: [serve, --group, memory, --copies, "2"]
+  restart: unless-stopped
+  depends_on:
+    kafka:
+      condition: service_healthy
+  healthcheck:
+    test:
+      - CMD
+      - python
+      - -c
+      - import urllib.request as web; web.urlopen("http://127.0.0.1:8420/readyz")
+    interval: 5s
+    start_period: 60s
+  # Time to hand over its shards, and then to finish its requests.
+  stop_grace_period: 60s
+
+x-server-settings: &server-settings
+  LOGMEM_LOG: kafka://kafka:19092/sharded-memory
+  LOGMEM_SHARDS: 16
+  LOGMEM_LISTEN: 0.0.0.0:8420
 
 services:
   kafka:
@@ -46,6 +75,39 @@ services:
       - projection:/data
     stop_grace_period: 40s
 
+  server-1:
+    <<: *server
+    environment:
+      <<: *server-settings
+      LOGMEM_ADVERTISE: http://server-1:8420
+    ports:
+      - 127.0.0.1:8421:8420
+    volumes:
+      - shards-1:/data
+
+  server-2:
+    <<: *server
+    environment:
+      <<: *server-settings
+      LOGMEM_ADVERTISE: http://server-2:8420
+    ports:
+      - 127.0.0.1:8422:8420
+    volumes:
+      - shards-2:/data
+
+  server-3:
+    <<: *server
+    environment:
+      <<: *server-settings
+      LOGMEM_ADVERTISE: http://server-3:8420
+    ports:
+      - 127.0.0.1:8423:8420
+    volumes:
+      - shards-3:/data
+
 volumes:
   log:
   projection:
+  shards-1:
+  shards-2:
+  shards-3:

@@ -25,7 +25,9 @@ def commands_in(block):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
-async def test_the_examples_run(page, tmp_path, monkeypatch):
+async def test_the_examples_run(page, tmp_path, monkeypatch, request):
+    if page.name == "shards.md":
+        monkeypatch.setenv("LOGMEM_LOG", request.getfixturevalue("kafka_url"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -16,6 +16,7 @@ import logmem
 from scripts.local_kafka import SASL_USER, Cluster
 from tests.agents.models import stand_in_server
 from tests.support.brokers import require_local_kafka
+from tests.support.shards import stored, users_by_shard
 
 PLUGINS = """
 class Fussy:
@@ -232,3 +233,23 @@ async def test_its_purges_can_trim_history(start, tmp_path):
         assert (await daemon.logs("purged"))["removed"]
         daemon.stop()
         assert "old" not in str(await mem.history("k")) and await mem.fetch_named("k") == "new"
+
+
+async def test_it_folds_purges_and_reports_each_shard(start, kafka_url, tmp_path):
+    folder, users = tmp_path / "store", users_by_shard(3)
+    daemon = start("--path", folder, "--log", kafka_url, "--shards", 3, "--purge-every", "2s")
+    await daemon.logs("ready")
+    assert stored(folder) == [0, 1, 2]
+    async with logmem.open(folder, log=kafka_url, fold=False) as mem:
+        for user in users:
+            await mem.scope(user=user).remember("allergic to walnuts", id="m")
+        await mem.scope(user=users[2]).forget("m")
+        assert await mem.count() == 2
+        assert mem.stats().folded == 0
+
+    await eventually(lambda: daemon.metric("logmem_purged_events_total") == [1])
+    for shard in ("control", "0", "1", "2"):
+        await eventually(lambda shard=shard: daemon.metric("logmem_lag", shard=shard) == [0])
+    assert daemon.metric("logmem_shards") == [3]
+    assert len(daemon.metric("logmem_shard_size_bytes")) == 3
+    daemon.stop()

@@ -11,6 +11,7 @@ from playwright.async_api import async_playwright, expect
 
 import logmem
 from logmem.server import tokens
+from tests.support.shards import users_by_shard
 
 JANUARY, JUNE = (datetime(2025, month, 1, tzinfo=UTC) for month in (1, 6))
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=2</script>&amp;/?#'
@@ -163,6 +164,24 @@ async def test_a_large_store_is_shown_a_page_at_a_time(page, server, sized):
     await expect(texts(page).first).to_have_text(f"note 12 {each - 1}")
     await follow(page, "Next page")
     await expect(texts(page).first).to_have_text(f"note 12 {each - 26}")
+
+
+@pytest.mark.parametrize(("words", "shown"), [([], [2, 1, 0]), (["--shard", "1"], [1])])
+async def test_it_shows_one_shard_or_all(page, tmp_path, kafka_url, words, shown):
+    async with logmem.open(log=kafka_url, shards=3) as mem:
+        for number, user in enumerate(users_by_shard(3)):
+            await mem.scope(user=user).remember(f"in shard {number}")
+    words = ["ui", "--path", str(tmp_path / "store"), "--log", kafka_url, "--no-browser", *words]
+    ui = await asyncio.create_subprocess_exec(sys.executable, "-m", "logmem", *words, stdout=-1)
+    try:
+        await page.goto((await ui.stdout.readline()).decode().strip())
+        await expect(texts(page)).to_have_text([f"in shard {number}" for number in shown])
+        await follow(page, "Health")
+        rows = page.locator("table", has_text="Shards here").locator("td:first-child")
+        await expect(rows).to_have_text([*map(str, sorted(shown))])
+    finally:
+        ui.terminate()
+    assert await ui.wait() == 0
 
 
 async def test_the_link_of_logmem_ui_works_once(page, tmp_path):
