@@ -3,9 +3,11 @@
 import io
 import logging
 import os
+import resource
 import signal
 import sys
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -41,6 +43,7 @@ class _Program(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         _prepare_streams()
+        _allow_many_files()
         try:
             try:
                 return super().invoke(ctx)
@@ -78,6 +81,13 @@ def _prepare_streams() -> None:
         remarks = _Remarks(logging.WARNING)
         remarks.addFilter(logging.Filter("logmem"))
         logging.basicConfig(handlers=[remarks])
+
+
+def _allow_many_files() -> None:
+    """A few dozen shards would pass the usual soft limit of 1,024."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _flush_output() -> None:

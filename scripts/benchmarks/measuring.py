@@ -114,5 +114,5 @@ class Report:
         self._verdict(what, ratio, f"{target:g} or less", ratio <= target)
 
     def _verdict(self, what: str, ratio: float, target: str, met: bool) -> None:
-        self.verdicts.append(f"{'met' if met else 'MISSED':<8}{ratio:>8.2f}  {target:<13}{what}")
+        self.verdicts.append(f"{'met' if met else 'MISSED':<8}{ratio:>8.2f}  {target:<14}{what}")
         print(f"  -> {self.verdicts[-1]}", flush=True)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from tests.support.shards import stored, users_by_shard
@@ -29,6 +32,18 @@ def test_a_store_is_resharded_and_then_operated(cli, kafka_url, tmp_path, monkey
     assert stored(tmp_path / "host") == [1, 2]
     assert len(cli.contents("recall --disk-budget 1kB")) == 3
     assert len(stored(tmp_path / "host")) < 3
+
+
+def test_a_soft_limit_on_open_files_is_raised_and_a_hard_one_named(cli, kafka_url):
+    cli(f"remember fox --user ana --log {kafka_url} --shards 8")
+
+    def search(limit):
+        limited = ["bash", "-c", f'ulimit {limit} 64; exec "$@"', "-", sys.executable]
+        words = ["-m", "logmem", "recall", "fox", "--log", kafka_url]
+        return subprocess.run([*limited, *words], capture_output=True, text=True)
+
+    assert "with `ulimit -n`" in search("-n").stderr
+    assert "ana" in search("-Sn").stdout
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,8 @@ def explained(error: Exception, path: Path) -> LogmemError:
         remedy = "the disk is full; free some space and try again"
     elif isinstance(error, lmdb.ReadonlyError) or code in (errno.EACCES, errno.EPERM, errno.EROFS):
         remedy = "logmem must be able to write there, even to read; fix its owner or permissions"
+    elif code in (errno.EMFILE, errno.ENFILE):
+        return DiskFault(f"cannot use {path} ({error}): allow more open files, with `ulimit -n`")
     else:
         return DiskFault(
             f"cannot use {path} ({error}): check that the disk is healthy and not full"
