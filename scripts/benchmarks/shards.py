@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from time import perf_counter
 
@@ -99,14 +99,20 @@ async def created(log: str, shards: int | None) -> str:
         return (await tokens.create(mem, rights="admin"))[0]
 
 
-async def load(folder: Path, log: str, memories: int) -> None:
-    """Users take turns. The writer folds nothing, and so leaves the cores to the servers."""
-    async with logmem.open(folder, log=log, fold=False, timeout=60) as mem:
-        chats = [mem.scope(user=f"u{n}", conversation=f"c{n}") for n in range(USERS)]
+async def load(folder: Path, logs: list[str], memories: int) -> None:
+    """Users take turns, on every log at once. The writers fold nothing."""
+    async with AsyncExitStack() as stack:
+        writers = [
+            await stack.enter_async_context(
+                logmem.open(folder / log.rpartition("/")[2], log=log, fold=False, timeout=60)
+            )
+            for log in logs
+        ]
         for _ in range(memories // USERS // AT_ONCE):
             for first in range(0, USERS, 100):
-                some = chats[first : first + 100]
-                await asyncio.gather(*(chat.remember_many([VALUE] * AT_ONCE) for chat in some))
+                pairs = product(range(first, first + 100), writers)
+                chats = (mem.scope(user=f"u{n}", conversation=f"c{n}") for n, mem in pairs)
+                await asyncio.gather(*(chat.remember_many([VALUE] * AT_ONCE) for chat in chats))
 
 
 async def run(report: Report, folder: Path, memories: int) -> None:
@@ -124,18 +130,21 @@ async def run(report: Report, folder: Path, memories: int) -> None:
 
 
 async def _shares(report: Report, folder: Path, plain: str, sharded: str, memories: int) -> None:
-    costs = {}
-    for log, names, shards in ((plain, ["lone"], None), (sharded, ["1", "2", "3"], SHARDS)):
-        token = await created(log, shards)
-        with ExitStack() as stack:
-            words = ["--group", "shares"] if shards else []
-            hosts = [server(stack, folder / name, log, *words) for name in names]
-            await settled(hosts, token, shards or 1)
-            before = [host.cpu_seconds() for host in hosts]
-            await load(folder / f"writer-{shards}", log, memories)
-            await settled(hosts, token, shards or 1)
-            for name, host, began in zip(names, hosts, before, strict=True):
-                costs[name] = size_of(host.folder) / 1e6, host.cpu_seconds() - began
+    """All four run at once, so that each has the same crowded cores."""
+    token, group_token = await created(plain, None), await created(sharded, SHARDS)
+    with ExitStack() as stack:
+        group = {name: server(stack, folder / name, sharded, "--group", "shares") for name in "123"}
+        hosts = {"lone": server(stack, folder / "lone", plain), **group}
+
+        async def caught_up() -> dict[str, float]:
+            await settled([hosts["lone"]], token, 1)
+            await settled([*group.values()], group_token, SHARDS)
+            return {name: host.cpu_seconds() for name, host in hosts.items()}
+
+        before = await caught_up()
+        await load(folder / "writers", [plain, sharded], memories)
+        after = await caught_up()
+        costs = {n: (size_of(hosts[n].folder) / 1e6, after[n] - before[n]) for n in hosts}
     print(f"\n{memories:,} memories of {USERS:,} users, folded as they are written")
     for name, (size, seconds) in costs.items():
         print(f"  host {name:<6}{size:>10,.0f} MB{seconds:>10.1f} s of CPU")
@@ -231,7 +240,7 @@ async def _idle(report: Report, folder: Path, url: str) -> None:
     with ExitStack() as stack:
         for shards in (4, 64):
             token = await created(log := f"{url}-{shards}", shards)
-            await load(folder / f"idle-writer-{shards}", log, USERS * AT_ONCE)
+            await load(folder / "writers", [log], USERS * AT_ONCE)
             path = folder / f"idle-worker-{shards}"
             worker = hosts["worker", shards] = stack.enter_context(
                 started(path, "-c", _WORKER, path, log)

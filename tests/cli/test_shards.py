@@ -35,11 +35,11 @@ def test_a_store_is_resharded_and_then_operated(cli, kafka_url, tmp_path, monkey
 
 
 def test_a_soft_limit_on_open_files_is_raised_and_a_hard_one_named(cli, kafka_url):
-    cli(f"remember fox --user ana --log {kafka_url} --shards 8")
+    cli(f"remember fox --user ana --log {kafka_url} --shards 12")
 
     def search(limit):
         limited = ["bash", "-c", f'ulimit {limit} 64; exec "$@"', "-", sys.executable]
-        words = ["-m", "logmem", "recall", "fox", "--log", kafka_url]
+        words = ["-m", "logmem", "recall", "--log", kafka_url]
         return subprocess.run([*limited, *words], capture_output=True, text=True)
 
     assert "with `ulimit -n`" in search("-n").stderr
