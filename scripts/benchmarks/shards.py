@@ -119,6 +119,8 @@ async def run(report: Report, folder: Path, memories: int) -> None:
     with Cluster.create(folder / "kafka") as cluster:
         plain, sharded, small = (f"kafka://{cluster.servers}/{n}" for n in ("a", "b", "c"))
         await _shares(report, folder, plain, sharded, memories)
+        logged = sum(each.stat().st_size for each in folder.glob("kafka/**/b-shard-*/*.log"))
+        print(f"  A memory takes {logged / memories:.0f} bytes on the broker")
         await _cold_starts(report, folder, plain, sharded)
         await _fresh_reads(report, folder, plain, sharded)
         await _kill(report, folder, small)
