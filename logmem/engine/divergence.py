@@ -100,11 +100,7 @@ class Divergence:
                 )
 
     def describe(self) -> str:
-        lost = "; ".join(str(self.losses[partition]) for partition in sorted(self.losses))
-        return (
-            f"the log ({self._log.location}) has lost acknowledged writes, as after a broker's "
-            f"crash or a restore from an older copy: {lost}"
-        )
+        return described(self._log, [self.losses[partition] for partition in sorted(self.losses)])
 
     def start_again(self) -> Cursors:
         """For a projection that was emptied. Returns the ends of this term's own writes."""
@@ -132,7 +128,7 @@ class Divergence:
                 )
             # An older logmem may have moved the cursor, and left no mark.
             known = {mark, *written.values(), *([Mark(cursor)] if cursor > mark.end else [])}
-            found = [await self._loss_of(partition, each) for each in known if each.end]
+            found = [await loss_of(self._log, partition, each) for each in known if each.end]
             if term != self._log.terms[partition]:
                 continue
             self.losses.pop(partition, None)
@@ -146,22 +142,32 @@ class Divergence:
             self.written_unchecked.discard(partition)
             self._on_result()
 
-    async def _loss_of(self, partition: int, mark: Mark) -> Loss | None:
-        log, deadline = self._log, deadline_in(_CHECK_SECONDS)
-        epoch_end = await log.epoch_end(partition, mark.epoch, deadline)
-        end = (await log.ends_with(partition, deadline))[partition]
-        kept = end if epoch_end is None else min(epoch_end, end)
-        is_same = None
-        if 0 <= mark.offset < end:
-            # Damage to a record that is already folded is for `doctor` to report.
-            with suppress(OffsetDeleted, Corrupt):
-                is_same = _holds(await log.read({partition: mark.offset}, deadline), mark)
-        if is_same is False and kept > mark.offset:
-            return Loss(partition, mark.offset, mark.end, False)
-        # A write's epoch is only the last that its writer had heard of, so it may be too low.
-        if kept >= mark.end or (is_same and mark.offset + 1 == mark.end):
-            return None
-        return Loss(partition, kept, mark.end, epoch_end is not None)
+
+def described(log: Log, losses: list[Loss]) -> str:
+    return (
+        f"the log ({log.location}) has lost acknowledged writes, as after a broker's "
+        f"crash or a restore from an older copy: {'; '.join(map(str, losses))}"
+    )
+
+
+async def loss_of(
+    log: Log, partition: int, mark: Mark, timeout: float = _CHECK_SECONDS
+) -> Loss | None:
+    deadline = deadline_in(timeout)
+    epoch_end = await log.epoch_end(partition, mark.epoch, deadline)
+    end = (await log.ends_with(partition, deadline))[partition]
+    kept = end if epoch_end is None else min(epoch_end, end)
+    is_same = None
+    if 0 <= mark.offset < end:
+        # Damage to a record that is already folded is for `doctor` to report.
+        with suppress(OffsetDeleted, Corrupt):
+            is_same = _holds(await log.read({partition: mark.offset}, deadline), mark)
+    if is_same is False and kept > mark.offset:
+        return Loss(partition, mark.offset, mark.end, False)
+    # A write's epoch is only the last that its writer had heard of, so it may be too low.
+    if kept >= mark.end or (is_same and mark.offset + 1 == mark.end):
+        return None
+    return Loss(partition, kept, mark.end, epoch_end is not None)
 
 
 def _holds(batches: list[Batch], mark: Mark) -> bool | None:

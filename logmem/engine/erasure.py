@@ -65,8 +65,8 @@ async def purge(age: timedelta | None, job: Job) -> tuple[Purged, dict[int, int]
     return result, lasts
 
 
-async def erase_folder(job: Job) -> None:
-    """The part of a purge that is this folder's own. It writes nothing to the log."""
+async def erase_folder(job: Job, *, whole: bool) -> None:
+    """The part of a purge that is this folder's own. Unless `whole`, just the projections'."""
     engine, log = job.engine, job.engine.log
     await engine.catch_up()
     plan, ends = Plan(await job.scratch(), log.header, log.location), await job.ends()
@@ -74,7 +74,8 @@ async def erase_folder(job: Job) -> None:
     async for batch in job.batches((0,) * engine.partitions, ends):
         await job.run(plan.mark_dead, batch)
     await _rewrite_projections(job, plan, ends)
-    await _rewrite_the_rest(job)
+    if whole:
+        await _rewrite_the_rest(job)
 
 
 async def _rewrite_projections(job: Job, plan: Plan, ends: Cursors) -> None:

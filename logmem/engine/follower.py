@@ -400,6 +400,8 @@ class Follower:
             cause = (
                 "fold=False leaves folding to the daemon; check that one of this version runs here"
             )
+            if self._log.header.shard is not None:
+                cause += ", with no --disk-budget or --group"
         else:
             cause = str(self.error or "it is still folding; try again, or raise timeout=")
         settle(waiter, None, Unavailable(f"the projection did not catch up in time: {cause}"))

@@ -27,9 +27,12 @@ class Layout(Struct):
 
 
 class Purge(Struct):
-    """A shard's last. `lasts` has the last offset that it removed from each partition."""
+    """A shard's last. `lasts` has the last offset that it removed from each partition.
 
-    version: int
+    Its `name` is random, since a version would come round again if the control log lost records.
+    """
+
+    name: str
     at: datetime
     lasts: dict[int, int]
 
@@ -46,17 +49,19 @@ async def set_layout(control: Engine, layout: Layout, *, if_absent: bool = False
 async def purges(control: Engine, consistency: Consistency) -> dict[int, Purge]:
     entries = await control.read(ListReserved(_SCOPE, _PURGED), consistency)
     return {
-        int(entry.key.removeprefix(_PURGED)): Purge(entry.version, entry.at, dict(entry.value))
+        int(entry.key.removeprefix(_PURGED)): Purge(entry.value[0], entry.at, dict(entry.value[1]))
         for entry in entries
     }
 
 
-async def announce_purge(control: Engine, number: int, lasts: dict[int, int]) -> int:
-    """Returns its version."""
-    return await _set(control, f"{_PURGED}{number}", [*map(list, lasts.items())], None)
+async def announce_purge(control: Engine, number: int, lasts: dict[int, int]) -> str:
+    """Returns its name."""
+    name = control.clock.nonce()
+    await _set(control, f"{_PURGED}{number}", [name, [*map(list, lasts.items())]], None)
+    return name
 
 
-async def _set(control: Engine, key: str, value: Any, if_version: int | None) -> int:
+async def _set(control: Engine, key: str, value: Any, if_version: int | None) -> None:
     time, intent = control.clock.stamp()
     event = Set(1, time, _SCOPE, key, value, intent=intent, if_version=if_version)
-    return await control.decide([event], lambda outcome, _: outcome.version)
+    await control.decide([event], lambda *_: None)

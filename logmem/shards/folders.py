@@ -7,10 +7,15 @@ so no other deletes it meanwhile.
 import os
 import shutil
 import time
-from contextlib import closing
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from pathlib import Path
 
+from msgspec import MsgspecError, json
+
 from logmem.engine.folder import names_in
+from logmem.engine.follower import Follower
+from logmem_projections.fold.marks import Mark
 from logmem_projections.storage.files import (
     explained,
     make_folder,
@@ -53,22 +58,38 @@ class Folders:
         lock.close()
         raise explained(busy, self._root)
 
-    def drop(self, number: int) -> bool:
-        """False if another handle has it open."""
+    def drop(self, number: int, marks: list[Mark]) -> bool:
+        """False if another handle has it open. Any `marks` are left in its place."""
         try:
             with closing(self._lock(number)) as lock:
                 if not lock.try_exclusive():
                     return False
                 if self.path_of(number).exists():
+                    if marks:
+                        write_atomically(self._marks_of(number), json.encode(marks).decode())
                     self.path_of(number).rename(self._root / f"{_DROPPED}{os.urandom(6).hex()}")
         except OSError as error:
             raise explained(error, self._root) from None
         self.remove_leftovers()
         return True
 
+    def marks_left(self, number: int) -> list[Mark]:
+        with suppress(MsgspecError):
+            return json.decode(read_text(self._marks_of(number)) or "[]", type=list[Mark])
+        return []
+
+    def forget_marks(self, number: int) -> None:
+        try:
+            self._marks_of(number).unlink(missing_ok=True)
+        except OSError as error:
+            raise explained(error, self._root) from None
+
     def remove_leftovers(self) -> None:
         for path in self._root.glob(f"{_DROPPED}*"):
             shutil.rmtree(path, ignore_errors=True)
+
+    def _marks_of(self, number: int) -> Path:
+        return self._root / f"{number}.marks"
 
     def _lock(self, number: int) -> FileLock:
         try:
@@ -78,14 +99,18 @@ class Folders:
             raise explained(error, self._root) from None
 
 
-def erased_for(folder: Path) -> int:
-    """The version of the last purge that a shard's folder, or the control log's, has followed."""
-    text = read_text(folder / "projection" / _ERASED) or ""
-    return int(text) if text.isdecimal() else 0
+def erased_as(purge: str, followers: Mapping[str, Follower]) -> set[str]:
+    """What a folder notes once these projections have followed that purge."""
+    return {f"{purge} {each.database.folder.name}" for each in followers.values()}
 
 
-def note_erased(folder: Path, version: int) -> None:
+def erased_in(folder: Path) -> set[str]:
+    """Of a shard's folder, or the control log's."""
+    return set((read_text(folder / "projection" / _ERASED) or "").splitlines())
+
+
+def note_erased(folder: Path, erased: set[str]) -> None:
     try:
-        write_atomically(folder / "projection" / _ERASED, str(version))
+        write_atomically(folder / "projection" / _ERASED, "\n".join(sorted(erased)))
     except OSError as error:
         raise explained(error, folder) from None

@@ -159,6 +159,6 @@ class Group:
                 for number, at in self._drop_at.items():
                     is_needed = number in holdings.kept or holdings.is_borrowed(number)
                     if seconds_until(at) <= 0 and not is_needed:
-                        await holdings.release(number, drop=True)
+                        await holdings.drop(number, leaves_marks=False)
             except LogmemError as error:
                 logger.warning("cannot drop a shard: %s", error)

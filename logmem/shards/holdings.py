@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import replace
@@ -15,21 +16,22 @@ from weakref import WeakSet
 from logmem.engine import opening
 from logmem.engine.engine import Engine, Stats
 from logmem.engine.options import Options
-from logmem.logs.base import Log
 from logmem.runtime.tasks import keep, on_own_thread
 from logmem.runtime.timing import deadline_in, seconds_until
-from logmem.shards import control as control_log
-from logmem.shards import topics
+from logmem.shards import losses, starting, topics
 from logmem.shards.control import CONTROL
-from logmem.shards.folders import Folders, note_erased
-from logmem_projections.errors import Unavailable, closed
-from logmem_projections.fold.projector import Source
+from logmem.shards.folders import Folders
+from logmem_projections.errors import LogMismatch, Unavailable, closed
+from logmem_projections.fold.marks import Mark
+from logmem_projections.fold.projector import Cursors
 
 _T = TypeVar("_T")
 
 # Under a budget, so that a read of every shard never has them all on the disk at once.
 _OPENED_AT_ONCE = 2
 _IDLE_CHECK_SECONDS = 0.01
+
+logger = logging.getLogger("logmem.shards")
 
 
 class Held:
@@ -68,7 +70,11 @@ class Holdings:
         self.seed: Callable[[int, Path], None] | None = None
         self._held: dict[int, Held] = {}
         self._leaving: dict[int, asyncio.Task[bool]] = {}
-        self._once_open: set[int] = set()
+        # How far this handle had read or written each shard that it has closed.
+        self._seen: dict[int, Cursors] = {}
+        # Their logs lack what their folders hold.
+        self._last_copies: set[int] = set()
+        self._budgeting = asyncio.Lock()
         self._uses = count(1)
         self._budget = control.options.disk_budget
         self._turns = nullcontext() if self._budget is None else asyncio.Semaphore(_OPENED_AT_ONCE)
@@ -144,7 +150,7 @@ class Holdings:
             held.borrowers -= 1
             is_wanted = was_open or held.last_use or held.pins or number in self.kept
             if not is_wanted and not self.control.lifecycle.is_closed:
-                await self.release(number, drop=not was_stored)
+                await self._let_go(number, None if was_stored else [])
 
     @asynccontextmanager
     async def glanced_at(self, number: int) -> AsyncIterator[Engine]:
@@ -152,7 +158,12 @@ class Holdings:
         if number == CONTROL or self.is_warm(number):
             async with self.borrowed(number) as engine:
                 yield engine
-            return
+        else:
+            async with self._unfolded(number) as engine:
+                yield engine
+
+    @asynccontextmanager
+    async def _unfolded(self, number: int) -> AsyncIterator[Engine]:
         async with AsyncExitStack() as stack:
             stack.callback(
                 (await self.control.worker.run(partial(self.folders.claim, number))).close
@@ -167,26 +178,40 @@ class Holdings:
             stack.push_async_callback(engine.close)
             yield engine
 
-    async def release(self, number: int, *, drop: bool) -> bool:
-        """Close it, and with `drop` delete its folder. Returns whether that went."""
-        earlier, held = self._leaving.get(number), self._held.pop(number, None)
-        task = self._leaving[number] = _in_background(self._release(number, held, earlier, drop))
-        return await asyncio.shield(task)
+    async def drop(self, number: int, *, leaves_marks: bool) -> bool:
+        """Close it and delete its folder, unless that may be a last copy. True if it went."""
+        before = self._use_of(number)
+        try:
+            if number in self._last_copies:
+                return False
+            if self.is_warm(number):
+                with self.visited(number) as engine:
+                    marks = await losses.confirmed_marks(engine)
+            else:
+                async with self._unfolded(number) as engine:
+                    marks = await losses.confirmed_marks(engine)
+        except LogMismatch as error:
+            logger.warning("shard %d is not dropped: %s", number, error)
+            self._last_copies.add(number)
+            return False
+        except Unavailable as error:
+            logger.debug("shard %d is not dropped yet: %s", number, error)
+            return False
+        if self._use_of(number) != before or number in self.kept or self.is_borrowed(number):
+            return False
+        return await self._let_go(number, marks if leaves_marks else [])
 
     async def keep_to_budget(self) -> None:
         """Drop idle shards, those used longest ago first. The one used last always stays."""
         if self._budget is None:
             return
-        sizes = await self.control.worker.run(self.folders.sizes)
-        excess = sum(sizes.values()) - self._budget
-
-        def last_use(number: int) -> int:
-            return self._held[number].last_use if number in self._held else 0
-
-        for number in sorted(sizes, key=last_use)[:-1]:
-            is_idle = number not in self._held or self._held[number].is_idle
-            if excess > 0 and is_idle and number not in self.kept:
-                excess -= sizes[number] * await self.release(number, drop=True)
+        async with self._budgeting:
+            sizes = await self.control.worker.run(self.folders.sizes)
+            excess = sum(sizes.values()) - self._budget
+            for number in sorted(sizes, key=self._use_of)[:-1]:
+                is_idle = number not in self._held or self._held[number].is_idle
+                if excess > 0 and is_idle and number not in self.kept:
+                    excess -= sizes[number] * await self.drop(number, leaves_marks=True)
 
     def stats(self) -> Stats:
         total = self._earlier
@@ -199,8 +224,11 @@ class Holdings:
         if awaited := [h.opening for h in self._held.values() if h.calls and h.engine is None]:
             await asyncio.wait(awaited, timeout=self.control.timeout / 2)
             await asyncio.sleep(_IDLE_CHECK_SECONDS)
-        releases = [self.release(number, drop=False) for number in self._held]
+        releases = [self._let_go(number, None) for number in self._held]
         await asyncio.gather(*releases, *self._leaving.values(), return_exceptions=True)
+
+    def _use_of(self, number: int) -> int:
+        return self._held[number].last_use if number in self._held else 0
 
     def _hold(self, number: int) -> Held:
         if (held := self._held.get(number)) is None:
@@ -223,9 +251,10 @@ class Holdings:
                 await asyncio.wait([leaving])
             async with self._turns:
                 engine = await self._caught_up(number, held)
-                await self.keep_to_budget()
+                if engine.follower.folded:
+                    await self.keep_to_budget()
             held.engine = engine
-            self._once_open.add(number)
+            self._last_copies.discard(number)
         except BaseException:
             if self._held.get(number) is held:
                 del self._held[number]  # The next call tries again.
@@ -238,32 +267,25 @@ class Holdings:
         held.closing.callback(claim.close)
         if self.seed is not None and not (path / "projection").exists():
             await on_own_thread(partial(self.seed, number, path))
-        erased_for = 0
-
-        async def connect(options: Options, known: Source | None) -> Log:
-            nonlocal erased_for
-            log = await topics.connect(control, number, options, known)
-            held.closing.push_async_callback(log.close, 0)
-            is_new = known is None and not control.lifecycle.is_closed
-            if is_new and (purge := (await control_log.purges(control, "local")).get(number)):
-                erased_for = purge.version * await _is_cleaned(log, purge.lasts, control.timeout)
-            return log
 
         def progress(done: int, total: int) -> None:
             held.folded = done, total
 
-        options = replace(self._options(number), progress=progress)
-        engine = await opening.start(options, control.clock, connect)
-        held.closing.push_async_callback(engine.close)
-        engine.indexes.lender = control.indexes
-        if erased_for:
-            await control.worker.run(partial(note_erased, path, erased_for))
-        if number in self._once_open:  # Local reads must still see this handle's earlier writes.
-            await engine.catch_up(progress)
-        return engine
+        options, seen = replace(self._options(number), progress=progress), self._seen.get(number)
+        return await starting.started(control, self.folders, number, options, seen, held.closing)
+
+    async def _let_go(self, number: int, marks: list[Mark] | None) -> bool:
+        """Close it. With `marks`, even none, delete its folder, and return whether that went."""
+        earlier, held = self._leaving.get(number), self._held.pop(number, None)
+        task = self._leaving[number] = _in_background(self._release(number, held, earlier, marks))
+        return await asyncio.shield(task)
 
     async def _release(
-        self, number: int, held: Held | None, earlier: "asyncio.Task[bool] | None", drop: bool
+        self,
+        number: int,
+        held: Held | None,
+        earlier: "asyncio.Task[bool] | None",
+        marks: list[Mark] | None,
     ) -> bool:
         if earlier is not None:
             await asyncio.wait([earlier])
@@ -274,25 +296,18 @@ class Holdings:
             while held.calls and seconds_until(deadline) > 0:
                 await asyncio.sleep(_IDLE_CHECK_SECONDS)
             await held.closing.aclose()
-            if held.engine is not None:
-                last = held.engine.stats()
+            if engine := held.engine:
+                reached = map(max, engine.follower.cursors, engine.appender.acknowledged)
+                self._seen[number], last = tuple(reached), engine.stats()
                 last.queued_bytes, last.following_error = 0, None
                 self._earlier = _added(self._earlier, last)
-        return drop and await self.control.worker.run(partial(self.folders.drop, number))
+        drop = partial(self.folders.drop, number, marks or [])
+        return marks is not None and await self.control.worker.run(drop)
 
 
 def _in_background(work: Coroutine[Any, Any, _T]) -> "asyncio.Task[_T]":
     """In a context of its own, so that it inherits no caller's deadline."""
     return keep(asyncio.create_task(work, name="logmem-shard", context=contextvars.Context()))
-
-
-async def _is_cleaned(log: Log, lasts: dict[int, int], timeout: float) -> bool:
-    """Whether the broker's cleaner has taken what a purge removed. It goes in order of offset."""
-    for partition, offset in lasts.items():
-        for batch in await log.read({partition: offset}, deadline_in(timeout)):
-            if batch.records and batch.records[0].offset == offset:
-                return False
-    return True
 
 
 def _added(one: Stats, other: Stats) -> Stats:

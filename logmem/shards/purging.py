@@ -1,6 +1,7 @@
 """Erasure on every host. A purge is announced in the control log, and each copy then follows it.
 
-A folder notes the last purge that it has followed. So one that was away sees what it missed.
+A folder notes the last purge that each projection has followed. So a host that was away sees
+what it missed, and so does a projection that was folded from the dead records since.
 """
 
 import asyncio
@@ -14,8 +15,9 @@ from logmem.engine.job import perform
 from logmem.engine.options import Consistency, Progress
 from logmem.shards import control as control_log
 from logmem.shards.control import CONTROL, Purge
-from logmem.shards.folders import erased_for, note_erased
+from logmem.shards.folders import erased_as, erased_in, note_erased
 from logmem.shards.holdings import Holdings
+from logmem_projections.errors import LogmemError
 
 
 class Purging:
@@ -29,27 +31,44 @@ class Purging:
     ) -> Purged:
         async with self._one_at_a_time:
             result, lasts = await perform(engine, partial(erasure.purge, age), progress)
-            version = await control_log.announce_purge(self._control, number, lasts)
-            await engine.worker.run(partial(note_erased, engine.folder.path, version))
+            name = await control_log.announce_purge(self._control, number, lasts)
+            erased = erased_as(name, engine.followers)
+            await engine.worker.run(partial(note_erased, engine.folder.path, erased))
         return result
 
     async def follow_others(self, consistency: Consistency) -> None:
         """Erase from each stored shard what has been purged since it last did."""
+        failures = []
         async with self._one_at_a_time:
             purges = await control_log.purges(self._control, consistency)
             for number in await self._control.worker.run(partial(self._behind, purges)):
-                async with self._holdings.borrowed(number) as engine:
-                    # It may have been dropped or opened anew, or another process may have done it.
-                    if number in await engine.worker.run(partial(self._behind, purges)):
-                        await perform(engine, erasure.erase_folder)
-                        version = purges[number].version
-                        await engine.worker.run(partial(note_erased, engine.folder.path, version))
+                try:
+                    async with self._holdings.borrowed(number) as engine:
+                        await _follow(engine, purges[number])
+                except LogmemError as error:  # It must not keep the others from erasing.
+                    failures.append(error)
+        if failures:
+            raise failures[0]
 
     def _behind(self, purges: dict[int, Purge]) -> list[int]:
-        folders = self._holdings.folders
+        folders, control = self._holdings.folders, self._control
         folders.remove_leftovers()
         paths = {number: folders.path_of(number) for number in folders.stored()}
-        paths[CONTROL] = self._control.folder.path
+        paths[CONTROL] = control.folder.path
         return [
-            n for n, path in paths.items() if n in purges and erased_for(path) < purges[n].version
+            number
+            for number, path in paths.items()
+            if number in purges
+            and not erased_as(purges[number].name, control.followers) <= erased_in(path)
         ]
+
+
+async def _follow(engine: Engine, purge: Purge) -> None:
+    """It may have been dropped or opened anew, or another process may have done it."""
+    path, wanted = engine.folder.path, erased_as(purge.name, engine.followers)
+    noted = await engine.worker.run(partial(erased_in, path))
+    if not wanted <= noted:
+        # Or handles with different projections would empty each other's for ever.
+        is_first = wanted.isdisjoint(noted)
+        await perform(engine, partial(erasure.erase_folder, whole=is_first))
+        await engine.worker.run(partial(note_erased, path, wanted if is_first else wanted | noted))

@@ -1,9 +1,11 @@
 """The `Backend` of a sharded log. Its life is that of the control log's engine."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Any, Self, TypeVar, cast
 
+from logmem.engine import opening
 from logmem.engine.engine import Engine
 from logmem.engine.options import Consistency
 from logmem.runtime.timing import one_deadline
@@ -19,7 +21,7 @@ from logmem.shards.watching import Watching
 from logmem_projections.errors import LogMismatch
 from logmem_projections.fold.effects import Change
 from logmem_projections.fold.outcomes import Outcome
-from logmem_projections.fold.projector import Cursors
+from logmem_projections.fold.projector import Cursors, StuckAt
 from logmem_projections.format.codec import MAX_RECORD_BYTES
 from logmem_projections.format.events import Event, Scope
 from logmem_projections.format.values import MAX_EVENT_BYTES
@@ -64,6 +66,8 @@ class Router:
             router = cls(control)
             if control.options.fold:
                 await _check_layout(control, copy_of)
+            else:
+                await _check_layout_unfolded(control)
             await router.upkeep.start()
         except BaseException:
             await control.close()
@@ -181,3 +185,16 @@ async def _check_layout(control: Engine, copy_of: str | None) -> None:
         raise LogMismatch(f"{location} holds another log already; reshard into a new name")
     if copy_of is None and not layout.is_whole:
         raise LogMismatch(f"{location} is a reshard that is unfinished; run `logmem reshard` again")
+
+
+async def _check_layout_unfolded(control: Engine) -> None:
+    """If the folder does not show it whole, a throwaway folds the control log to see."""
+    layout = await control_log.layout_of(control, "local")
+    if layout is None or not layout.is_whole:
+        options = replace(control.options, path=None, fold=True, projections=(), sweeps=False)
+        with suppress(StuckAt):  # A handle that folds nothing is how such a record is set aside.
+            throwaway = await opening.start(options, control.clock)
+            try:
+                await _check_layout(throwaway, None)
+            finally:
+                await throwaway.close()

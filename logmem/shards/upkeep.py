@@ -39,18 +39,24 @@ class Upkeep:
 
     async def _run(self) -> None:
         while True:
-            await asyncio.sleep(TICK_SECONDS)
             await self._round("local")
+            await asyncio.sleep(TICK_SECONDS)
 
     async def _round(self, consistency: Consistency) -> None:
         holdings = self._holdings
         standing = holdings.control.follower.cursors, holdings.engines()
         try:
             await holdings.keep_to_budget()
+        except LogmemError as error:
+            self._failed(error)
+        try:
             if standing != self._followed:
                 await self._purging.follow_others(consistency)
-            self._followed, self._failure = standing, None
+                self._followed, self._failure = standing, None
         except LogmemError as error:
-            if str(error) != self._failure:
-                logger.warning("cannot yet follow a purge or drop a shard: %s", error)
-            self._failure = str(error)
+            self._failed(error)
+
+    def _failed(self, error: LogmemError) -> None:
+        if str(error) != self._failure and not self._holdings.control.lifecycle.is_closed:
+            logger.warning("cannot yet follow a purge or drop a shard: %s", error)
+        self._failure = str(error)

@@ -1,16 +1,17 @@
 """One stream of changes from several shards. Each shard's come in that shard's own order."""
 
 import asyncio
+import contextvars
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from datetime import UTC, datetime
 from functools import partial
 from typing import cast
 
-from logmem.engine.engine import Engine
 from logmem.logs.kafka.cluster import all_of
-from logmem.logs.kafka.log import KafkaLog
+from logmem.runtime.tasks import keep
 from logmem.runtime.timing import call_begun_at, deadline_in
+from logmem.shards import topics
 from logmem.shards.parts import Parts
 from logmem.shards.positions import Place, Positions
 from logmem_projections.fold.effects import Change
@@ -38,30 +39,41 @@ class Watching:
         if after is None:
             engines = self._parts.holdings.engines()
             known = {n: engines[n].watches.known_cursors() for n in numbers if n in engines}
-            start = partial(self._places_then, scope, numbers, known, datetime.now(UTC))
-            return self._changes(scope, start, follow)
+            finding = self._cursors_then(numbers, known, datetime.now(UTC))
+            # At once, and not at the first step, which may be much later.
+            found = keep(asyncio.create_task(finding, context=contextvars.Context()))
+            return self._changes(scope, partial(self._places_at, scope, found), follow)
         if after == "start":
             return self._changes(scope, dict.fromkeys(numbers, self._positions.start), follow)
         return self._changes(scope, self._positions.split(after, numbers), follow)
 
-    async def _places_then(
-        self, scope: Scope, numbers: list[int], known: dict[int, Cursors], then: datetime
-    ) -> _Places:
-        """Where a shard that was not open stood, the broker says by its records' times."""
+    async def _cursors_then(
+        self, numbers: list[int], known: dict[int, Cursors], then: datetime
+    ) -> dict[int, Cursors]:
+        """Where a shard that is not open stood, the broker says by its records' times."""
+        control = self._parts.holdings.control
+
+        async def cursors_of(number: int) -> Cursors:
+            if number in known:
+                return known[number]
+            log = await topics.connect(control, number, control.options, None)
+            try:
+                ends = await log.ends(deadline := deadline_in(control.timeout))
+                pairs = zip(ends, await log.offsets_since(then, deadline), strict=True)
+            finally:
+                await log.close(0)
+            return tuple(end if first < 0 else min(end, first) for end, first in pairs)
+
+        return dict(zip(numbers, await all_of([*map(cursors_of, numbers)]), strict=True))
+
+    async def _places_at(self, scope: Scope, found: Awaitable[dict[int, Cursors]]) -> _Places:
+        starts = await found
 
         async def place_of(number: int) -> Place:
             async with self._parts.streaming(number) as part:
-                place = Place.of(await part.position(scope))
-                if number in known:
-                    return place._replace(cursors=known[number])
-                if isinstance(part, Engine) and isinstance(log := part.log, KafkaLog):
-                    firsts = await log.offsets_since(then, deadline_in(part.timeout))
-                    pairs = zip(place.cursors, firsts, strict=True)
-                    cursors = (end if first < 0 else min(end, first) for end, first in pairs)
-                    return place._replace(cursors=tuple(cursors))
-                return place
+                return Place.of(await part.position(scope))._replace(cursors=starts[number])
 
-        return dict(zip(numbers, await all_of([*map(place_of, numbers)]), strict=True))
+        return dict(zip(starts, await all_of([*map(place_of, starts)]), strict=True))
 
     async def _changes(
         self, scope: Scope, start: _Places | Callable[[], Awaitable[_Places]], follow: bool

@@ -192,6 +192,21 @@ async def test_after_a_move_to_another_log_only_new_messages_are_read(embedded, 
     assert (done.messages, done.superseded) == (1, 1)
 
 
+async def test_a_move_brings_back_no_forgotten_fact(embedded, mem, clock):
+    ana = embedded.scope(user="ana")
+    await ana.session("c").add_message("I live in Berlin")
+    last = await ana.session("c").add_message("Goodbye")
+    await Consolidator(embedded, moves).run()
+    await ana.forget(*await ana.recall(kind="fact"))
+    await ana.forget(last)
+    await export_to(embedded, out := io.StringIO())
+    await import_file(mem, io.BytesIO(out.getvalue().encode()))
+    clock.advance(1)
+    await mem.scope(user="ana").session("c").add_message("Hello")
+    assert (await Consolidator(mem, moves).run()).messages == 1
+    assert await facts(mem.scope(user="ana")) == []
+
+
 async def test_an_endpoint_that_is_busy_slow_or_broken_only_delays(embedded, monkeypatch, caplog):
     monkeypatch.setenv("OPENAI_API_KEY", "for OpenAI alone")
     ana = embedded.scope(user="ana")

@@ -60,17 +60,6 @@ async def refuses_then_salvages_then_rebuilds(site, position, lost):
         assert await keys_of(mem) == ["later 1", "later 2", "n"]
 
 
-async def put_back_with_two_records(url):
-    """As a cluster that is restored from a backup, whose leader epochs begin again."""
-    kept = await asyncio.to_thread(topics.read_independently, url, [2])
-    await topics.delete(url)
-    await topics.create(url, {"cleanup.policy": "compact"}, 1)
-    other = topics.independent_producer(url)
-    for record in kept:
-        other.produce(topics.parts(url)[1], record.value(), record.key(), 0)
-    assert await asyncio.to_thread(other.flush, 60) == 0
-
-
 def cut_to_two_records(cluster):
     (segment,) = cluster.data_dir.glob("*/memory-0/*.log")
     content, at = segment.read_bytes(), 0
@@ -95,7 +84,7 @@ async def test_a_topic_restored_from_a_backup_is_noticed(kafka_url, tmp_path):
     site = Site(tmp_path / "store", kafka_url)
     async with site.open(partitions=1) as mem:
         position = await first_history(mem)
-    await put_back_with_two_records(kafka_url)
+    await topics.put_back_with_two_records(kafka_url)
     await second_history(site)
     await refuses_then_salvages_then_rebuilds(site, position, "to 4, and perhaps earlier")
 

@@ -90,6 +90,28 @@ async def test_every_host_erases_after_a_purge_even_one_that_was_away(host, tmp_
     assert raw.files_holding("zz", tmp_path / "restored") == []
 
 
+class Texts:
+    name, version = "texts", 1
+
+    def fold(self, view, change):
+        view.put(change.id, change.data["content"] if change.type == "remembered" else None)
+
+
+async def test_a_projection_that_another_handle_emptied_is_erased_too(host, tmp_path):
+    async with host("a", projections=[Texts]) as mem:
+        await mem.scope(user=USERS[0]).remember("zzz", id="m")
+        await mem.scope(user=USERS[0]).remember_many(["x" * 500] * 3000)
+        assert await mem.projection("texts").get("m") == "zzz"
+    async with host("purger") as mem:
+        await mem.scope(user=USERS[0]).forget("m")
+        await admin.purge(mem, shard=0)
+    async with host("a"):
+        pass
+    async with host("a", projections=[Texts]) as mem:
+        assert len([value for _, value in await mem.projection("texts").items() if value]) == 3000
+    assert raw.files_holding("zzz", tmp_path / "a") == []
+
+
 async def test_a_new_folder_need_not_erase_what_the_broker_has_cleaned(host, kafka_url, tmp_path):
     await topics.create_eager(kafka_url, 1, 4)
     async with host("a") as mem:

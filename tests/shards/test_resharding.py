@@ -110,8 +110,9 @@ async def test_a_run_that_stopped_resumes_and_takes_in_later_writes(
 
     with pytest.raises(InterruptedError):
         await admin.reshard(**old, to_log=new, shards=3, progress=stop)
-    with pytest.raises(logmem.LogMismatch, match="unfinished"):
-        await logmem.open(log=new)
+    for fold in (True, False):
+        with pytest.raises(logmem.LogMismatch, match="unfinished"):
+            await logmem.open(tmp_path / f"early-{fold}", log=new, fold=fold)
     with pytest.raises(logmem.LogMismatch, match="with 3 shards already"):
         await admin.reshard(**old, to_log=new, shards=4)
     async with logmem.open(**old) as mem:

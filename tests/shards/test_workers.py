@@ -4,13 +4,16 @@ import asyncio
 import hashlib
 import threading
 from datetime import UTC, datetime
+from time import time_ns
+from types import SimpleNamespace
 
 import pytest
 
 import logmem
 from logmem import admin
+from logmem.logs.kafka import producer
 from logmem.runtime import worker
-from logmem.shards import upkeep
+from logmem.shards import starting, upkeep
 from logmem_projections.format import codec
 from logmem_projections.format.events import Remembered, Scope
 from logmem_projections.format.routing import shard_of
@@ -190,6 +193,29 @@ async def test_a_watch_misses_nothing_and_resumes_in_every_shard(host):
             mem.watch(cleared.position)
         with pytest.raises(logmem.LogMismatch, match="another log"):
             mem.watch("0123abcd:4.5")
+
+
+async def test_a_watch_from_now_sees_a_writer_whose_clock_is_behind(host, monkeypatch):
+    async with host("a") as mem, host("b") as other:
+        before = asyncio.all_tasks()
+        changes = mem.scope(user=USERS[0]).watch()
+        await asyncio.wait(asyncio.all_tasks() - before)
+        monkeypatch.setattr(producer, "time", SimpleNamespace(time_ns=lambda: time_ns() - 10**11))
+        await other.scope(user=USERS[0]).remember("behind")
+        await other.scope(user=USERS[0]).count()
+        monkeypatch.undo()
+        await other.scope(user=USERS[0]).remember("on time")
+        assert (await anext(changes)).data["content"] == "behind"
+
+
+async def test_a_local_handle_catches_a_stored_shard_up_before_its_first_read(host, monkeypatch):
+    monkeypatch.setattr(starting, "_GRACE_SECONDS", 60)
+    async with host("a") as mem:
+        await mem.scope(user=USERS[0]).remember("old", id="m")
+        assert await mem.count() == 1
+    async with host("a", consistency="local", timeout=60) as mem, host("b") as other:
+        await other.forget("m")
+        assert await mem.scope(user=USERS[0]).count() == 0
 
 
 async def test_a_watcher_who_dawdles_is_shown_nothing_forgotten(host):

@@ -1,5 +1,6 @@
 """Administering topics with aiokafka's own admin client, as an operator would."""
 
+import asyncio
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -106,3 +107,14 @@ async def limit_client(url, client_id, **quotas):
         assert (await connection.ask(asked)).entries[0][0] == 0
     finally:
         connection.close()
+
+
+async def put_back_with_two_records(url):
+    """As a cluster that is restored from a backup, whose leader epochs begin again."""
+    kept = await asyncio.to_thread(read_independently, url, [2])
+    await delete(url)
+    await create(url, {"cleanup.policy": "compact", "max.compaction.lag.ms": "86400000"}, 1)
+    other = independent_producer(url)
+    for record in kept:
+        other.produce(parts(url)[1], record.value(), record.key(), 0)
+    assert await asyncio.to_thread(other.flush, 60) == 0

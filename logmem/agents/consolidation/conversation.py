@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from datetime import datetime
+from itertools import takewhile
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -64,7 +65,8 @@ class Conversation:
                 cursor.deferred.remove(again)
                 batch = [item] if (item := await self._message(again)) else []
             elif len(cursor.deferred) < _MOST_DEFERRED and (batch := await self._after(cursor)):
-                cursor = Cursor(self._reading.log, batch[-1].offset, batch[-1].id, cursor.deferred)
+                last = batch[-1]
+                cursor = Cursor(self._reading.log, last.offset, last.id, cursor.deferred, last.at)
             else:
                 return not cursor.deferred
             plan = Plan(self._name, cursor, entry.version if entry else 0, [], [])
@@ -118,8 +120,8 @@ class Conversation:
             return []
         if cursor.log == self._reading.log:
             last: Item | None = replace(newest[0], offset=cursor.offset)
-        else:  # The cursor is new, or came here with an export.
-            last = await self._message(cursor.id) if cursor.id else None
+        else:  # The cursor is new, or came here with an export or a reshard.
+            last = await self._last_read(cursor) if cursor.id else None
         batch: list[Item] = []
         room = _CHARACTERS_IN_A_BATCH
         for item in await self._chat.recall(
@@ -130,6 +132,14 @@ class Conversation:
                 break
             batch.append(item)
         return batch
+
+    async def _last_read(self, cursor: Cursor) -> Item | None:
+        """By time, if that message has gone. To begin again would bring back forgotten facts."""
+        last, at = await self._message(cursor.id), cursor.at
+        if last is None and at is not None:
+            items = await self._chat.recall(kind=MESSAGE_KIND, limit=None, oldest_first=True)
+            return [None, *takewhile(lambda item: item.at <= at, items)][-1]
+        return last
 
     async def _message(self, id: str) -> Item | None:
         try:

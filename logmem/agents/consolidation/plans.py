@@ -20,6 +20,7 @@ from logmem.api.calls import verbatim
 from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem_projections.errors import Conflict, NotFound
+from logmem_projections.format.events import Time
 from logmem_projections.query.lookups import GetExact
 from logmem_projections.rows.types import Entry, Item
 
@@ -36,6 +37,7 @@ class Cursor(Struct):
     offset: int = -1
     id: str = ""
     deferred: list[str] = []
+    at: Time | None = None
 
 
 class Step(Struct):

@@ -1,0 +1,71 @@
+"""From a shard's folder, which may be new, stale or dropped, to an engine that is fit to answer."""
+
+import asyncio
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+
+from logmem.engine import epochs, opening
+from logmem.engine.engine import Engine
+from logmem.engine.options import Options
+from logmem.logs.base import Log
+from logmem.runtime.timing import deadline_in
+from logmem.shards import control as control_log
+from logmem.shards import losses, topics
+from logmem.shards.folders import Folders, erased_as, note_erased
+from logmem_projections.errors import LogmemError
+from logmem_projections.fold.projector import Cursors, Source, reached
+
+# How long a local handle lets a stored shard catch up, before it answers from what is there.
+_GRACE_SECONDS = 0.5
+
+
+async def started(
+    control: Engine,
+    folders: Folders,
+    number: int,
+    options: Options,
+    seen: Cursors | None,
+    closing: AsyncExitStack,
+) -> Engine:
+    """`seen` is how far this handle had read or written the shard, if it had it open before."""
+    marks = await control.worker.run(partial(folders.marks_left, number))
+    followed: control_log.Purge | None = None
+    has_lost = False
+
+    async def connect(options: Options, known: Source | None) -> Log:
+        nonlocal followed, has_lost
+        log = await topics.connect(control, number, options, known)
+        closing.push_async_callback(log.close, 0)
+        has_lost = await losses.accepts_a_loss(log, marks, options)
+        if known is None and not control.lifecycle.is_closed:
+            purge = (await control_log.purges(control, "local")).get(number)
+            if purge and await _is_cleaned(log, purge.lasts, control.timeout):
+                followed = purge
+        return log
+
+    engine = await opening.start(options, control.clock, connect)
+    closing.push_async_callback(engine.close)
+    engine.indexes.lender = control.indexes
+    if followed is not None:
+        erased = erased_as(followed.name, engine.followers)
+        await control.worker.run(partial(note_erased, engine.folder.path, erased))
+    if has_lost:
+        await epochs.begin(engine.writer, control.clock, [])
+    if marks or (seen and not reached(engine.follower.refresh_cursors(), seen)):
+        await engine.catch_up(options.progress)
+    elif options.consistency == "local":  # Nothing followed it while it was closed.
+        with suppress(LogmemError, TimeoutError):
+            async with asyncio.timeout(min(_GRACE_SECONDS, control.timeout / 4)):
+                await engine.catch_up()
+    if marks and options.fold:
+        await control.worker.run(partial(folders.forget_marks, number))
+    return engine
+
+
+async def _is_cleaned(log: Log, lasts: dict[int, int], timeout: float) -> bool:
+    """Whether the broker's cleaner has taken what a purge removed. It goes in order of offset."""
+    for partition, offset in lasts.items():
+        for batch in await log.read({partition: offset}, deadline_in(timeout)):
+            if batch.records and batch.records[0].offset == offset:
+                return False
+    return True
