@@ -44,6 +44,11 @@ ENDED, ALIVE = 0, 1
 _CARRIED_OVER = (RESERVED + "token/", RESERVED + "secret")
 
 
+def spelt(scope: Scope) -> str:
+    names = msgspec.structs.asdict(scope).items()
+    return ", ".join(f"{field} {name!r:.80}" for field, name in names if name is not None)
+
+
 class LiveContents:
     def __init__(self, store: "Engine | Router", *, drops_foreign_sources: bool) -> None:
         self._store = store
@@ -129,9 +134,9 @@ class LiveContents:
         own = [source for source in sources if tenant_of(source.scope) == tenant_of(scope)]
         if len(own) < len(sources) and not self._drops_foreign_sources:
             raise ScopeError(
-                f"the memory {name!r:.80} in {scope} has a source of another user or agent, which "
-                "shards cannot follow; forget it, or pass --drop-foreign-sources to keep it when "
-                "that source is forgotten"
+                f"the memory {name!r:.80} of {spelt(scope)} has another tenant's as a source, "
+                "which shards cannot follow; forget it, or pass --drop-foreign-sources to keep "
+                "it without that source"
             )
         return [
             replace(source, partition=0, offset=ALIVE if await self._alive(source) else ENDED)

@@ -19,7 +19,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from logmem.admin.live_contents import ALIVE, LiveContents
+from logmem.admin.live_contents import ALIVE, LiveContents, spelt
 from logmem.api import opening
 from logmem.api.arguments import NOT_GIVEN
 from logmem.engine import opening as engines
@@ -161,7 +161,8 @@ class _Copy:
             for tenant in differing:
                 await self._clear(tenant)
         raise LogMismatch(
-            f"the copy still differs for {differing.pop()} and {len(differing):,} more; "
+            f"the copy still differs for {len(differing):,} of the tenants, such as "
+            f"{spelt(differing.pop())}; "
             "stop whatever writes to the old log, and run this again"
         )
 

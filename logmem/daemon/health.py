@@ -19,6 +19,7 @@ class Health:
         self.status: Status | None = None
         # On a sharded log, `status` is the control log's, and these are the open shards'.
         self.shards: list[Status] = []
+        self.broken_shards = 0
         self.rebalances = 0
         self.not_ready: str | None = "starting"
         self.folded = 0

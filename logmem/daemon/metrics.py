@@ -72,6 +72,7 @@ def _projections(status: Status, shards: list[Status]) -> Iterator[Metric]:
 
 def _shards(health: Health, count: int) -> Iterator[Metric]:
     yield Gauge("logmem_shards", "How many the log has.", count)
+    yield Gauge("logmem_broken_shards", "Those here that need an operator.", health.broken_shards)
     sizes = Gauge("logmem_shard_size_bytes", "Each shard that is warm here.", labels=["shard"])
     for each in health.shards:
         sizes.add_metric([str(each.shard)], each.size_bytes)

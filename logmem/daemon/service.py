@@ -167,10 +167,8 @@ class _Jobs:
         stats = mem.stats()
         health.observe(status, stats.folded, stats.following_error)
         if sharded is not None:
-            health.shards, health.rebalances = (
-                shards,
-                sharded.group.rebalances if sharded.group else 0,
-            )
+            health.shards, health.broken_shards = shards, len(sharded.broken)
+            health.rebalances = sharded.group.rebalances if sharded.group else 0
             health.not_ready = (
                 "stopping" if self._is_leaving else health.not_ready or sharded.hindrance
             )
@@ -189,20 +187,15 @@ class _Jobs:
     async def _purge(self, mem: Memory, every: float) -> None:
         age = self._schedule.trim_history
         if self._sharded is None:
-            purges = [await admin.purge(mem, trim_history=age)]
+            self._purged(await admin.purge(mem, trim_history=age))
         else:
-            purges = await self._sharded.purge(every, age)
-        for done in purges:
-            self._health.purged_events += done.removed
-            self._health.last_purge = time.time()
-            seconds = round(done.seconds, 3)
-            _log(
-                logging.INFO,
-                "purged",
-                removed=done.removed,
-                deferred=done.deferred,
-                seconds=seconds,
-            )
+            await self._sharded.purge(every, age, self._purged)
+
+    def _purged(self, done: admin.Purged) -> None:
+        self._health.purged_events += done.removed
+        self._health.last_purge = time.time()
+        seconds = round(done.seconds, 3)
+        _log(logging.INFO, "purged", removed=done.removed, deferred=done.deferred, seconds=seconds)
 
     async def _consolidate(self, run: Callable[[], Awaitable[Consolidated]]) -> None:
         counts = asdict(await run())

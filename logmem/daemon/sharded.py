@@ -17,8 +17,10 @@ from logmem.engine.engine import Engine
 from logmem.shards import control
 from logmem.shards.control import CONTROL
 from logmem.shards.group import Group, Joining
+from logmem.shards.holdings import for_each
 from logmem.shards.keeper import Keeper
 from logmem.shards.router import Router
+from logmem_projections.errors import Corrupt, LogMismatch
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.events import Scope
 
@@ -51,8 +53,15 @@ class Sharded:
         """Only until it first has all its shards. Later ones are others' until they catch up."""
         if self.group is not None and self.group.placement is None:
             return "joining the group"
-        self._has_caught_up |= not self.keeper.cold
+        self._has_caught_up |= self.keeper.cold <= self.keeper.broken
         return None if self._has_caught_up else "catching up with its shards"
+
+    @property
+    def broken(self) -> set[int]:
+        """The shards here that need an operator."""
+        errors = {n: engine.follower.error for n, engine in self._holdings.engines().items()}
+        stuck = {n for n, error in errors.items() if isinstance(error, Corrupt | LogMismatch)}
+        return stuck | self.keeper.broken | self._holdings.last_copies
 
     async def statuses(self) -> list[admin.Status]:
         """Of the open shards. New ones are looked at now, and the others in turn."""
@@ -70,41 +79,44 @@ class Sharded:
     async def refresh_indexes(self) -> None:
         engines = self._holdings.engines()
         self._indexed = {e: self._indexed.get(e, ()) for e in engines.values()}
-        for number, engine in engines.items():
-            if self._indexed[engine] != (cursors := engine.follower.cursors):
-                await self._on(number, lambda engine: engine.indexes.refresh())
-                self._indexed[engine] = cursors
 
-    async def purge(self, every: float, trim_history: float | None) -> list[admin.Purged]:
+        async def refresh(number: int) -> None:
+            if self._indexed[engines[number]] != (cursors := engines[number].follower.cursors):
+                await self._on(number, lambda engine: engine.indexes.refresh())
+                self._indexed[engines[number]] = cursors
+
+        await for_each(engines, refresh)
+
+    async def purge(
+        self, every: float, trim_history: float | None, report: Callable[[admin.Purged], None]
+    ) -> None:
         """Each shard whose last purge, on any host, is that long ago."""
-        router, done = self.router, []
-        numbers = self._duties()
-        for number in [CONTROL] * (0 in numbers) + [*numbers]:
+        router, numbers = self.router, self._duties()
+
+        async def purge_if_due(number: int) -> None:
             last = (await control.purges(router.control, "fresh")).get(number)
             is_due = last is None or router.now() - last.at >= timedelta(seconds=every)
             if is_due and max(number, 0) in self._duties():
                 async with self._holdings.borrowed(number) as engine:
-                    done.append(
-                        await router.purging.purge(number, engine, age_of(trim_history), None)
-                    )
-        return done
+                    report(await router.purging.purge(number, engine, age_of(trim_history), None))
+
+        await for_each([CONTROL] * (0 in numbers) + [*numbers], purge_if_due)
 
     async def consolidate(self, namespace: str, model: Callable[..., Any]) -> Consolidated:
-        async def run(engine: Engine) -> Consolidated:
-            if engine not in self._consolidators:
-                mem = Memory(engine, Scope(namespace))
-                self._consolidators[engine] = ShardConsolidator(mem, model)
-            return await self._consolidators[engine].run()
+        total, open_ones = Consolidated(), self._holdings.engines().values()
+        self._consolidators = {e: c for e, c in self._consolidators.items() if e in open_ones}
 
-        total = Consolidated()
-        for number in self._duties():
+        async def run(number: int) -> None:
             async with self._holdings.borrowed(number) as engine:
-                done = await run(engine)
+                if engine not in self._consolidators:
+                    mem = Memory(engine, Scope(namespace))
+                    self._consolidators[engine] = ShardConsolidator(mem, model)
+                done = await self._consolidators[engine].run()
             for name in ("messages", "added", "superseded", "retired", "waiting"):
                 setattr(total, name, getattr(total, name) + getattr(done, name))
             total.error = total.error or done.error
-        open_ones = self._holdings.engines().values()
-        self._consolidators = {e: c for e, c in self._consolidators.items() if e in open_ones}
+
+        await for_each(self._duties(), run)
         return total
 
     def _duties(self) -> Sequence[int]:

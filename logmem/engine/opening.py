@@ -123,7 +123,7 @@ def _inspect(folder: Folder, options: Options) -> Source | None:
         if folder.has_log():
             raise LogMismatch(
                 f"{folder.path} holds an embedded log, so it cannot follow {options.address.url}; "
-                "use a new folder, and move the data with logmem export and logmem import"
+                "use a new folder; logmem export and import move data between logs, as does reshard"
             )
     elif not folder.has_log():
         if source and source.location != EMBEDDED:

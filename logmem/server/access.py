@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from logmem.client.errors import RateLimited, Unauthorized
 from logmem.server.tenant import outside_scope
 from logmem.server.tokens import LEASE_SECONDS, Grant
-from logmem_projections.errors import InvalidInput
+from logmem_projections.errors import InvalidInput, Unavailable
 from logmem_projections.format.events import Scope
 from logmem_projections.format.values import check_name
 
@@ -41,6 +41,8 @@ class Caller:
         self.grant = grant
         self.trusted_until = 0.0
         self.checking = asyncio.Lock()
+        # When a check last failed to reach the log, and why.
+        self.unchecked = 0.0, ""
         self.streams = 0
         self._limits = limits
         self._requests = 0
@@ -136,9 +138,15 @@ class Gate:
         async with caller.checking:
             if arrived < caller.trusted_until:
                 return
+            if arrived < caller.unchecked[0]:  # Or each would wait out a timeout in its turn.
+                raise Unavailable(caller.unchecked[1])
             began = monotonic()
-            if await self._grant_of(caller.token) is None:
-                raise _unknown()
+            try:
+                if await self._grant_of(caller.token) is None:
+                    raise _unknown()
+            except Unavailable as error:
+                caller.unchecked = monotonic(), str(error)
+                raise
             caller.trusted_until = began + LEASE_SECONDS
 
 

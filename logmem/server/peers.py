@@ -8,6 +8,7 @@ from its own shards or refuses, so nothing is forwarded twice.
 import asyncio
 import hmac
 import io
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
@@ -52,6 +53,9 @@ caller_token: ContextVar[str] = ContextVar("logmem_caller_token")
 _PATIENCE = 0.2
 _SUSPECTED_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 30
+_UNREACHABLE = "%s does not answer (%s); if that server is up, check its --advertise"
+
+logger = logging.getLogger("logmem.shards")
 
 
 def proof_for(secret: bytes, token: str) -> str:
@@ -106,6 +110,8 @@ class Peers:
             except TooLateToRetry:
                 raise
             except (*BROKEN, OutcomeUnknown) as error:
+                if not self._is_suspected(url):
+                    logger.warning(_UNREACHABLE, url, type(error).__name__)
                 self._suspected[url] = deadline_in(_SUSPECTED_SECONDS)
                 if isinstance(call, protocol.Write) and not was_never_sent(error):
                     raise Lost(

@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ from logmem.runtime.timing import deadline_in, seconds_until
 from logmem.shards import losses, starting, topics
 from logmem.shards.control import CONTROL
 from logmem.shards.folders import Folders
-from logmem_projections.errors import LogMismatch, Unavailable, closed
+from logmem_projections.errors import LogmemError, LogMismatch, Unavailable, closed
 from logmem_projections.fold.marks import Mark
 from logmem_projections.fold.projector import Cursors
 
@@ -73,7 +73,7 @@ class Holdings:
         # How far this handle had read or written each shard that it has closed.
         self._seen: dict[int, Cursors] = {}
         # Their logs lack what their folders hold.
-        self._last_copies: set[int] = set()
+        self.last_copies: set[int] = set()
         self._budgeting = asyncio.Lock()
         self._uses = count(1)
         self._budget = control.options.disk_budget
@@ -182,7 +182,7 @@ class Holdings:
         """Close it and delete its folder, unless that may be a last copy. True if it went."""
         before = self._use_of(number)
         try:
-            if number in self._last_copies:
+            if number in self.last_copies:
                 return False
             if self.is_warm(number):
                 with self.visited(number) as engine:
@@ -192,7 +192,7 @@ class Holdings:
                     marks = await losses.confirmed_marks(engine)
         except LogMismatch as error:
             logger.warning("shard %d is not dropped: %s", number, error)
-            self._last_copies.add(number)
+            self.last_copies.add(number)
             return False
         except Unavailable as error:
             logger.debug("shard %d is not dropped yet: %s", number, error)
@@ -254,7 +254,7 @@ class Holdings:
                 if engine.follower.folded:
                     await self.keep_to_budget()
             held.engine = engine
-            self._last_copies.discard(number)
+            self.last_copies.discard(number)
         except BaseException:
             if self._held.get(number) is held:
                 del self._held[number]  # The next call tries again.
@@ -303,6 +303,18 @@ class Holdings:
                 self._earlier = _added(self._earlier, last)
         drop = partial(self.folders.drop, number, marks or [])
         return marks is not None and await self.control.worker.run(drop)
+
+
+async def for_each(numbers: Iterable[int], work: Callable[[int], Awaitable[None]]) -> None:
+    """One after another. A shard that fails keeps no other from its turn."""
+    failures = []
+    for number in numbers:
+        try:
+            await work(number)
+        except LogmemError as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
 
 
 def _in_background(work: Coroutine[Any, Any, _T]) -> "asyncio.Task[_T]":

@@ -4,12 +4,13 @@ import asyncio
 import logging
 from collections.abc import Iterable
 
-from logmem.runtime.timing import Pause
+from logmem.runtime.timing import Pause, deadline_in, seconds_until
 from logmem.shards.holdings import Holdings
 from logmem_projections.errors import Corrupt, LogmemError, LogMismatch
 
 _WARMED_AT_ONCE = 4
 _RETRY_SECONDS = 1.0
+_MENDED_SECONDS = 10.0
 
 logger = logging.getLogger("logmem.shards")
 
@@ -19,6 +20,8 @@ class Keeper:
         self._holdings = holdings
         self._pause = Pause()
         self._failing: set[int] = set()
+        # Those that waiting cannot mend, and when each is next tried, in case an operator has.
+        self._broken: dict[int, float] = {}
         self._warming: dict[int, asyncio.Task[None]] = {}
 
     def keep(self, numbers: Iterable[int]) -> None:
@@ -29,8 +32,12 @@ class Keeper:
     def cold(self) -> set[int]:
         return self._holdings.kept - self._holdings.engines().keys()
 
+    @property
+    def broken(self) -> set[int]:
+        return self.cold & self._broken.keys()
+
     async def run(self) -> None:
-        """Raises only what waiting cannot mend."""
+        """A broken shard stops no other. If it ended this server, it would end the next one too."""
         warming = self._warming
         try:
             while True:
@@ -38,7 +45,8 @@ class Keeper:
                     warming.pop(number).result()
                 for number in warming.keys() - self._holdings.kept:
                     warming.pop(number).cancel()
-                if waiting := self.cold - warming.keys():
+                resting = {n for n, until in self._broken.items() if seconds_until(until) > 0}
+                if waiting := self.cold - warming.keys() - resting:
                     stored = set(await self._holdings.stored())
                     # Those with a folder are nearly caught up, and so serve soonest.
                     by_cost = sorted(waiting, key=lambda n: (n in self._failing, n not in stored))
@@ -54,8 +62,11 @@ class Keeper:
         try:
             async with self._holdings.pinned(number):
                 self._failing.discard(number)
-        except (Corrupt, LogMismatch):
-            raise
+                self._broken.pop(number, None)
+        except (Corrupt, LogMismatch) as error:
+            if number not in self._broken:
+                logger.error("cannot open shard %d: %s", number, error)
+            self._broken[number] = deadline_in(_MENDED_SECONDS)
         except LogmemError as error:
             if number not in self._failing:
                 logger.warning("cannot open shard %d yet: %s", number, error)

@@ -16,8 +16,7 @@ from logmem.engine.options import Consistency, Progress
 from logmem.shards import control as control_log
 from logmem.shards.control import CONTROL, Purge
 from logmem.shards.folders import erased_as, erased_in, note_erased
-from logmem.shards.holdings import Holdings
-from logmem_projections.errors import LogmemError
+from logmem.shards.holdings import Holdings, for_each
 
 
 class Purging:
@@ -38,17 +37,14 @@ class Purging:
 
     async def follow_others(self, consistency: Consistency) -> None:
         """Erase from each stored shard what has been purged since it last did."""
-        failures = []
+
+        async def follow(number: int) -> None:
+            async with self._holdings.borrowed(number) as engine:
+                await _follow(engine, purges[number])
+
         async with self._one_at_a_time:
             purges = await control_log.purges(self._control, consistency)
-            for number in await self._control.worker.run(partial(self._behind, purges)):
-                try:
-                    async with self._holdings.borrowed(number) as engine:
-                        await _follow(engine, purges[number])
-                except LogmemError as error:  # It must not keep the others from erasing.
-                    failures.append(error)
-        if failures:
-            raise failures[0]
+            await for_each(await self._control.worker.run(partial(self._behind, purges)), follow)
 
     def _behind(self, purges: dict[int, Purge]) -> list[int]:
         folders, control = self._holdings.folders, self._control

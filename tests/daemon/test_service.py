@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import logmem
 from scripts.local_kafka import SASL_USER, Cluster
 from tests.agents.models import stand_in_server
+from tests.support import topics
 from tests.support.brokers import require_local_kafka
 from tests.support.shards import stored, users_by_shard
 
@@ -252,4 +253,22 @@ async def test_it_folds_purges_and_reports_each_shard(start, kafka_url, tmp_path
         await eventually(lambda shard=shard: daemon.metric("logmem_lag", shard=shard) == [0])
     assert daemon.metric("logmem_shards") == [3]
     assert len(daemon.metric("logmem_shard_size_bytes")) == 3
+    daemon.stop()
+
+
+async def test_a_broken_shard_stops_no_other(start, kafka_url, tmp_path):
+    folder, users = tmp_path / "store", users_by_shard(3)
+    async with logmem.open(log=kafka_url, shards=3) as mem:
+        await mem.scope(user=users[0]).remember("stays")
+        await mem.scope(user=users[2]).forget(await mem.scope(user=users[2]).remember("goes"))
+    await topics.delete(f"{kafka_url}-shard-1")
+    daemon = start("--path", folder, "--log", kafka_url, "--purge-every", "1h")
+    await daemon.logs("ready")
+    await eventually(lambda: daemon.metric("logmem_purged_events_total") == [1])
+    assert "cannot open shard 1" in daemon.output
+    assert daemon.metric("logmem_broken_shards") == [1]
+    async with logmem.open(folder, log=kafka_url, fold=False) as mem:
+        assert await mem.scope(user=users[0]).count() == 1
+        with pytest.raises(logmem.LogMismatch, match="should hold shard 1"):
+            await mem.scope(user=users[1]).count()
     daemon.stop()

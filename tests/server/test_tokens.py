@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 import logmem
@@ -96,6 +98,21 @@ async def test_revoking_on_one_host_ends_streams_on_another(tmp_path, kafka_url)
             assert await next_event(stream) is None
             with pytest.raises(logmem.ScopeError, match="revoked"):
                 await anext(changes)
+
+
+async def test_requests_share_a_check_that_cannot_reach_the_log():
+    attempts = []
+
+    async def grant_of(token):
+        attempts.append(token)
+        await asyncio.sleep(0.01)
+        raise logmem.Unavailable("the broker is down")
+
+    gate, caller = access.Gate(grant_of, access.Limits()), access.Caller("t", None, access.Limits())
+    for turn in (1, 2):
+        errors = await asyncio.gather(*map(gate.check, [caller] * 5), return_exceptions=True)
+        assert [str(error) for error in errors] == ["the broker is down"] * 5
+        assert len(attempts) == turn
 
 
 async def test_only_a_hash_is_stored_and_no_scope_reaches_it(server, tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 from contextlib import AsyncExitStack
 
 import pytest
@@ -159,7 +160,10 @@ async def test_each_shard_is_purged_and_consolidated_by_one_server(pair):
             assert [each.added for each in done] == [expected // 2] * 2
         assert await mem.count(keyed=True) == 4
     for expected in (5, 0):
-        assert sum([len(await server.sharded.purge(3600, None)) for server in pair]) == expected
+        purges = []
+        for server in pair:
+            await server.sharded.purge(3600, None, purges.append)
+        assert len(purges) == expected
 
 
 async def test_a_group_is_of_one_log(host, kafka_url):
@@ -167,3 +171,30 @@ async def test_a_group_is_of_one_log(host, kafka_url):
         with pytest.raises(logmem.LogMismatch, match="follow another log"):
             async with grouped(host("b", log=f"{kafka_url}-2"), group=kafka_url[-32:]):
                 pass
+
+
+async def test_a_shard_that_lost_records_stays_on_its_server(host, kafka_url, tmp_path, caplog):
+    async with grouped(host("a")) as one:
+        for user in USERS:
+            await one.mem.scope(user=user).remember_many([1, 2, 3])
+            assert await one.mem.scope(user=user).count() == 3
+        for number in range(4):
+            await topics.put_back_with_two_records(f"{kafka_url}-shard-{number}")
+
+        async def has_kept_two():
+            return caplog.text.count("is not dropped") == 2
+
+        async with grouped(host("b")):
+            await raw.eventually(has_kept_two)
+            assert stored(tmp_path / "a") == [0, 1, 2, 3]
+
+
+async def test_a_server_that_cannot_be_reached_is_named(pair, caplog):
+    one, other = pair
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        wrong = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        one.sharded.group.placement.answering = [[wrong]] * 4
+        reply = await (await one.http(user=user_of(other)))("POST", "/v1/count", {})
+    assert reply.problem == (503, "not_ready")
+    assert f"{wrong} does not answer" in caplog.text and "--advertise" in caplog.text

@@ -140,7 +140,7 @@ async def test_a_copy_that_differs_is_never_called_whole(tmp_path, kafka_url, mo
         return event
 
     monkeypatch.setattr(resharding._Copy, "_for_the_new_log", garbled)
-    with pytest.raises(logmem.LogMismatch, match=r"still differs for .*ana.* and 0 more"):
+    with pytest.raises(logmem.LogMismatch, match=r"differs for 1 of the tenants, .* user 'ana'"):
         await admin.reshard(tmp_path / "old", to_log=kafka_url, shards=1)
     with pytest.raises(logmem.LogMismatch, match="unfinished"):
         await logmem.open(log=kafka_url)
