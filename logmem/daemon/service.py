@@ -143,9 +143,10 @@ class _Jobs:
         while True:
             try:
                 await job()
-            except (Corrupt, LogMismatch):
-                raise
             except Exception as error:
+                is_one_shards = self._sharded is not None and name != "status"
+                if isinstance(error, Corrupt | LogMismatch) and not is_one_shards:
+                    raise
                 self._failed(name, error)
                 await asyncio.sleep(min(pause, _PURGE_RETRY_SECONDS))
             else:
