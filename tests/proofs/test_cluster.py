@@ -27,11 +27,10 @@ def leader_of_the_counter(cluster, mem):
 
 
 @pytest.mark.timeout(800)
-async def test_a_failing_cluster_loses_no_acknowledged_write(tmp_path):
-    require_local_kafka()
+async def test_a_failing_cluster_loses_no_acknowledged_write(own_cluster, tmp_path):
     history, off_loop = History(), asyncio.to_thread
     async with AsyncExitStack() as stack:
-        cluster = stack.enter_context(Cluster.create(tmp_path / "kafka", brokers=3))
+        cluster = stack.enter_context(own_cluster(brokers=3))
         url = f"kafka://{cluster.servers}/memory"
         await (await logmem.open(log=url, timeout=60)).close()
         assert (await topics.settings_of(url))["min.insync.replicas"] == "2"
