@@ -8,11 +8,6 @@ async def contents(scope, query=None, **options):
     return [item.content for item in await scope.recall(query, **options)]
 
 
-def files_holding(folder, text):
-    raw = text.encode()
-    return [path for path in folder.rglob("*") if path.is_file() and raw in path.read_bytes()]
-
-
 def exhausted(*arguments):
     return next(iter([]))
 

@@ -8,7 +8,8 @@ import pytest
 import logmem
 from logmem import admin
 from logmem.search import folders
-from tests.search.support import Synonyms, contents, files_holding
+from tests.search.support import Synonyms, contents
+from tests.support.raw import files_holding
 from tests.support.sites import Site
 
 TEXTS = [f"dog {n}" for n in range(64)]
@@ -143,7 +144,7 @@ async def test_nothing_is_embedded_again(site, tmp_path, event):
         assert await contents(mem, "puppy") == expected
         assert not set(model.seen) & set(TEXTS)
         await admin.purge(mem)
-    assert not files_holding(path / "projection" / folders.VECTORS, "mallory")
+    assert not files_holding("mallory", path / "projection" / folders.VECTORS)
 
 
 async def test_damaged_vectors_are_made_again(tmp_path):

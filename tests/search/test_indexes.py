@@ -21,7 +21,8 @@ from logmem.search import folders, indexes
 from logmem_projections.search import following, index, stored
 from logmem_projections.search.corpus import Memories
 from logmem_projections.storage import registry
-from tests.search.support import Synonyms, contents, files_holding
+from tests.search.support import Synonyms, contents
+from tests.support.raw import files_holding
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +52,7 @@ def is_stored(mem, text):
     store = searcher_of(mem)._keywords
     rows = store.read(lambda txn: list(txn.cursor().iternext()))
     segments = [zlib.decompress(row) for key, row in rows if key.startswith(stored.SEGMENTS)]
-    return any(text.encode() in row for row in segments) or bool(files_holding(store.folder, text))
+    return any(text.encode() in row for row in segments) or bool(files_holding(text, store.folder))
 
 
 def empty(folder):
@@ -199,7 +200,7 @@ async def test_purge_erases_the_forgotten_and_embeds_nothing_again(tmp_path):
 
     def traces():
         marks = ["swordfish", "mallory"]
-        return [is_stored(mem, mark) or bool(files_holding(vectors, mark)) for mark in marks]
+        return [is_stored(mem, mark) or bool(files_holding(mark, vectors)) for mark in marks]
 
     async with logmem.open(tmp_path, embedder=model) as mem:
         ana, mallory = mem.scope(user="ana"), mem.scope(user="mallory")
@@ -236,7 +237,7 @@ async def test_a_memory_forgotten_while_it_is_embedded_is_not_stored(tmp_path):
         await mem.scope(user="mallory").remember("car")
         assert await mem.recall("vehicle") == []
         assert "car" in model.seen
-        assert not files_holding(tmp_path / "projection" / folders.VECTORS, "mallory")
+        assert not files_holding("mallory", tmp_path / "projection" / folders.VECTORS)
 
 
 async def test_refresh_does_the_next_search_s_work_for_scopes_that_were_searched(tmp_path, indexed):

@@ -1,7 +1,9 @@
 """Reaching past the API, as another program or a failing disk would."""
 
 import asyncio
+import os
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 from logmem.runtime.timing import deadline_in
@@ -26,13 +28,20 @@ async def ends(mem):
 
 
 def files_holding(marker, folder):
+    """What vanishes meanwhile counts too: it is being rewritten, so is not known to be clean."""
     found = []
-    for path in folder.rglob("*"):
-        try:
-            if path.is_file() and marker.encode() in path.read_bytes():
-                found.append(path)
-        except FileNotFoundError:
-            found.append(path)  # Being rewritten, so not yet known to be clean.
+
+    def unread(error):
+        if Path(error.filename) != folder:
+            found.append(Path(error.filename))
+
+    for parent, _, names in os.walk(folder, onerror=unread):
+        for path in (Path(parent, name) for name in names):
+            try:
+                if marker.encode() in path.read_bytes():
+                    found.append(path)
+            except FileNotFoundError as error:
+                unread(error)
     return found
 
 
