@@ -8,6 +8,7 @@ import pytest
 import logmem
 from logmem_projections.format.events import Scope
 from logmem_projections.rows import keys
+from tests.support.raw import files_holding
 
 PROJECTIONS = """
 class Counts:
@@ -111,18 +112,13 @@ def test_replay_until_gives_a_read_only_store_of_that_time(cli_on_both, monkeypa
 
 
 def test_purge_erases_what_was_forgotten(cli_on_both):
-    cli = cli_on_both
-
-    def on_disk():
-        files = [path for path in Path(os.environ["LOGMEM_PATH"]).rglob("*") if path.is_file()]
-        return any(b"walnuts" in path.read_bytes() for path in files)
-
+    cli, folder = cli_on_both, Path(os.environ["LOGMEM_PATH"])
     cli("remember 'allergic to walnuts' --id secret")
     cli("remember kept")
     cli("forget secret")
-    assert on_disk()
+    assert files_holding("walnuts", folder)
     assert cli.rows("purge")[0]["removed"] >= 1
-    assert not on_disk()
+    assert not files_holding("walnuts", folder)
     assert cli.contents("recall") == ["kept"]
 
 

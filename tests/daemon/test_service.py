@@ -17,6 +17,7 @@ from scripts.local_kafka import SASL_USER, Cluster
 from tests.agents.models import stand_in_server
 from tests.support import topics
 from tests.support.brokers import require_local_kafka
+from tests.support.raw import files_holding
 from tests.support.shards import stored, users_by_shard
 
 PLUGINS = """
@@ -149,7 +150,7 @@ async def test_it_purges_on_a_schedule_beside_a_projection_that_nobody_folds(sta
         assert daemon.metric("logmem_purged_events_total")[0] > 0
         assert daemon.metric("logmem_last_purge_timestamp_seconds")[0] > 0
         daemon.stop()
-    assert not any(b"walnuts" in file.read_bytes() for file in path.rglob("*") if file.is_file())
+    assert not files_holding("walnuts", path)
 
 
 async def test_what_waiting_cannot_mend_ends_it(start, tmp_path):
