@@ -9,6 +9,7 @@ from logmem import admin
 from logmem.admin import resharding
 from logmem.server import tokens
 from tests.support import raw
+from tests.support.sites import Site
 
 THEN = datetime(2024, 3, 1, tzinfo=UTC)
 LONG_ID = "a chosen id that is too long to be kept in a row's key"
@@ -92,6 +93,24 @@ async def test_the_first_releases_store_is_copied_and_left_of_format_1(tmp_path,
     async with logmem.open(tmp_path / "old") as old, logmem.open(log=kafka_url) as new:
         found = [sorted(map(repr, map(plain, await m.recall(limit=None)))) for m in (old, new)]
         assert found[0] == found[1] != []
+        assert (await admin.status(old)).format == 1
+
+
+async def test_the_first_releases_topic_is_copied_and_left_as_it_was(tmp_path, kafka_url, release):
+    site, to_log = Site(tmp_path / "old", kafka_url), f"{kafka_url}-new"
+    async with release(site) as first:
+        await first("await ana.remember('kept', id='a')")
+        await first("await mem.scope(user='bo').remember('also kept', id='b')")
+        assert await first("await ana.forget(await ana.remember('forgotten'))") is True
+        assert await first("await ana.increment('n')") == 1
+    async with site.open() as old:
+        ends = await raw.ends(old)
+        await admin.reshard(tmp_path / "copier", log=kafka_url, to_log=to_log, shards=2)
+        async with logmem.open(tmp_path / "new", log=to_log) as new:
+            found = [{item.id: plain(item) for item in await m.recall()} for m in (old, new)]
+            assert found[0] == found[1] and set(found[1]) == {"a", "b"}
+            assert await new.scope(user="ana").increment("n") == 2
+        assert await raw.ends(old) == ends
         assert (await admin.status(old)).format == 1
 
 
