@@ -107,6 +107,7 @@ async def test_idle_shards_are_dropped_to_keep_to_the_budget(host, tmp_path, mon
     async with host("a") as mem:
         for user in USERS:
             await mem.scope(user=user).remember_many(["x" * 1000] * 1000)
+        assert await mem.count() == 4000  # A shard has its size only once it is folded.
         size = max([(await admin.status(mem, shard=n)).size_bytes for n in range(4)])
     async with host("b", disk_budget=int(size * 2.5), consistency="local") as mem:
         scopes = [mem.scope(user=user) for user in USERS]
