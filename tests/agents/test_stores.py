@@ -74,10 +74,12 @@ async def test_state_expires_from_its_last_save_and_is_cleaned_up(mem, clock):
     await StateStore(mem, ttl=0).save("a", "none at all", 1)
     clock.advance(60)
     await states.save("a", "saved again", 2)
+    # Before anything expires, since a sweep may come at any time. The next call waits for it.
+    changes = mem.watch()
+    assert await states.load("a", "stale") == 1
     clock.advance(60)
     assert await states.load("a", "stale") is None
     assert await states.sessions("a") == ["no ttl", "none at all", "saved again"]
-    changes = mem.watch()
     mem._backend.sweeper.hurry()
     assert (await anext(changes)).key == "state/a/stale"
     await changes.aclose()
