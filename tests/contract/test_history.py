@@ -26,6 +26,7 @@ async def test_history_lists_each_change_with_the_value_after_it(mem):
     assert await ana.history("absent") == []
 
 
+@pytest.mark.usefixtures("unswept")
 async def test_neither_history_nor_watch_shows_what_is_forgotten(mem, clock):
     ana = mem.scope(user="ana", agent="a")
     await ana.set_named("k", "SECRET")

@@ -155,6 +155,7 @@ async def test_ordering_filters_skip_what_they_cannot_compare(embedded):
     assert keys(await store.asearch((), filter={"x": {"$gte": "2024", "$lt": "2025"}})) == ["b"]
 
 
+@pytest.mark.usefixtures("unswept")
 async def test_a_put_is_one_event_and_a_get_or_a_search_one_read(embedded):
     store = LogmemStore(embedded)
     await store.aput(("n",), "k", {"v": 1})

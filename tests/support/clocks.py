@@ -6,6 +6,7 @@ import pytest
 
 from logmem.api import opening
 from logmem.client import remote
+from logmem.engine import sweeper
 from logmem.runtime.timing import Clock
 
 
@@ -27,3 +28,9 @@ def clock(monkeypatch):
     monkeypatch.setattr(opening, "Clock", lambda: Clock(moved.nanoseconds))
     monkeypatch.setattr(remote, "time_ns", moved.nanoseconds)
     return moved
+
+
+@pytest.fixture
+def unswept(monkeypatch):
+    """No sweep comes by chance, for a test that counts events or reads. Use it before opening."""
+    monkeypatch.setattr(sweeper, "_SECONDS_BETWEEN", (3600, 3600))
