@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import logmem
+from logmem.engine import sweeper
 from logmem.engine.appender import QUEUE_BYTES
 from logmem_projections.fold import index_feed, outcomes
 from tests.contract.test_bad_input import BAD_VALUES, MIB
@@ -73,16 +74,22 @@ async def test_writers_faster_than_the_log_wait_and_then_are_refused(site):
         assert (await mem.count(), mem.stats().queued_bytes) == (1, 0)
 
 
-async def soak(mem, _, seconds):
-    """A steady mix of everything, on data that does not grow. Returns forty measurements."""
+async def soak(mem, _, seconds, *, events=1, ttl=2):
+    """A steady mix of everything, on data that does not grow. Returns forty measurements.
+
+    It lasts at least `seconds` and `events`, so that a slow machine too fills the bounded tables.
+    """
     loop, chance = asyncio.get_running_loop(), random.Random(0)
-    end = loop.time() + seconds
+    start = loop.time()
+
+    def progress():
+        return min((loop.time() - start) / seconds, mem.stats().appended / events)
 
     async def agent(number):
-        while loop.time() < end:
+        while progress() < 1:
             user = mem.scope(user=f"u{number}")
             chat = user.scope(conversation=f"c{number}-{chance.randrange(5)}")
-            memory = await chat.remember(f"note {chance.random()}", ttl=2)
+            memory = await chat.remember(f"note {chance.random()}", ttl=ttl)
             await user.update_named("state", {str(chance.randrange(20)): memory})
             await user.increment("turns")
             await chat.recall(chance.choice([None] * 9 + ["note"]))
@@ -96,7 +103,8 @@ async def soak(mem, _, seconds):
     agents = asyncio.gather(*map(agent, range(16)))
     samples = []
     for number in range(40):
-        await asyncio.sleep(seconds / 40 * (number + 1) - seconds + end - loop.time())
+        while progress() < (number + 1) / 40 and not agents.done():
+            await asyncio.sleep(0.05)
         if number % 10 == 0:
             options = mem._backend.options
             await (
@@ -120,7 +128,9 @@ async def soak_with_small_records(mem, number, seconds):
     """So that even a short run fills the bounded tables, and must then keep them level."""
     outcomes.WINDOW, outcomes.ANSWER_BYTES = 256, 32 * 1024
     index_feed.WINDOW = 64
-    return await soak(mem, number, seconds)
+    # What is kept for a time varies with the machine's speed, so it must be little beside the rest.
+    outcomes.WAITING_SECONDS, sweeper._SECONDS_BETWEEN = 1, (0.05, 0.15)
+    return await soak(mem, number, seconds, events=16_000, ttl=0.1)
 
 
 @on_linux
