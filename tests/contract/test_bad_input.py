@@ -65,6 +65,30 @@ async def test_a_value_that_would_not_come_back_equal_is_refused(mem):
     assert await raw.ends(mem) == before
 
 
+class Counted(list):
+    walks = 0
+
+    def __iter__(self):
+        self.walks += 1
+        return super().__iter__()
+
+
+async def test_a_value_past_the_limit_is_refused_without_walking_all_of_it(mem):
+    part, long = Counted([0] * 2000), Counted([0] * (8 * MIB + 1))
+    for value in ([part] * 10_000, long):
+        with pytest.raises(logmem.InvalidInput, match="8 MiB"):
+            await mem.remember(value)
+    assert (part.walks, long.walks) == (1, 0)
+
+
+async def test_a_repeated_part_is_kept_unless_a_repeat_lies_too_deep(mem):
+    part = ["x" * 2000, nested(98)]
+    await mem.set_named("k", [part, part])
+    assert await mem.fetch_named("k") == [part, part]
+    with pytest.raises(logmem.InvalidInput, match="100 levels"):
+        await mem.set_named("k", [part, [part]])
+
+
 async def test_wrong_arguments_are_refused(mem):
     memory = await mem.remember("x")
     before = await raw.ends(mem)

@@ -12,6 +12,8 @@ MAX_DEPTH = 100
 MAX_WEIGHT = 1e6
 # Python may be set to parse no integer past 640 digits, and replicas must not disagree.
 MAX_INTEGER_BITS = 2048
+# A smaller part is walked again when it repeats, so that usual values keep no record.
+_LARGE_PART_BYTES = 1024
 
 _ADVICE = {
     "tuple": "use a list",
@@ -54,7 +56,7 @@ def check_name(name: object, what: str) -> str:
 def check_json(value: object, what: str, levels: int = MAX_DEPTH) -> None:
     """Refuse a value that would not come back equal from JSON, saying where the fault is."""
     try:
-        _walk(value, levels, MAX_EVENT_BYTES)
+        _walk(value, levels, MAX_EVENT_BYTES, {})
     except _Refusal as refusal:
         steps = [
             f"[{step[:40] if isinstance(step, str) else step!r}]"
@@ -118,45 +120,49 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _walk(value: Any, levels: int, room: int) -> int:
+def _walk(value: Any, levels: int, room: int, sized: dict[tuple[int, int], tuple[int, Any]]) -> int:
     """Return what is left of `room`, a floor on the encoded size.
 
-    Counting stops a small value that repeats one list a billion times from hanging the walk.
+    `sized` has the large parts by id and level, so one that repeats a billion times is walked
+    once. It holds each part too, so that no other object can take its id.
     """
     if isinstance(value, str):
         room -= len(value) + 2
         if room >= 0 and not value.isascii():
             _check_text(value)
-    elif isinstance(value, dict):
-        room = _enter(levels, room)
-        for key, member in value.items():
-            if not isinstance(key, str):
-                raise _Refusal(f"has a key of type {type(key).__name__}; JSON keys are strings")
-            try:
-                room = _walk(member, levels - 1, _walk(key, levels, room))
-            except _Refusal as refusal:
-                refusal.steps.append(key)
-                raise
-    elif isinstance(value, list):
-        room = _enter(levels, room)
-        for index, member in enumerate(value):
-            try:
-                room = _walk(member, levels - 1, room)
-            except _Refusal as refusal:
-                refusal.steps.append(index)
-                raise
-    else:
+    elif not isinstance(value, (dict, list)):
         _check_scalar(value)
         room -= 1
+    elif levels <= 0:
+        raise _Refusal(f"is nested more than {MAX_DEPTH} levels deep; flatten it")
+    elif len(value) > room:
+        room -= len(value)
+    elif sized and (id(value), levels) in sized:
+        room -= sized[id(value), levels][0]
+    else:
+        before = room
+        room -= 2
+        if isinstance(value, dict):
+            for key, member in value.items():
+                if not isinstance(key, str):
+                    raise _Refusal(f"has a key of type {type(key).__name__}; JSON keys are strings")
+                try:
+                    room = _walk(member, levels - 1, _walk(key, levels, room, sized), sized)
+                except _Refusal as refusal:
+                    refusal.steps.append(key)
+                    raise
+        else:
+            for index, member in enumerate(value):
+                try:
+                    room = _walk(member, levels - 1, room, sized)
+                except _Refusal as refusal:
+                    refusal.steps.append(index)
+                    raise
+        if before - room >= _LARGE_PART_BYTES:
+            sized[id(value), levels] = before - room, value
     if room < 0:
         raise _Refusal("takes it past the limit of 8 MiB; split it, or store a reference")
     return room
-
-
-def _enter(levels: int, room: int) -> int:
-    if levels <= 0:
-        raise _Refusal(f"is nested more than {MAX_DEPTH} levels deep; flatten it")
-    return room - 2
 
 
 def _check_text(text: str) -> None:
