@@ -113,10 +113,13 @@ async def test_stored_events_read_the_same_from_kafka(version, kafka_url, tmp_pa
 def test_the_fixture_the_schema_and_the_page_cover_every_event():
     schema = json.loads((ROOT / "docs/event.schema.json").read_text())
     assert schema == codec.schema()
+    draft = jsonschema.validators.validator_for(schema)
+    draft.check_schema(schema)
+    validator = draft(schema)
     stored = [line["event"] for version in FORMATS for line in recorded(version)]
     for event in stored:
         if event["v"] in FORMATS:  # One is not, for an operator to set aside.
-            jsonschema.validate(event, schema)
+            validator.validate(event)
     page = (ROOT / "docs/event-format.md").read_text()
     for struct in typing.get_args(events.Event):
         tag = struct.__struct_config__.tag
