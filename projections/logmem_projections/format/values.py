@@ -136,7 +136,7 @@ def _walk(value: Any, levels: int, room: int, sized: dict[tuple[int, int], tuple
     elif levels <= 0:
         raise _Refusal(f"is nested more than {MAX_DEPTH} levels deep; flatten it")
     elif len(value) > room:
-        room -= len(value)
+        room -= len(value)  # Each member takes a byte at least, so none need be walked.
     elif sized and (id(value), levels) in sized:
         room -= sized[id(value), levels][0]
     else:
