@@ -78,7 +78,9 @@ async def on_each_store(
     if isinstance(store, Engine):
         return {CONTROL: await work(CONTROL, store, progress)}
     if shard is not None:
-        async with store.holdings.pinned(shard) as engine:
+        # Used, so that it stays afterwards. Borrowed, since a group drops what is only pinned.
+        store.holdings.use(shard)
+        async with store.holdings.borrowed(shard) as engine:
             return {shard: await work(shard, engine, progress)}
     results, earlier, latest = {}, 0, 0
 

@@ -10,7 +10,9 @@ from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
 
 import logmem
 from logmem import admin
+from logmem.admin.stores import on_each_store
 from logmem.server import peers, tokens
+from logmem.shards import group
 from tests.support import raw, topics
 from tests.support.servers import grouped, next_event, settled
 from tests.support.shards import stored, users_by_shard
@@ -164,6 +166,21 @@ async def test_each_shard_is_purged_and_consolidated_by_one_server(pair):
         for server in pair:
             await server.sharded.purge(3600, None, purges.append)
         assert len(purges) == expected
+
+
+async def test_a_job_on_another_servers_shard_keeps_it_until_the_job_ends(pair):
+    one, other = pair
+    holdings, number = one.mem._backend.holdings, min(other.mem._backend.holdings.kept)
+
+    async def outlast_the_linger(_number, engine, _progress):
+        await asyncio.sleep(group.LINGER_SECONDS * 10)
+        return engine.lifecycle.is_closed
+
+    async def has_let_go():
+        return number not in await holdings.stored()
+
+    assert await on_each_store(one.mem, number, outlast_the_linger) == {number: False}
+    await raw.eventually(has_let_go)
 
 
 async def test_a_group_is_of_one_log(host, kafka_url):
