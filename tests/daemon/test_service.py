@@ -68,6 +68,9 @@ class Daemon:
             connection.request("GET", path)
             response = connection.getresponse()
             return response.status, response.read().decode()
+        except ConnectionError as error:
+            error.add_note(f"The daemon's log:\n{self.output}")
+            raise
         finally:
             connection.close()
 

@@ -47,7 +47,8 @@ PERMANENT = {
 # Others, even "not the leader", can come after the append.
 NOT_APPENDED = (2, 19, *TOO_LARGE, *SEQUENCE_LOST, *PERMANENT)
 
-_NEWER_NAMES = {
+_CAUSES = {
+    TOPIC_EXISTS: "the broker has not yet heard of the topic; try again, or raise the timeout",
     STALE_METADATA: "FencedLeaderEpoch",
     75: "UnknownLeaderEpoch",
     76: "UnsupportedCompressionType",
@@ -64,7 +65,7 @@ class BrokerError(errors.KafkaError):  # type: ignore[misc]
         self.code = code
 
     def __str__(self) -> str:
-        return _NEWER_NAMES.get(self.code) or f"{errors.for_code(self.code).__name__}, {self.code}"
+        return _CAUSES.get(self.code) or f"{errors.for_code(self.code).__name__}, {self.code}"
 
 
 def check(code: int) -> None:

@@ -4,15 +4,12 @@ Managed services refuse some settings, so each is tried in a dry run before the 
 """
 
 import logging
-from typing import NamedTuple
 
-from logmem.logs.kafka import codes, wire
-from logmem.logs.kafka.codes import BrokerError
+from logmem.logs.kafka import codes
 from logmem.logs.kafka.settings import DAY_MS, SAFE_REPLICAS
-from logmem.logs.kafka.topic import Topic
+from logmem.logs.kafka.topic import CLUSTER_DEFAULT, Creation, Topic
 from logmem_projections.errors import Unavailable
 
-_CLUSTER_DEFAULT = -1
 _MIB = 1024 * 1024
 
 # Each setting's values, the best first, and what it costs to have less.
@@ -35,36 +32,18 @@ _SETTINGS: dict[str, tuple[tuple[object, ...], str | None]] = {
 logger = logging.getLogger("logmem.kafka")
 
 
-class _Answer(NamedTuple):
-    code: int
-    message: str | None
-    replicas: int
-    settings: dict[str, str]
-
-
 async def create(topic: Topic, partitions: int) -> None:
-    async def ask(replicas: int, settings: dict[str, str], dry: bool = True) -> _Answer:
-        cluster = topic.cluster
-        wait_ms = int(cluster.request_timeout * 900)
-        request = wire.create_topic(topic.name, partitions, replicas, settings, wait_ms, dry)
-        asking = (
-            cluster.send("control", topic.controller, request)
-            if topic.controller
-            else cluster.ask_any(request)
-        )
-        ((_, code, message, _, replicas, found),) = (await asking).topics
-        if code not in (0, codes.TOPIC_EXISTS, *codes.NOT_AS_ASKED):
-            raise BrokerError(code)
-        return _Answer(code, message, replicas, {name: value for name, value, *_ in found or ()})
+    async def ask(replicas: int, settings: dict[str, str], dry: bool = True) -> Creation:
+        return await topic.create(partitions, replicas, settings, dry=dry)
 
-    def refused(answer: _Answer) -> Unavailable:
+    def refused(answer: Creation) -> Unavailable:
         return Unavailable(
             f"Kafka would not create the topic of {topic.url} ({answer.message}); bring its "
             "brokers up, or have the topic created with cleanup.policy=compact and "
             f"max.compaction.lag.ms={DAY_MS}"
         )
 
-    default = await ask(_CLUSTER_DEFAULT, {})
+    default = await ask(CLUSTER_DEFAULT, {})
     if default.code == codes.TOO_FEW_BROKERS:
         raise refused(default)
     replicas = max(default.replicas, 1)

@@ -9,7 +9,7 @@ engine/divergence.py then checks.
 import asyncio
 import ssl
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from aiokafka import errors
 
@@ -25,6 +25,7 @@ _T = TypeVar("_T")
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 0.5
 _METADATA_SECONDS = 2.0
+CLUSTER_DEFAULT = -1
 _NOT_SIGNED_IN = (
     errors.SaslAuthenticationFailed,
     errors.UnsupportedSaslMechanismError,
@@ -36,6 +37,15 @@ TROUBLE = (errors.KafkaError, OSError, EOFError, wire.BrokerTooOld)
 
 class TopicAbsent(errors.KafkaError):  # type: ignore[misc]
     pass
+
+
+class Creation(NamedTuple):
+    """The controller's answer to a request for a topic."""
+
+    code: int
+    message: str | None
+    replicas: int
+    settings: dict[str, str]
 
 
 def is_permanent(error: BaseException) -> bool:
@@ -66,7 +76,7 @@ class Topic:
         cluster.brokers, self.controller = found.brokers, found.controller
         if found.code == codes.UNKNOWN_TOPIC:
             cluster.try_another()
-            raise TopicAbsent
+            raise BrokerError(codes.TOPIC_EXISTS) if await self._exists() else TopicAbsent
         codes.check(found.code)
         least = {number: each.epoch for number, each in self.partitions.items()}
         least |= known_epochs or {}
@@ -79,6 +89,22 @@ class Topic:
             for number, now in found.partitions.items()
             if number in before and before[number][:2] != now[:2]
         )
+
+    async def create(
+        self, partitions: int, replicas: int, settings: dict[str, str], *, dry: bool
+    ) -> Creation:
+        cluster = self.cluster
+        wait_ms = int(cluster.request_timeout * 900)
+        request = wire.create_topic(self.name, partitions, replicas, settings, wait_ms, dry)
+        asking = (
+            cluster.send("control", self.controller, request)
+            if self.controller
+            else cluster.ask_any(request)
+        )
+        ((_, code, message, _, replicas, found),) = (await asking).topics
+        if code not in (0, codes.TOPIC_EXISTS, *codes.NOT_AS_ASKED):
+            raise BrokerError(code)
+        return Creation(code, message, replicas, {name: value for name, value, *_ in found or ()})
 
     def leader_of(self, partition: int) -> Server:
         if partition not in self.partitions or not (leader := self.partitions[partition].leader):
@@ -132,7 +158,7 @@ class Topic:
             cause = f"{type(error).__name__}: {error}".removesuffix(": ")
         elif remedy := codes.PERMANENT.get(error.code):
             return Unavailable(f"Kafka at {self.url} refused ({error}): {remedy}")
-        elif error.code in (codes.THROTTLED, codes.UNSTABLE):
+        elif error.code in (codes.THROTTLED, codes.UNSTABLE, codes.TOPIC_EXISTS):
             return Unavailable(f"Kafka at {self.url} did not answer in time: {error}")
         else:
             cause = str(error)
@@ -149,6 +175,16 @@ class Topic:
     def close(self) -> None:
         if self._reconnected in self.cluster.on_reconnect:
             self.cluster.on_reconnect.remove(self._reconnected)
+
+    async def _exists(self) -> bool:
+        """A broker's metadata lags the controller's, so ask that, by a dry run of creating it."""
+        try:
+            answer = await self.create(1, CLUSTER_DEFAULT, {}, dry=True)
+        except TROUBLE as trouble:
+            if is_permanent(trouble):
+                return False  # This principal may not ask, so the broker's word stands.
+            raise
+        return answer.code == codes.TOPIC_EXISTS
 
     async def _newest_of_all(self, first: Metadata, least: dict[int, int]) -> Metadata:
         request = wire.metadata(self.name)
