@@ -14,6 +14,7 @@ import pytest
 import logmem
 from logmem import admin
 from logmem.logs.kafka import producer, wire
+from logmem.logs.kafka.connection import Connection
 from logmem.logs.kafka.settings import Settings
 from logmem.runtime.timing import deadline_in
 from tests.support import raw, topics
@@ -119,9 +120,9 @@ async def test_a_large_event_over_a_slow_link_opens(kafka_url, monkeypatch):
         await asyncio.gather(pipe(near, far_sink), pipe(far, near_sink), return_exceptions=True)
 
     async with await asyncio.start_server(relay, "127.0.0.1") as link:
-        slow, connect = link.sockets[0].getsockname(), wire.Connection.__init__
+        slow, connect = link.sockets[0].getsockname(), Connection.__init__
         monkeypatch.setattr(
-            wire.Connection, "__init__", lambda self, _, *rest: connect(self, slow, *rest)
+            Connection, "__init__", lambda self, _, *rest: connect(self, slow, *rest)
         )
         async with logmem.open(log=kafka_url, timeout=2) as newcomer:
             assert await newcomer.count(consistency="local") == 1

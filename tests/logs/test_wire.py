@@ -13,7 +13,7 @@ import logmem
 from logmem.logs.kafka import codes
 
 PACKAGE = Path(logmem.__file__).parent
-WIRE = PACKAGE / "logs/kafka/wire.py"
+ALLOWED = [PACKAGE / "logs/kafka/connection.py", PACKAGE / "logs/kafka/wire.py"]
 
 
 def imports_in(file):
@@ -25,15 +25,16 @@ def imports_in(file):
     ]
 
 
-def test_only_one_file_uses_private_modules():
+def test_only_two_files_use_private_modules():
     files = [file for file in PACKAGE.rglob("*.py") if "aiokafka." in file.read_text()]
     public = ("aiokafka.abc", "aiokafka.errors", "aiokafka.structs", "aiokafka.coordinator.assig")
     private = [f for f in files if any(not m.startswith(public) for m, _ in imports_in(f))]
-    assert private == [WIRE]
+    assert sorted(private) == ALLOWED
 
 
 def test_nothing_that_it_imports_has_moved():
-    assert [pair for pair in imports_in(WIRE) if not hasattr(import_module(pair[0]), pair[1])] == []
+    imported = [pair for file in ALLOWED for pair in imports_in(file)]
+    assert [pair for pair in imported if not hasattr(import_module(pair[0]), pair[1])] == []
 
 
 def test_the_connection_still_has_what_its_subclass_uses():

@@ -11,6 +11,7 @@ from aiokafka.protocol.types import Float64
 
 from logmem.logs import address
 from logmem.logs.kafka import wire
+from logmem.logs.kafka.connection import Connection
 from tests.support.raw import eventually
 
 # The cleaner takes a record only from a segment that is no longer the active one.
@@ -100,7 +101,7 @@ async def limit_client(url, client_id, **quotas):
         wire._fields(wire.Int32, entries=wire._rows(wire.Int16, text, entity)),
     )  # fmt: skip
     changes = [(name, rate or 0, rate is None) for name, rate in quotas.items()]
-    connection = wire.Connection(address.parse(url).servers[0], 30, {})
+    connection = Connection(address.parse(url).servers[0], 30, {})
     await connection.open()
     try:
         asked = wire._Request(request([([("client-id", client_id)], changes)], False))

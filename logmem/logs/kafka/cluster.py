@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, TypeVar
 
-from logmem.logs.kafka.wire import Connection, Server
+from logmem.logs.kafka.connection import Connection
+from logmem.logs.kafka.wire import Server
 from logmem.runtime.timing import seconds_until
 from logmem_projections.errors import closed
 
