@@ -108,7 +108,7 @@ async def _checks(job: Job, where: str) -> AsyncIterator[Finding]:
         yield Finding("divergence", "ok", "the log holds all that this folder has folded")
     except Diverged:
         fix = f"{save} --on-divergence salvage && logmem replay {where} --on-divergence rebuild"
-        yield Finding("divergence", "risk", str(engine.follower.loss), fix)
+        yield Finding("divergence", "risk", str(engine.follower.recovery.loss), fix)
     try:
         records, latest = await _read_through(job, ends)
     except (Corrupt, OffsetDeleted) as error:
@@ -126,7 +126,7 @@ async def _checks(job: Job, where: str) -> AsyncIterator[Finding]:
             yield Finding("clock", "ok", "no recent event is ahead of this host's clock")
     for each in (await status_of(engine)).projections:
         lag = sum(each.lag or ())
-        if each.halted and not engine.follower.loss:
+        if each.halted and not engine.follower.recovery.loss:
             yield Finding("lag", "warning", f"{each.name}: {each.halted}", f"logmem status {where}")
         elif lag > _LAG:
             message = f"{each.name} is {lag:,} offsets behind"

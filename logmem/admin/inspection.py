@@ -105,8 +105,8 @@ async def status_of(engine: Engine) -> Status:
         error = str(raised)
     size, projections = await engine.worker.run(lambda: _survey(engine.folder, ends))
     marked = format_of(engine.follower.database, header.partitions)
-    if engine.follower.loss is not None:
-        projections[0].halted = str(engine.follower.refusal())
+    if engine.follower.recovery.loss is not None:
+        projections[0].halted = str(engine.follower.recovery.refusal())
     elif not isinstance(engine.follower.error, Unavailable | None):
         projections[0].halted = str(engine.follower.error)
     return Status(

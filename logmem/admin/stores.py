@@ -78,8 +78,7 @@ async def on_each_store(
     if isinstance(store, Engine):
         return {CONTROL: await work(CONTROL, store, progress)}
     if shard is not None:
-        # Used, so that it stays afterwards. Borrowed, since a group drops what is only pinned.
-        store.holdings.use(shard)
+        store.holdings.use(shard)  # So that it stays afterwards.
         async with store.holdings.borrowed(shard) as engine:
             return {shard: await work(shard, engine, progress)}
     results, earlier, latest = {}, 0, 0

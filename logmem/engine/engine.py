@@ -110,7 +110,7 @@ class Engine:
         )
         self.indexes = Indexes(options, folder, self.follower, reader, self.now)
         reader.on_long_read = self.sweeper.hurry  # Expired rows may be what made it long.
-        self.follower.before_rebuild = self._accept_loss
+        self.follower.recovery.before_rebuild = self._accept_loss
         self.closes_first: list[Callable[[], Awaitable[object]]] = []
         self._closing: asyncio.Task[None] | None = None
 

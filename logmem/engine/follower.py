@@ -5,25 +5,26 @@ rest on its thread. A caller who waits for this handle's own writes folds them a
 appender's copy. Any process on the folder may fold the same batches, and the projector applies
 only what is past its cursors, so each event takes effect exactly once. A follower that finds
 others folding backs off. One that meets damage empties the projection and folds the log again.
-One whose log has lost what it folded does the same or refuses to answer, as its operator chose.
+One whose log has lost what it folded hands over to recovery.py.
 """
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
 from logmem.engine.append_cache import AppendCache
-from logmem.engine.divergence import Diverged, Divergence
+from logmem.engine.divergence import Divergence
 from logmem.engine.options import OnDivergence, Progress
+from logmem.engine.recovery import Recovery
 from logmem.engine.skips import Skips
 from logmem.logs.base import Log, Tail
 from logmem.runtime.tasks import keep
 from logmem.runtime.timing import Pause, deadline_in, seconds_until
 from logmem.runtime.worker import Worker, settle
 from logmem_projections.errors import Damaged, LogmemError, Unavailable, closed
-from logmem_projections.fold import clears, marks
+from logmem_projections.fold import clears
 from logmem_projections.fold.horizon import Outlived
 from logmem_projections.fold.projector import Cursors, Projector, reached
 from logmem_projections.format.events import Batch
@@ -43,12 +44,6 @@ _SLOW_SECONDS = 0.01
 _LOCK_TIMEOUT = 0.02
 _LONGEST_BACKOFF = 0.2
 _RETRY_SECONDS = 0.5
-# The name of a generation that began after a loss, which tells the folder's other processes.
-_AFTER_LOSS = "diverged"
-_REMEDY = (
-    'open it with on_divergence="rebuild" to accept the loss. To save what only this folder '
-    "holds, first run: logmem export --consistency local --on-divergence salvage"
-)
 
 logger = logging.getLogger("logmem.follower")
 
@@ -76,24 +71,14 @@ class Follower:
         self.skips = Skips(log, timeout)
         self.generation = database.live
         self.divergence = Divergence(log, projector, self._checked)
-        # What the log has lost, while this projection still holds it.
-        self.loss: str | None = None
-        with suppress(Damaged, *STORAGE_ERRORS), database.read() as txn:
-            self.loss = marks.known_loss(txn)
-        self.salvages = on_divergence == "salvage"
-        self.on_loss: Callable[[], None] = lambda: None
-        self.before_rebuild: Callable[[], Awaitable[None]] | None = None
-        # Told when a rebuild after a loss begins, with the ends of the own writes that still stand.
-        self.on_rebuild: list[Callable[[Cursors], None]] = []
-        self._rebuilds = folds and on_divergence == "rebuild"
-        self._stored_loss = self.loss
+        self._worker = Worker("logmem-fold")
+        self.recovery = Recovery(database, self._worker, timeout, on_divergence, folds)
         self._partitions = range(log.header.partitions)
         self._log = log
         self._folds = folds
         self._timeout = timeout
         self._loop = asyncio.get_running_loop()
         self._waiters: dict[asyncio.Future[None], Cursors] = {}
-        self._worker = Worker("logmem-fold")
         self._slow = self._writing = self._unswept = False
         self._watchers = 0
         self._backoff = 0.0
@@ -119,26 +104,21 @@ class Follower:
 
     async def confirm(self, deadline: float, partitions: Sequence[int] | None = None) -> None:
         """Return once the log is known to hold all that was folded, of these partitions or all."""
-        while self.loss is not None or not self.divergence.is_checked(partitions):
+        while self.recovery.loss is not None or not self.divergence.is_checked(partitions):
             if self._task.done():
                 raise closed()
             self.refresh_cursors()
-            wanted = self._partitions if partitions is None or self.loss else partitions
+            wanted = self._partitions if partitions is None or self.recovery.loss else partitions
             await self.divergence.wait(wanted, deadline)
-            if self.loss is not None and self.divergence.is_checked():
-                if not self._rebuilds or seconds_until(deadline) <= 0:
-                    raise self.refusal()
+            if self.recovery.loss is not None and self.divergence.is_checked():
+                if not self.recovery.rebuilds or seconds_until(deadline) <= 0:
+                    raise self.recovery.refusal()
                 await asyncio.sleep(_LOCK_TIMEOUT)
-
-    def refusal(self) -> LogmemError:
-        if self._rebuilds:
-            return Unavailable(f"{self.loss}; the projection is being rebuilt, so try again")
-        return Diverged(f"{self.loss}; {_REMEDY}")
 
     async def reach(self, target: Cursors, deadline: float) -> None:
         if self._task.done():
             raise closed()
-        if self.loss is not None or self.divergence.written_unchecked:
+        if self.recovery.loss is not None or self.divergence.written_unchecked:
             await self.confirm(
                 deadline, [p for p in self.divergence.written_unchecked if target[p]]
             )
@@ -251,9 +231,9 @@ class Follower:
         self._tail.close()
         self._changed.set()
         self._fail_waiters(closed())
-        if self.loss is not None and self.generation is self.database.live:
+        if self.recovery.loss is not None and self.generation is self.database.live:
             with suppress(LogmemError, *STORAGE_ERRORS):  # The next opening would find it again.
-                await self._store_loss(self.loss)
+                await self.recovery.store_loss()
         await self._worker.close()
 
     async def _run(self) -> None:
@@ -283,8 +263,8 @@ class Follower:
             return
         if not self.divergence.is_checked():
             self.divergence.begin(self._partitions)
-        if self.loss or self._stored_loss:
-            await self._face_loss()
+        if self.recovery.is_due:
+            await self._recover()
             return
         if self._folds and not any(cursors) and self._began_in is not self.database.live:
             live, ends = self.database.live, await self._log.ends(deadline_in(self._timeout))
@@ -295,7 +275,8 @@ class Follower:
         if not all(waiter.done() for waiter in self._waiters):
             self._tail.hurry()
         terms, batches = self._log.terms, await self._tail.next(cursors)
-        if batches and (self.loss or terms != self._log.terms or terms != self.divergence.checked):
+        is_checked = terms == self._log.terms == self.divergence.checked
+        if batches and (self.recovery.loss or not is_checked):
             batches = await self._checked_of(batches, terms)
         self.latest = batches if self._watchers else []
         if batches and not self._has_news(batches):
@@ -310,50 +291,30 @@ class Follower:
             await self.divergence.wait(touched, deadline_in(_GATHER_SECONDS))
         now, checked = self._log.terms, self.divergence.checked
         passed = {p for p in self._partitions if terms[p] == now[p] == checked[p]}
-        return [] if self.loss else [batch for batch in batches if batch.partition in passed]
+        return [] if self.recovery.loss else [each for each in batches if each.partition in passed]
 
     def _checked(self) -> None:
         if self.divergence.losses:
-            self.loss = self.divergence.describe()
-            self.on_loss()
+            self.recovery.loss = self.divergence.describe()
+            self.recovery.on_loss()
             self._tail.hurry()
         elif self.divergence.is_checked():
-            self.loss = None
+            self.recovery.loss = None
         self._pause.cut_short()
 
-    async def _face_loss(self) -> None:
+    async def _recover(self) -> None:
         live = self.database.live
-        if self.loss is not None:
+        if self.recovery.loss is not None:
             await self.divergence.wait(self._partitions, deadline_in(self._timeout))
-        loss = self.loss
-        if self.database.live is live:
-            await self._store_loss(loss)
-        if loss is None or self.database.live is not live:
-            return
-        if not self._rebuilds:
-            raise self.refusal()
-        logger.warning("%s will be rebuilt from the log: %s", self.database.folder, loss)
-        if self.before_rebuild is not None:
-            await self.before_rebuild()
-        await self._worker.run(partial(self.database.start_over, live, self._timeout, _AFTER_LOSS))
-        self.refresh_cursors()
-
-    async def _store_loss(self, loss: str | None) -> None:
-        """So that a handle that opens with no broker refuses too."""
-        if loss != self._stored_loss:
-            note = partial(self.database.write, partial(marks.note_loss, loss), self._timeout)
-            await self._worker.run(note)
-            self._stored_loss = loss
+        if await self.recovery.carry_out(live):
+            self.refresh_cursors()
 
     def _switched(self) -> None:
         self.generation = self.database.live
-        if self.loss is not None or self.generation.path.name.startswith(_AFTER_LOSS):
-            self.loss = self._stored_loss = None
+        if self.recovery.is_ended_by(self.generation):
             self._own_appends, self.latest = AppendCache(), []
-            standing = self.divergence.start_again()
             self._fail_waiters(Unavailable("the log has lost writes; try again"))
-            for tell in self.on_rebuild:
-                tell(standing)
+            self.recovery.end(self.divergence.start_again())
 
     def _back_off(self) -> None:
         """Another process is folding. If a crowd of them all kept trying, none would get on."""

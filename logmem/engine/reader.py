@@ -79,8 +79,8 @@ class Reader:
         self._caught_up_ends: Cursors = ()
         self._caught_up_own: Cursors = ()
         lifecycle.on_end.append(self._forget_caught_up)
-        follower.on_loss = self._forget_caught_up
-        follower.on_rebuild.append(self._forget_seen)
+        follower.recovery.on_loss = self._forget_caught_up
+        follower.recovery.on_rebuild.append(self._forget_seen)
 
     async def read(self, query: Query[_T], consistency: Consistency | None) -> _T:
         self.reads += 1
@@ -113,11 +113,11 @@ class Reader:
         """With -1 for a partition that has no leader, and that `query` can do without."""
         follower, log = self._follower, self._log
         if consistency == "local":
-            if follower.loss is None:
+            if follower.recovery.loss is None:
                 return tuple(map(max, self._seen, self._appender.acknowledged))
-            if follower.salvages:
+            if follower.recovery.salvages:
                 return (-1,) * len(self._seen)
-            raise follower.refusal()
+            raise follower.recovery.refusal()
         needed = only_partition(query, len(self._seen))
         ends = await (log.ends(deadline) if needed is None else log.ends_with(needed, deadline))
         led = [p for p, end in enumerate(ends) if end >= 0] if -1 in ends else None
@@ -163,7 +163,7 @@ class Reader:
             if reached(cursors, target) and self._database.live is generation:
                 if -1 in target:
                     self._seen = tuple(map(max, self._seen, cursors))
-                elif follower.loss is None:
+                elif follower.recovery.loss is None:
                     self._seen, self._caught_up_in, self._caught_up_own = cursors, live, own
                     self._caught_up_ends = ends if ends and reached(cursors, ends) else ()
                 return txn

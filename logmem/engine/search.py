@@ -40,7 +40,7 @@ class Indexes:
         self._common: Common | None = None
         # Whose models and memory it uses. A shard uses the control log's.
         self.lender = self
-        follower.on_rebuild.append(self._forget)
+        follower.recovery.on_rebuild.append(self._forget)
 
     @property
     def searcher(self) -> "Searcher":

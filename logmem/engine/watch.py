@@ -69,7 +69,7 @@ class Watches:
         self._delivered: Cursors = ()
         self._task: asyncio.Task[None] | None = None
         self._losses = 0
-        follower.on_rebuild.append(self._end_all)
+        follower.recovery.on_rebuild.append(self._end_all)
 
     def stream(
         self, scope: Scope, after: str | None, follow: bool, turn: asyncio.Semaphore | None = None
@@ -250,7 +250,7 @@ class Watches:
                     )
         except Exception as raised:
             error = raised if isinstance(raised, LogmemError) else LogmemError(repr(raised))
-            if self._follower.loss is not None and isinstance(error, Unavailable):
+            if self._follower.recovery.loss is not None and isinstance(error, Unavailable):
                 error = _from_lost_history()  # Trying again would not help a watcher.
             for inbox in self._watching(None):
                 self._cut_off(inbox, error)

@@ -123,7 +123,10 @@ class Holdings:
 
     @asynccontextmanager
     async def pinned(self, number: int) -> AsyncIterator[Engine]:
-        """For long work. It waits for the shard to catch up, and no budget drops it meanwhile."""
+        """For long work. It waits for the shard to catch up, and no budget drops it meanwhile.
+
+        A group does, once the shard is placed elsewhere, since a stream may never end.
+        """
         if number == CONTROL:
             yield self.control
             return
@@ -135,7 +138,10 @@ class Holdings:
 
     @asynccontextmanager
     async def borrowed(self, number: int) -> AsyncIterator[Engine]:
-        """As `pinned`, but it leaves the handle and the folder holding what they held before."""
+        """For a job that ends: neither a budget nor a group drops the shard meanwhile.
+
+        It leaves the handle and the folder holding what they held before.
+        """
         if number == CONTROL:
             yield self.control
             return
