@@ -109,9 +109,10 @@ async def test_workers_can_leave_folding_to_another(site):
     async with site.open() as daemon, site.open(fold=False) as worker:
         assert [await worker.increment("n") for _ in range(3)] == [1, 2, 3]
         assert worker.stats().folded == 0 < daemon.stats().folded
-    async with site.open(fold=False, timeout=0.5) as worker:
+    async with site.open(fold=False) as worker:
+        assert await worker.count(consistency="local") == 0
         await worker.remember("x")
-        with pytest.raises(logmem.Unavailable, match="daemon"):
+        with raw.with_time_left(worker, 0.5), pytest.raises(logmem.Unavailable, match="daemon"):
             await worker.count()
 
 

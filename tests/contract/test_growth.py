@@ -90,7 +90,7 @@ async def test_a_backlog_of_long_reads_lets_another_tenant_go_first(mem, monkeyp
 async def test_a_long_read_ends_at_its_timeout_and_gives_up_its_thread(site, monkeypatch):
     async with site.open() as mem:
         await mem.remember_many([NewMemory("x", metadata={"n": 1})] * 5000)
-    async with site.open(timeout=1) as mem:
+        assert await mem.count() == 5000
         go_on, seen = threading.Event(), []
 
         def stalling(value, where):
@@ -99,8 +99,11 @@ async def test_a_long_read_ends_at_its_timeout_and_gives_up_its_thread(site, mon
             return False
 
         monkeypatch.setattr(filters, "matches", stalling)
-        with pytest.raises(logmem.Unavailable, match="did not finish in time"):
-            await mem.count(where={"n": 1})
+        with (
+            raw.with_time_left(mem, 1),
+            pytest.raises(logmem.Unavailable, match="did not finish in time"),
+        ):
+            await mem.count(where={"n": 1}, consistency="local")
         go_on.set()
     assert 0 < len(seen) < 100
 

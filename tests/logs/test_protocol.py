@@ -61,14 +61,14 @@ async def test_what_an_independent_client_writes_in_each_codec_is_folded(kafka_u
 
 async def test_a_transaction_is_folded_only_once_it_commits(kafka_url):
     other = topics.independent_producer(kafka_url, **{"transactional.id": uuid.uuid4().hex})
-    async with logmem.open(log=kafka_url, partitions=1, timeout=2) as mem:
+    async with logmem.open(log=kafka_url, partitions=1) as mem:
         await asyncio.to_thread(other.init_transactions, 120)
         for content in ("aborted", "committed", "aborted too"):
             other.begin_transaction()
             await asyncio.to_thread(produce, other, kafka_url, content)
             await mem.remember(f"during {content}")
             if content == "committed":
-                with pytest.raises(logmem.Unavailable):
+                with raw.with_time_left(mem, 2), pytest.raises(logmem.Unavailable):
                     await mem.count()
             end = other.commit_transaction if content == "committed" else other.abort_transaction
             await asyncio.to_thread(end, 60)

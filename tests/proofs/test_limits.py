@@ -14,6 +14,7 @@ from logmem.engine import sweeper
 from logmem.engine.appender import QUEUE_BYTES
 from logmem_projections.fold import index_feed, outcomes
 from tests.contract.test_bad_input import BAD_VALUES, MIB
+from tests.support import raw
 from tests.support.processes import race
 from tests.support.sites import Site
 
@@ -51,7 +52,7 @@ async def test_every_limit_refuses_under_a_memory_cap(tmp_path):
 
 
 async def test_writers_faster_than_the_log_wait_and_then_are_refused(site):
-    async with site.open(timeout=2) as mem:
+    async with site.open() as mem:
         log = mem._backend.log
 
         async def stalling(batches, deadline):
@@ -60,9 +61,10 @@ async def test_writers_faster_than_the_log_wait_and_then_are_refused(site):
 
         log.append = stalling
         payload = "x" * MIB
-        writers = asyncio.gather(
-            *(mem.remember(payload) for _ in range(500)), return_exceptions=True
-        )
+        with raw.with_time_left(mem, 2):
+            writers = asyncio.gather(
+                *(mem.remember(payload) for _ in range(500)), return_exceptions=True
+            )
         most = 0
         while not writers.done():
             most = max(most, mem.stats().queued_bytes)

@@ -17,6 +17,7 @@ async def count_to_three(scope):
 @pytest.mark.parametrize("is_open", [True, False])
 @pytest.mark.parametrize("mishap", [topics.put_back_with_two_records, topics.delete])
 async def test_a_budget_never_drops_the_last_copy(host, kafka_url, tmp_path, mishap, is_open):
+    await (await host("a")).close()  # Creating its topics may take longer than the timeout below.
     async with host("a", disk_budget=0, timeout=3) as mem:
         await count_to_three(mem.scope(user=USERS[0]))
         if is_open:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from logmem.runtime.timing import deadline_in
+from logmem.runtime.timing import call_begun_at, deadline_in
 from logmem_projections.errors import OutcomeUnknown
 
 
@@ -25,6 +25,11 @@ async def ends(mem):
         async with store.holdings.borrowed(number) as engine:
             found += await engine.log.ends(deadline_in(10))
     return found
+
+
+def with_time_left(mem, seconds):
+    """Hurries the calls that should time out. A short `timeout=` would hurry the set-up too."""
+    return call_begun_at(deadline_in(seconds - mem._backend.timeout))
 
 
 def files_holding(marker, folder):
