@@ -14,6 +14,8 @@ _CHUNK = 1 << 16
 _SPACE = re.compile(r"[ \t\r\n]*")
 # A number or a literal that the end of the buffer cuts short still looks whole, or merely wrong.
 _LOOKAHEAD = 16
+# Finds where a value ends, without building its objects.
+_SKIMMER = json.JSONDecoder(object_pairs_hook=len)
 
 
 class _Decoder:
@@ -96,10 +98,10 @@ class JsonStream:
             except InvalidInput as error:
                 raise InvalidInput(f"line {self.line}: {error}") from None
             except json.JSONDecodeError as error:
-                cut = error.msg.startswith("Unterminated") or self._near_end(error.pos)
-                if not (cut and self._fill()):
+                if not (self._is_cut_short(error) and self._fill()):
                     line = self.line + self._buffer.count("\n", self._at, error.pos)
                     raise InvalidInput(f"line {line}: not JSON: {_complaint(error)}") from None
+                self._fill_to_end_of_value()
             else:
                 if not (self._near_end(end) and self._fill()):
                     self._advance(end)
@@ -125,6 +127,21 @@ class JsonStream:
             if self.take("," + closing) == closing:
                 return
         self.take(closing)
+
+    def _fill_to_end_of_value(self) -> None:
+        """Decoding at each step would build a huge row many times over, only to refuse it."""
+        while True:
+            try:
+                _SKIMMER.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                if self._is_cut_short(error) and self._fill():
+                    continue
+            except (RecursionError, ValueError):
+                pass  # Decoding names the fault.
+            return
+
+    def _is_cut_short(self, error: json.JSONDecodeError) -> bool:
+        return error.msg.startswith("Unterminated") or self._near_end(error.pos)
 
     def _near_end(self, position: int) -> bool:
         return position + _LOOKAHEAD >= len(self._buffer)

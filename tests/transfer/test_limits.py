@@ -1,10 +1,14 @@
 """A small file that unpacks to a huge row is refused under a cap on memory."""
 
 import gzip
+import io
+import json
 import subprocess
 import sys
 
 import pytest
+
+from logmem.transfer import json_stream
 
 MILLIONS = {
     "objects in a row": (b'{"content": [', b"{},", 20, "past the limit"),
@@ -26,3 +30,16 @@ def test_it_is_refused_by_name(start, unit, millions, said, tmp_path):
     capped = ["bash", "-c", 'ulimit -v 1000000; exec "$@"', "-", sys.executable, "-m", "logmem"]
     ran = subprocess.run([*capped, "import", path, "--dry-run"], capture_output=True, text=True)
     assert ran.returncode == 1 and said in ran.stderr, ran.stderr[-500:]
+
+
+def test_a_row_of_many_chunks_is_built_about_once(monkeypatch):
+    built, build = [], json_stream._Decoder._object
+
+    def counted(self, pairs):
+        built.append(pairs)
+        return build(self, pairs)
+
+    monkeypatch.setattr(json_stream._Decoder, "_object", counted)
+    row = [{"n": n} for n in range(100_000)]
+    assert json_stream.JsonStream(io.StringIO(json.dumps(row) + " " * 20)).value() == row
+    assert len(built) < 1.1 * len(row)
