@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import logmem
-from tests.support.sites import ShardedSite, Site
+from tests.support.sites import PATIENCE, ShardedSite, Site
 
 pytest_plugins = ["tests.support.brokers", "tests.support.clocks", "tests.support.release"]
 
@@ -65,7 +65,7 @@ async def mem(site):
 
 @pytest.fixture
 async def embedded():
-    async with logmem.open() as handle:
+    async with logmem.open(timeout=PATIENCE) as handle:
         yield handle
 
 

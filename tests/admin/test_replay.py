@@ -29,7 +29,7 @@ async def test_a_replay_gives_the_same_answers_in_a_new_generation(site):
 
 @pytest.mark.parametrize("operation", [admin.replay, admin.purge])
 async def test_four_live_workers_see_no_failure_and_lose_no_write(site, operation):
-    async with site.open(timeout=60) as mem, AsyncExitStack() as stack:
+    async with site.open() as mem, AsyncExitStack() as stack:
         workers = [
             await stack.enter_async_context(started(site, "work_until_told", n)) for n in range(4)
         ]

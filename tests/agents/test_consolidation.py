@@ -211,16 +211,20 @@ async def test_an_endpoint_that_is_busy_slow_or_broken_only_delays(embedded, mon
     monkeypatch.setenv("OPENAI_API_KEY", "for OpenAI alone")
     ana = embedded.scope(user="ana")
     await ana.session("c").add_message("I live in Berlin")
-    with stand_in_server([429, 500, "slow", "html", 400, 429]) as (url, requests):
+    # A server of its own, since the request may be given up before it arrives.
+    with stand_in_server(["slow"]) as (url, _):
+        slow = OpenAICompatible("small", url=url, retries=0)
+        done = await Consolidator(embedded, slow, timeout=0.5).run()
+        assert "TimeoutError" in done.error and done.waiting == 1 and await facts(ana) == []
+    with stand_in_server([429, 500, "html", 400, 429]) as (url, requests):
         impatient = OpenAICompatible("small", url=url, retries=0)
-        for said in ("answered 429", "answered 500", "TimeoutError", "no chat completion", "400"):
-            timeout = 0.5 if said == "TimeoutError" else 60
-            done = await Consolidator(embedded, impatient, timeout=timeout).run()
+        for said in ("answered 429", "answered 500", "no chat completion", "400"):
+            done = await Consolidator(embedded, impatient).run()
             assert said in done.error and done.waiting == 1 and await facts(ana) == []
         model = OpenAICompatible("small", url=url, temperature=0)
         assert (await Consolidator(embedded, model).run()).added == 1
     headers, body = requests[-1]
-    assert (len(requests), body["model"], body["temperature"]) == (7, "small", 0)
+    assert (len(requests), body["model"], body["temperature"]) == (6, "small", 0)
     assert "alone" not in headers["Authorization"] and "Berlin" not in caplog.text
     await ana.session("c").add_message("Hello")
     assert "cannot reach" in (await Consolidator(embedded, impatient).run()).error

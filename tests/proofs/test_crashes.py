@@ -66,7 +66,7 @@ async def test_sigkill_at_random_moments_loses_nothing(site, sized):
     rounds = sized(3, 100)
     for number in range(rounds):
         acknowledged |= await one_round(site, number, chance)
-        async with site.open(timeout=60) as mem:
+        async with site.open() as mem:
             assert (await admin.verify(mem)).differences == []
             for name, acks in acknowledged.items():
                 chat = mem.scope(user="ana", conversation=name)

@@ -52,7 +52,7 @@ async def test_every_limit_refuses_under_a_memory_cap(tmp_path):
 
 
 async def test_writers_faster_than_the_log_wait_and_then_are_refused(site):
-    async with site.open() as mem:
+    async with site.open(timeout=10) as mem:
         log = mem._backend.log
 
         async def stalling(batches, deadline):

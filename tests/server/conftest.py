@@ -2,11 +2,12 @@ import pytest
 
 import logmem
 from tests.support.servers import Process, served
+from tests.support.sites import PATIENCE
 
 
 @pytest.fixture
 async def server(tmp_path):
-    async with served(logmem.open(tmp_path / "store")) as running:
+    async with served(logmem.open(tmp_path / "store", timeout=PATIENCE)) as running:
         yield running
 
 

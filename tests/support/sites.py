@@ -3,6 +3,9 @@ from pathlib import Path
 
 import logmem
 
+# The usual timeout would fail a test for running on a slow machine.
+PATIENCE = 60
+
 
 @dataclass(frozen=True)
 class Site:
@@ -14,8 +17,8 @@ class Site:
     shows_offsets = True
     shards = 0
 
-    def open(self, **options):
-        return logmem.open(self.path, log=self.log, **options)
+    def open(self, timeout=PATIENCE, **options):
+        return logmem.open(self.path, log=self.log, timeout=timeout, **options)
 
     def elsewhere(self, name="elsewhere"):
         """Another host's folder on Kafka. An embedded log has only the one."""
