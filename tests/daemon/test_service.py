@@ -19,6 +19,7 @@ from tests.support import topics
 from tests.support.brokers import require_local_kafka
 from tests.support.raw import files_holding
 from tests.support.shards import stored, users_by_shard
+from tests.support.sites import PATIENCE
 
 PLUGINS = """
 class Fussy:
@@ -168,6 +169,7 @@ async def test_what_waiting_cannot_mend_ends_it(start, tmp_path):
             assert said in daemon.logged("cannot go on")[0]["error"]
 
 
+@pytest.mark.timeout(600)
 async def test_it_rides_out_a_restart_of_a_broker_with_tls_and_sasl(start, tmp_path):
     require_local_kafka()
     cluster = Cluster.create(tmp_path / "kafka", sasl_tls=True)
@@ -176,6 +178,7 @@ async def test_it_rides_out_a_restart_of_a_broker_with_tls_and_sasl(start, tmp_p
         "LOGMEM_LOG": f"kafka://{cluster.servers}/memory",
         "LOGMEM_TLS_CA": str(cluster.certificate),
         "LOGMEM_SASL_USERNAME": SASL_USER,
+        "LOGMEM_TIMEOUT": str(PATIENCE),
     }
 
     def run(*words, password=cluster.password):
@@ -196,9 +199,11 @@ async def test_it_rides_out_a_restart_of_a_broker_with_tls_and_sasl(start, tmp_p
 
     with cluster:
         await eventually(lambda: daemon.get("/readyz")[0] == 200)
+        # An attempt to open that ran out of time may have folded the log's header already.
+        (folded,) = daemon.metric("logmem_folded_events_total")
         assert run("remember", "before", "--path", "worker")[0] == 0
         assert run("remember", "x", "--path", "worker", password="not-the-password")[0] == 1
-        await eventually(lambda: daemon.metric("logmem_folded_events_total") == [2])
+        await eventually(lambda: daemon.metric("logmem_folded_events_total") == [folded + 1])
 
         cluster.stop()
         await eventually(lambda: daemon.get("/readyz") == (503, "the log is unreachable\n"))
@@ -210,7 +215,7 @@ async def test_it_rides_out_a_restart_of_a_broker_with_tls_and_sasl(start, tmp_p
         cluster.start()
         await eventually(lambda: daemon.get("/readyz")[0] == 200)
         assert run("remember", "after", "--path", "worker")[0] == 0
-        await eventually(lambda: daemon.metric("logmem_folded_events_total") == [3])
+        await eventually(lambda: daemon.metric("logmem_folded_events_total") == [folded + 2])
 
         cluster.kill(1)
         daemon.stop()
