@@ -59,18 +59,22 @@ async def test_writers_faster_than_the_log_wait_and_then_are_refused(site):
             await asyncio.sleep(deadline - asyncio.get_running_loop().time())
             return dict.fromkeys(batches, logmem.Unavailable("the log is stalled"))
 
-        log.append = stalling
+        appender, queued = mem._backend.appender, []
+        submit = appender.submit
+
+        def measured(*write):
+            done = submit(*write)
+            queued.append(mem.stats().queued_bytes)
+            return done
+
+        log.append, appender.submit = stalling, measured
         payload = "x" * MIB
         with raw.with_time_left(mem, 2):
-            writers = asyncio.gather(
+            errors = await asyncio.gather(
                 *(mem.remember(payload) for _ in range(500)), return_exceptions=True
             )
-        most = 0
-        while not writers.done():
-            most = max(most, mem.stats().queued_bytes)
-            await asyncio.sleep(0.01)
-        assert QUEUE_BYTES <= most <= QUEUE_BYTES + 2 * MIB
-        assert {type(error) for error in await writers} == {logmem.Unavailable}
+        assert QUEUE_BYTES <= max(queued) <= QUEUE_BYTES + 2 * MIB
+        assert {type(error) for error in errors} == {logmem.Unavailable}
         del log.append
         await mem.remember("room again")
         assert (await mem.count(), mem.stats().queued_bytes) == (1, 0)

@@ -56,25 +56,25 @@ async def test_a_loss_from_a_dropped_shard_is_noticed(host, kafka_url, tmp_path)
 async def test_a_loss_in_one_shard_keeps_no_other_from_erasing(host, kafka_url, tmp_path):
     async with host("away") as mem:
         await count_to_three(mem.scope(user=USERS[0]))
-        await mem.scope(user=USERS[2]).remember("zz", id="m")
+        await mem.scope(user=USERS[2]).remember("zzsecret", id="m")
         assert await mem.count() == 1
     await topics.put_back_with_two_records(f"{kafka_url}-shard-0")
     async with host("purger") as mem:
         await mem.forget("m")
         await admin.purge(mem)
     async with host("away"):
-        assert raw.files_holding("zz", tmp_path / "away") == []
+        assert raw.files_holding("zzsecret", tmp_path / "away") == []
 
 
 async def test_purges_are_followed_after_the_control_log_lost_some(host, kafka_url, tmp_path):
     async with host("away") as mem:
         for _ in range(2):
             await admin.purge(mem, shard=0)
-        await mem.scope(user=USERS[0]).remember("zz", id="m")
+        await mem.scope(user=USERS[0]).remember("zzsecret", id="m")
         assert await mem.count() == 1
     await topics.put_back_with_two_records(kafka_url)
     async with host("purger") as mem:
         await mem.forget("m")
         await admin.purge(mem, shard=0)
     async with host("away", on_divergence="rebuild"):
-        assert raw.files_holding("zz", tmp_path / "away") == []
+        assert raw.files_holding("zzsecret", tmp_path / "away") == []

@@ -63,7 +63,7 @@ async def test_every_host_erases_after_a_purge_even_one_that_was_away(host, tmp_
 
     def is_clean(name):
         async def check():
-            return raw.files_holding("zz", tmp_path / name) == []
+            return raw.files_holding("zzuser", tmp_path / name) == []
 
         return raw.eventually(check)
 
@@ -77,9 +77,9 @@ async def test_every_host_erases_after_a_purge_even_one_that_was_away(host, tmp_
         assert (await admin.purge(mem)).removed == 4  # The cleaner has not yet taken the first.
         await is_clean("present")
         assert await present.count() == 4
-    assert raw.files_holding("zz", tmp_path / "away")
+    assert raw.files_holding("zzuser", tmp_path / "away")
     async with host("away"):
-        assert raw.files_holding("zz", tmp_path / "away") == []
+        assert raw.files_holding("zzuser", tmp_path / "away") == []
         assert stored(tmp_path / "away") == [0, 1, 2, 3]
     async with host("new") as mem:  # It folds the dead records, which the broker still has.
         assert await mem.count() == 4
@@ -87,7 +87,7 @@ async def test_every_host_erases_after_a_purge_even_one_that_was_away(host, tmp_
     await admin.restore(
         tmp_path / "snapshot", tmp_path / "restored", log=mem._backend.options.address.url
     )
-    assert raw.files_holding("zz", tmp_path / "restored") == []
+    assert raw.files_holding("zzuser", tmp_path / "restored") == []
 
 
 class Texts:
@@ -99,9 +99,9 @@ class Texts:
 
 async def test_a_projection_that_another_handle_emptied_is_erased_too(host, tmp_path):
     async with host("a", projections=[Texts]) as mem:
-        await mem.scope(user=USERS[0]).remember("zzz", id="m")
+        await mem.scope(user=USERS[0]).remember("zzsecret", id="m")
         await mem.scope(user=USERS[0]).remember_many(["x" * 500] * 3000)
-        assert await mem.projection("texts").get("m") == "zzz"
+        assert await mem.projection("texts").get("m") == "zzsecret"
     async with host("purger") as mem:
         await mem.scope(user=USERS[0]).forget("m")
         await admin.purge(mem, shard=0)
@@ -109,7 +109,7 @@ async def test_a_projection_that_another_handle_emptied_is_erased_too(host, tmp_
         pass
     async with host("a", projections=[Texts]) as mem:
         assert len([value for _, value in await mem.projection("texts").items() if value]) == 3000
-    assert raw.files_holding("zzz", tmp_path / "a") == []
+    assert raw.files_holding("zzsecret", tmp_path / "a") == []
 
 
 async def test_a_new_folder_need_not_erase_what_the_broker_has_cleaned(host, kafka_url, tmp_path):
@@ -126,7 +126,7 @@ async def test_a_new_folder_need_not_erase_what_the_broker_has_cleaned(host, kaf
             return (tmp_path / "b/projection/shards/0/projection/erased").exists()
 
         await raw.eventually(is_noted_at_once)
-        assert raw.files_holding("zz", tmp_path / "b") == []
+        assert raw.files_holding("zzuser", tmp_path / "b") == []
 
 
 async def test_a_snapshot_restores_its_shards_and_says_what_is_damaged(host, kafka_url, tmp_path):

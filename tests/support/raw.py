@@ -34,6 +34,7 @@ def with_time_left(mem, seconds):
 
 def files_holding(marker, folder):
     """What vanishes meanwhile counts too: it is being rewritten, so is not known to be clean."""
+    assert len(marker) >= 5, "random bytes would spell so short a marker"
     found = []
 
     def unread(error):
