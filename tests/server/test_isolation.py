@@ -95,7 +95,7 @@ async def seen(http, request):
 
 
 @pytest.mark.parametrize("seed", range(3))
-async def test_no_route_shows_that_another_tenant_exists(seed, tmp_path, sized):
+async def test_no_route_shows_that_another_tenant_exists(seed, tmp_path, sized, unswept):
     async with AsyncExitStack() as stack:
         both, hers, his = [
             await stack.enter_async_context(served(logmem.open(tmp_path / name, partitions=1)))
@@ -108,7 +108,11 @@ async def test_no_route_shows_that_another_tenant_exists(seed, tmp_path, sized):
             ]
             scripts = script((seed, turn), "zzhers"), script((seed, turn), "zzhis")
             succeeded = set()
-            for step in zip(*scripts, strict=True):
+            for number, step in enumerate(zip(*scripts, strict=True)):
+                # A watch shows a sweep's tombstones, so all three sweep at the same steps.
+                if number % 10 == 0:
+                    for server in (both, hers, his):
+                        await backend_of(server.mem).sweeper.sweep()
                 for (among, alone), request in zip(tenants, step, strict=True):
                     answer = await seen(among, request)
                     assert answer == await seen(alone, request), request
