@@ -22,7 +22,8 @@ from logmem_projections.search import following, index, stored
 from logmem_projections.search.corpus import Memories
 from logmem_projections.storage import registry
 from tests.search.support import Synonyms, contents
-from tests.support.raw import files_holding
+from tests.support.raw import files_holding, with_time_left
+from tests.support.sites import PATIENCE
 
 
 @pytest.fixture(autouse=True)
@@ -339,14 +340,16 @@ async def test_a_large_build_takes_turns_with_other_scopes_and_outlasts_its_call
         add(self, documents)
 
     monkeypatch.setattr(index.Index, "add", gated)
-    async with logmem.open(timeout=1) as mem:
+    async with logmem.open(timeout=PATIENCE) as mem:
         large, tiny = mem.scope(user="large"), mem.scope(user="tiny")
         await large.remember_many(["dog"] * 200)
         await tiny.remember("tiny")
-        with pytest.raises(logmem.Unavailable, match="try again"):
+        with pytest.raises(logmem.Unavailable, match="try again"), with_time_left(mem, 1):
             await large.recall("dog")
         turn.release(30)
-        assert await contents(tiny, "tiny") == ["tiny"]
+        # Less than the gate waits, so this fails if it is queued behind the whole build.
+        with with_time_left(mem, 15):
+            assert await contents(tiny, "tiny") == ["tiny"]
         turn.release(170)
         assert len(await large.recall("dog", limit=None)) == 200
 
