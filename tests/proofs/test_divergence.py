@@ -104,9 +104,9 @@ async def test_a_broker_that_lost_its_newest_records_is_noticed(own_cluster, tmp
         site = Site(tmp_path / "closed", f"kafka://{cluster.servers}/memory")
         async with (
             site.open(partitions=1) as writer,
-            site.elsewhere("refusing").open(timeout=60) as refusing,
-            site.elsewhere("rebuilding").open(timeout=60, on_divergence="rebuild") as rebuilding,
-            site.elsewhere("rebuilding").open(timeout=60, on_divergence="rebuild") as sharing,
+            site.elsewhere("refusing").open() as refusing,
+            site.elsewhere("rebuilding").open(on_divergence="rebuild") as rebuilding,
+            site.elsewhere("rebuilding").open(on_divergence="rebuild") as sharing,
         ):
             position = await first_history(writer)
             await writer.close()

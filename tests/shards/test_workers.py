@@ -67,7 +67,7 @@ async def test_a_worker_folds_only_the_shards_that_it_touches(host, tmp_path):
 
 
 async def test_creators_that_race_make_one_log(host):
-    handles = await asyncio.gather(*(host(name, timeout=60) for name in "abc"))
+    handles = await asyncio.gather(*(host(name) for name in "abc"))
     try:
         assert sorted([await mem.scope(user="ana").increment("n") for mem in handles]) == [1, 2, 3]
     finally:
@@ -214,7 +214,7 @@ async def test_a_local_handle_catches_a_stored_shard_up_before_its_first_read(ho
     async with host("a") as mem:
         await mem.scope(user=USERS[0]).remember("old", id="m")
         assert await mem.count() == 1
-    async with host("a", consistency="local", timeout=60) as mem, host("b") as other:
+    async with host("a", consistency="local") as mem, host("b") as other:
         await other.forget("m")
         assert await mem.scope(user=USERS[0]).count() == 0
 
