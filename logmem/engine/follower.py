@@ -29,7 +29,7 @@ from logmem_projections.fold.horizon import Outlived
 from logmem_projections.fold.projector import Cursors, Projector, reached
 from logmem_projections.format.events import Batch
 from logmem_projections.storage.database import Database
-from logmem_projections.storage.files import STORAGE_ERRORS, explained
+from logmem_projections.storage.files import STORAGE_ERRORS, DiskFull, explained
 from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.locks import Busy
 from logmem_projections.storage.scans import Masked
@@ -155,6 +155,8 @@ class Follower:
         while not reached(cursors, ends):
             try:
                 await self.reach(ends, deadline_in(min(self._timeout, 0.2)))
+            except DiskFull:
+                raise
             except Unavailable:
                 if self._log.is_receiving() and self.error is None:
                     moved_at = deadline_in(0)
@@ -347,9 +349,10 @@ class Follower:
             name = self.database.folder.name
             logger.warning("cannot fold into %s: %s", name, error, exc_info=error is not raised)
         self.error = error
-        if not isinstance(error, Unavailable):
+        # Waiting cures neither a fault nor a full disk. The next waiter prompts another attempt.
+        if isinstance(error, DiskFull) or not isinstance(error, Unavailable):
             with suppress(LogmemError):
-                self.refresh_cursors()  # Those who need only what came before the fault can go on.
+                self.refresh_cursors()  # Waiters whose target lies before the fault can go on.
             self._fail_waiters(error)
 
     def _fail_waiters(self, error: LogmemError) -> None:

@@ -22,7 +22,7 @@ from logmem_projections.fold.projector import Fold, Projector, Source
 from logmem_projections.query.progress import summary
 from logmem_projections.rows.types import CORE
 from logmem_projections.storage.database import Database
-from logmem_projections.storage.files import STORAGE_ERRORS
+from logmem_projections.storage.files import STORAGE_ERRORS, DiskFull
 from logmem_projections.storage.locks import Busy
 
 Connect = Callable[[Options, Source | None], Awaitable[Log]]
@@ -95,7 +95,10 @@ async def _start(options: Options, clock: Clock, connect: Connect) -> Engine:
         undo.push_async_callback(engine.close)
         # With a broker to wait for, local consistency starts from what is there.
         if options.consistency == "fresh" or options.address is None or source is None:
-            with suppress(*[Diverged] * (options.on_divergence == "salvage")):
+            with (
+                suppress(*[Diverged] * (options.on_divergence == "salvage")),
+                suppress(*[DiskFull] * (options.consistency == "local")),
+            ):
                 await engine.catch_up(options.progress)
         undo.pop_all()
         return engine

@@ -6,7 +6,7 @@ reach that target, and then runs in one transaction, on the event loop unless it
 Long reads go to one thread and the longest to another, and on each the users take turns.
 
 A key or a conversation lies in one partition, so a fresh read of it goes ahead while another
-partition has no leader.
+partition has no leader. While a full disk stops the fold, a local read answers from what is folded.
 
 Most reads find nothing new. The reader remembers the very objects (the log's ends, the handle's
 acknowledged offsets and the generation) with which it last caught up. The log and the appender
@@ -30,7 +30,7 @@ from logmem_projections.format.events import Scope
 from logmem_projections.query.base import Now, Query
 from logmem_projections.query.partitions import only_partition
 from logmem_projections.query.progress import FoldedUpTo
-from logmem_projections.storage.files import STORAGE_ERRORS, explained
+from logmem_projections.storage.files import STORAGE_ERRORS, DiskFull, explained
 from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.scans import (
     Budget,
@@ -49,6 +49,7 @@ _ROWS_ON_THE_LOOP_IF_BUSY = 200
 LANE_ROWS = (20_000, 2**62)
 # Reads need not wait, so a loop that polls would never let the writer's task run.
 _READS_BETWEEN_YIELDS = 256
+_READ_LOCALLY = 'Until then, consistency="local" reads what is folded'
 
 
 class Reader:
@@ -171,7 +172,14 @@ class Reader:
             del txn
             follower.refresh_cursors()
             if generation is follower.generation:
-                await follower.reach(target, deadline)
+                try:
+                    await follower.reach(target, deadline)
+                except DiskFull as error:
+                    if consistency == "fresh":
+                        raise DiskFull(f"{error}. {_READ_LOCALLY}") from None
+                    if not reached(follower.cursors, self._seen):
+                        raise  # The projection is being rebuilt, and would go back in time.
+                    target = (-1,) * len(target)
 
     async def _read_on_thread(
         self, query: Query[_T], consistency: Consistency | None, deadline: float

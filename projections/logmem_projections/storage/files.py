@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,8 @@ STORAGE_ERRORS = (lmdb.Error, OSError)
 # On macOS, `fsync` leaves data in the drive's cache, and only this flushes it.
 FULL_SYNC: int | None = getattr(fcntl, "F_FULLFSYNC", None)
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NEARLY_NO_BYTES = 2**20
 _DAMAGE = (
     lmdb.CorruptedError,
     lmdb.InvalidError,
@@ -23,6 +26,10 @@ _DAMAGE = (
     lmdb.CursorFullError,
     lmdb.BadTxnError,
 )
+
+
+class DiskFull(Unavailable):
+    """The disk had no room for a write, so none of that write was committed."""
 
 
 class DiskFault(Unavailable):
@@ -38,17 +45,25 @@ def explained(error: Exception, path: Path) -> LogmemError:
     if isinstance(error, _DAMAGE):
         return Damaged(f"{path} is damaged ({type(error).__name__})", store_name(path))
     code = getattr(error, "errno", None) or getattr(error, "code", None)
-    if isinstance(error, lmdb.DiskError) or code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        remedy = "the disk is full; free some space and try again"
-    elif isinstance(error, lmdb.ReadonlyError) or code in (errno.EACCES, errno.EPERM, errno.EROFS):
-        remedy = "logmem must be able to write there, even to read; fix its owner or permissions"
-    elif code in (errno.EMFILE, errno.ENFILE):
-        return DiskFault(f"cannot use {path} ({error}): allow more open files, with `ulimit -n`")
-    else:
-        return DiskFault(
-            f"cannot use {path} ({error}): check that the disk is healthy and not full"
+    cause = f"cannot use {path} ({error})"
+    if isinstance(error, lmdb.DiskError) or code in _NO_ROOM or _is_short_write(error, path):
+        return DiskFull(f"{cause}: the disk is full; free some space and try again")
+    if isinstance(error, lmdb.ReadonlyError) or code in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return Unavailable(
+            f"{cause}: logmem must be able to write there, even to read; fix its owner or "
+            "permissions"
         )
-    return Unavailable(f"cannot use {path} ({error}): {remedy}")
+    if code in (errno.EMFILE, errno.ENFILE):
+        return DiskFault(f"{cause}: allow more open files, with `ulimit -n`")
+    return DiskFault(f"{cause}: check that the disk is healthy and not full")
+
+
+def _is_short_write(error: Exception, path: Path) -> bool:
+    """LMDB reports a write that only partly fitted as an I/O error, so the disk is asked."""
+    if isinstance(error, lmdb.Error) and os.strerror(errno.EIO) in str(error):
+        with suppress(OSError):
+            return shutil.disk_usage(path).free < _NEARLY_NO_BYTES
+    return False
 
 
 def make_folder(path: Path) -> None:
