@@ -48,9 +48,9 @@ def metadata_of(value: Any, redact: Redact, what: str = "metadata") -> dict[str,
     return fields
 
 
-def where_of(value: Any, *, strict: bool = False) -> dict[str, Any]:
+def where_of(value: Any) -> dict[str, Any]:
     where = metadata_of(value, lambda same: same, "where")
-    check_where(where, strict=strict)
+    check_where(where)
     return where
 
 

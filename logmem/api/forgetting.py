@@ -1,6 +1,6 @@
 """Forgetting memories: one, those that match, or a whole scope's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,14 +16,11 @@ from logmem_projections.fold.outcomes import Verdict
 from logmem_projections.format.events import Cause, Cleared, Forgotten, Source
 from logmem_projections.format.values import check_name
 from logmem_projections.query.lookups import Matching, Target, ToForget
+from logmem_projections.query.scopes import Owners
 from logmem_projections.rows.types import Item
 
 _PER_WRITE = 500
 _START = (0, b"")
-
-
-class NeedsEverything(ScopeError, InvalidInput):
-    """Both a missing argument and too wide a scope, so either `except` catches it."""
 
 
 class Forgetting(MemoryReads):
@@ -45,43 +42,60 @@ class Forgetting(MemoryReads):
             events, lambda outcome, _: outcome.verdict == Verdict.APPLIED
         )
 
-    async def forget_where(self, where: dict[str, Any], *, kind: Kinds | None = None) -> int:
+    async def forget_where(
+        self, where: dict[str, Any], *, kind: Kinds | None = None, everything: bool = False
+    ) -> int:
         """Forget the memories whose metadata match, old versions too, and return how many."""
-        if not arguments.where_of(where, strict=True):
+        if not arguments.where_of(where):
             raise InvalidInput("an empty filter would match every memory; use forget_all for that")
         read = Matching(self._scope, self._filter(kind, where, None, None), _START, _PER_WRITE)
-        return await self._forget_from(read, 0)
+        return await self._forget_from(read, [], 0, everything is True or self.user is not None)
 
     @one_deadline
     async def forget_all(self, *, kind: str | None = None, everything: bool = False) -> None:
         """Forget the memories and named keys in this scope and below, or memories of one `kind`."""
-        if self._scope.is_whole_namespace() and everything is not True:
-            raise NeedsEverything(
-                "this handle has no scope, so that would forget every user's data; "
-                "narrow it with scope(), or pass everything=True"
-            )
         event = await self._cleared(kind, "forgotten")
+        if self.user is None and everything is not True:
+            if self._scope.is_whole_namespace():
+                raise _spans_users("this handle has no scope")
+            owners = await self._backend.read(Owners(self._scope, event.kind), "fresh")
+            _check_one_user(owners)
+            if len(owners) == 1:
+                # Naming the one owner spares another user who writes just before the clear lands.
+                event.scope = replace(self._scope, user=owners[0])
         await self._backend.decide([event], lambda *_: None, certain=True)
 
     @one_deadline
-    async def _forget_from(self, read: Matching, count: int) -> int:
+    async def _forget_from(
+        self, read: Matching, found: list[Source], count: int, any_user: bool
+    ) -> int:
+        """Walk the scope from `read.after`. `found` are matches that are not yet forgotten.
+
+        Unless `any_user` may be reached, nothing is written until the whole walk has shown that
+        the matches are one user's.
+        """
         try:
             while True:
-                found, resume = await self._backend.read(read, "fresh")
-                if found:
+                page, resume = await self._backend.read(read, "fresh")
+                if any_user and found and page:
                     await self._backend.append(await self._tombstones(found, "forgotten"), None)
-                count += len(found)
+                    found, count = [], count + len(found)
                 if resume is None:
-                    return count
-                read = replace(read, after=resume)
+                    break
+                found, read = found + page, replace(read, after=resume)
                 if seconds_until(call_began() + self._backend.timeout) <= 0:
                     raise Unavailable("the scope is too large to go through within the timeout")
+            last = found + page
+            if not any_user:
+                _check_one_user([each.scope.user for each in last])
+            await self._backend.append(await self._tombstones(last, "forgotten"), None)
+            return count + len(last)
         except (OutcomeUnknown, Unavailable) as error:
             if read.after == _START and isinstance(error, Unavailable):
                 raise
             raise OutcomeUnknown(
                 f"{count:,} were forgotten so far, and `await error.retry()` goes on: {error}",
-                partial(self._forget_from, read, count),
+                partial(self._forget_from, read, found, count, any_user),
             ) from None
 
     async def _cleared(self, kind: str | None, cause: Cause) -> Cleared:
@@ -97,3 +111,15 @@ class Forgetting(MemoryReads):
     async def _replaced(self, items: Sequence[Target]) -> list[Forgotten]:
         alive, _ = await self._backend.read(ToForget(self._scope, list(items)), "fresh")
         return await self._tombstones(alive, "replaced")
+
+
+def _check_one_user(owners: Iterable[str | None]) -> None:
+    if len({*owners} - {None}) > 1:
+        raise _spans_users("this scope spans users")
+
+
+def _spans_users(cause: str) -> ScopeError:
+    return ScopeError(
+        f"{cause}, so that would forget more than one user's data; narrow it with "
+        "scope(user=...), or pass everything=True (--user or --everything on the command line)"
+    )

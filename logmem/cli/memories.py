@@ -209,7 +209,7 @@ async def scopes(target: Target, field: Field, as_json: bool, **page: Any) -> No
 @click.argument("id", type=arguments.name, required=False)
 @where_option
 @click.option("--all", "whole", is_flag=True, help="Every memory and named key in the scope.")
-@click.option("--everything", is_flag=True, help="With --all, allow the whole namespace.")
+@click.option("--everything", is_flag=True, help="Allow it to reach more than one user.")
 @json_option
 async def forget(
     target: Target, id: str | None, where: Any, whole: bool, everything: bool, as_json: bool
@@ -224,12 +224,13 @@ async def forget(
       logmem forget --where source=chatgpt --user ana
       logmem forget --all --user ana
     """
-    if whole + (id is not None) + (where is not None) != 1 or (everything and not whole):
+    if whole + (id is not None) + (where is not None) != 1 or (everything and id is not None):
         raise click.UsageError("give either an ID or --all, or else --where")
-    if whole and bool(target.user or target.agent or target.conversation) == everything:
+    is_unscoped = not (target.user or target.agent or target.conversation)
+    if (everything and target.user) or (whole and is_unscoped and not everything):
         raise click.UsageError(
-            "--all needs either a scope (--user, --agent, --conversation) "
-            "or --everything, which forgets the whole namespace"
+            "give either a scope (--user, --agent, --conversation) or --everything, which reaches "
+            "every user; only --agent and --conversation go with --everything"
         )
     async with target.open() as scope:
         if whole:
@@ -242,7 +243,7 @@ async def forget(
             said = f"Forgot {' and '.join(amounts)}." if any(size) else "The scope held nothing."
             output.result(as_json, {"forgotten": True, "memories": size[0], "keys": size[1]}, said)
         elif id is None:
-            number = await scope.forget_where(where)
+            number = await scope.forget_where(where, everything=everything)
             said = f"Forgot {output.counted(number, 'memory', 'memories')}."
             output.result(as_json, {"forgotten": True, "memories": number}, said)
         elif await scope.forget(id):

@@ -53,6 +53,7 @@ _READS: tuple[type[Read[Any]], ...] = (
     *(entries.FetchEntry, entries.ListEntries, entry_changes.EntriesSince, key_count.KeyCount),
     *(conversations.NewestOfEach, scopes.ListScopes, store_items.FindItems, usage.LargestUsers),
     *(progress.Bookmark, progress.ClearedSince, views.ViewValue, views.ViewItems),
+    scopes.Owners,
 )
 # All that a client may ask.
 READS = {read.__name__: read for read in _READS}

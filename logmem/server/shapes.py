@@ -7,7 +7,6 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 import logmem
-from logmem.api import arguments
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.events import Name
 from logmem_projections.format.values import json_and_binary
@@ -145,8 +144,3 @@ def entry_of(found: logmem.Entry) -> Entry:
 
 def change_of(found: logmem.Change) -> Change:
     return msgspec.convert(found.to_dict(), Change)
-
-
-def checked_where(where: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Nobody would see a warning here, so an unknown operator is an error."""
-    return where and arguments.where_of(where, strict=True)

@@ -135,7 +135,7 @@ def _namespace(value: Any, what: str) -> None:
 
 def _where(value: Any, what: str) -> None:
     check_json(value, what)
-    check_where(value, strict=True)
+    check_where(value)
 
 
 def _filter(value: Any, what: str) -> None:

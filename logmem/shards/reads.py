@@ -39,7 +39,7 @@ from logmem_projections.query.lookups import (
 from logmem_projections.query.progress import Bookmark, ClearedSince
 from logmem_projections.query.recall import Count, Recent, Resume
 from logmem_projections.query.receipts import GetReceipt, Receipt, ReceiptEntries
-from logmem_projections.query.scopes import ListScopes
+from logmem_projections.query.scopes import ListScopes, Owners
 from logmem_projections.query.store_items import FindItems
 from logmem_projections.query.usage import LargestUsers, UsageOf
 from logmem_projections.rows.types import Item
@@ -113,6 +113,8 @@ class Reads:
             case ListScopes():
                 names = (name for name, _ in groupby(merge(*await self._each(numbers, read))))
                 return list(islice(names, read.limit))
+            case Owners():
+                return [*dict.fromkeys(chain.from_iterable(await self._each(numbers, read)))]
             case NewestOfEach():
                 return _newest_of_each(await self._each(numbers, read))[: read.limit]
             case LargestUsers():

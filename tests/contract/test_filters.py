@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import uuid
-import warnings
 from datetime import UTC, datetime
 
 import numpy as np
@@ -39,7 +38,9 @@ MATCHES = [
     ({"trip.city": "Porto"}, "ac"),
     ({"trip": {"city": "Porto"}}, "a"),
     ({"flag": True}, "b"),
-    ({"odd": {"$gte": 2}}, "d"),
+    ({"odd": {"$gte": 2}}, ""),
+    ({"odd": {"$eq": {"$gte": 2}}}, "d"),
+    ({"$or": {"$eq": 1}}, "d"),
     ({"$or": [{"priority": 1}, {"trip.city": {"$in": ["Faro"]}}]}, "ad"),
     ({"$and": [{"priority": {"$gte": 1}}, {"$not": {"flag": {"$exists": True}}}]}, "a"),
 ]
@@ -57,26 +58,77 @@ async def test_one_filter_language_serves_every_read(mem):
         assert "".join(entry.key for entry in await mem.find_named(where)) == expected
 
 
-async def test_a_filter_that_cannot_mean_what_it_says_is_not_silent(embedded):
-    await embedded.remember("x", metadata={"priority": "2", "$or": 1})
-    with pytest.warns(UserWarning, match="'\\$gtee' is no operator"):
-        assert await embedded.count(where={"priority": {"$gtee": 1}}) == 0
-    with pytest.warns(UserWarning, match="no operator"):
-        assert await embedded.count(where={"$or": 1}) == 1
+async def test_a_filter_that_cannot_mean_what_it_says_is_refused(mem):
+    await mem.remember("x", metadata={"priority": 2, "$or": 1})
+    for where in (
+        {"priority": {"$gtee": 1}},
+        {"$or": 1},
+        {"$or": [{"priority": {"$gtee": 1}}]},
+        {"priority": {"$not": {"$gtee": 1}}},
+        {"priority": {"$in": 1}},
+        {"priority": {"$gte": 1, "unit": "days"}},
+    ):
+        for call in (
+            mem.recall(where=where),
+            mem.recall("x", where=where),
+            mem.count(where=where),
+            mem.find_named(where),
+            mem.forget_where(where),
+        ):
+            with pytest.raises(logmem.InvalidInput, match="the operators are"):
+                await call
+    with pytest.raises(logmem.InvalidInput):
+        await mem.forget_where({})
+    assert await mem.count() == 1
+
+
+async def test_comparing_a_number_with_a_text_is_not_silent(embedded):
+    await embedded.remember("x", metadata={"priority": "2"})
     for where in ({"priority": 2}, {"priority": {"$gte": 2}}):
         with pytest.warns(UserWarning, match="a number with a text"):
             assert await embedded.recall(where=where) == []
-    with warnings.catch_warnings(action="error"):
-        for call in (
-            embedded.recall(where={"$or": [{"priority": {"$gtee": 1}}]}),
-            embedded.recall(where={"priority": {"$not": {"$gtee": 1}}}),
-            embedded.forget_where({"priority": {"$gtee": 1}}),
-            embedded.forget_where({"priority": {"$in": 1}}),
-            embedded.forget_where({}),
-        ):
-            with pytest.raises(logmem.InvalidInput):
-                await call
-    assert await embedded.count() == 1
+
+
+@pytest.mark.parametrize("wide", [{"agent": "help"}, {"conversation": "c"}])
+async def test_forgetting_reaches_a_second_user_only_when_told_to(mem, clock, wide):
+    shared, tagged = mem.scope(**wide), {"source": "chat"}
+    ana, bo = shared.scope(user="ana"), shared.scope(user="bo")
+
+    async def old_version():
+        await bo.remember("Berlin", key="home", kind="note", metadata=tagged)
+        await bo.retire("home")
+
+    for give_bo, calls in [
+        (lambda: bo.remember("x", kind="note", metadata=tagged), 3),
+        (old_version, 3),
+        (lambda: bo.set_named("k", 1), 1),
+    ]:
+        await ana.remember("hers", kind="note", metadata=tagged)
+        await give_bo()
+        for call in [
+            lambda: shared.forget_all(),
+            lambda: shared.forget_all(kind="note"),
+            lambda: shared.forget_where(tagged),
+        ][:calls]:
+            with pytest.raises(logmem.ScopeError, match="everything=True"):
+                await call()
+        assert await ana.count() == 1
+        await shared.forget_all(everything=True)
+        assert await shared.list_scopes("user") == []
+
+    await bo.remember("expires", ttl=1)
+    await shared.remember("nobody's", metadata=tagged)
+    await ana.remember("hers", metadata=tagged)
+    await bo.remember("another kind", kind="other", ttl=1)
+    assert await shared.forget_where(tagged) == 2
+    await ana.remember("hers", kind="note")
+    await shared.forget_all(kind="note")
+    assert (await ana.count(), await bo.count()) == (0, 2)
+    clock.advance(2)
+    await ana.remember("hers")
+    await shared.remember("nobody's")
+    await shared.forget_all()
+    assert await shared.count() == 0
 
 
 async def test_kinds_can_be_listed_or_left_out(mem):

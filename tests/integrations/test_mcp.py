@@ -135,8 +135,7 @@ async def test_arguments_are_taken_as_models_send_them(embedded):
             assert await found(query="*", since=since) == ["new"]
         assert await found(where={"n": {"$gte": 2}}, query="new", timezone="Asia/Tokyo") == ["new"]
         assert await found(kind=["a", "b"]) == []
-        with pytest.warns(UserWarning):
-            assert "$gte" in await refusal(client, "recall", where={"n": {"$atleast": 2}})
+        assert "$gte" in await refusal(client, "recall", where={"n": {"$atleast": 2}})
         assert await found(until="2021") == ["old"] != await found(where='{"n": 2}', limit="1")
         assert (await call(client, "update_named", key="k", patch='{"a": 1}'))["value"] == {"a": 1}
 

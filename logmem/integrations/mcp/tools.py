@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 from logmem import Conflict, Item, Memory, NotFound
-from logmem.api.arguments import where_of
 from logmem.api.scoped import ScopedHandle, backend_of, scope_of_handle
 from logmem.integrations.mcp import results
 from logmem.integrations.mcp.arguments import (
@@ -99,8 +98,6 @@ class Tools:
             how |= {"query": query.strip(), "min_score": min_score, "explain": True}
             how["timezone"] = timezone
         found = await self._mem.recall(limit=limit, **how)
-        if where and not found:
-            where_of(where, strict=True)  # A model does not see the warning about a wrong operator.
         wanted = [item for item in found if min_score is not None or not _is_only_nearest(item)]
         return results.memories(wanted, max_tokens)
 

@@ -23,7 +23,6 @@ from logmem.server.shapes import (
     Vector,
     Where,
     WithContent,
-    checked_where,
     items_of,
 )
 from logmem.server.tenant import check_may_write
@@ -115,11 +114,12 @@ class Keeping(Given):
 
 class ForgetWhere(Given):
     where: Where
-    kind: Name | list[Name] | None = None
+    kind: Name | list[Name] | ExceptKinds | None = None
+    everything: bool = False
 
 
 class ForgetAll(Given):
-    """A scope with no user, agent or conversation needs `everything`."""
+    """It needs `everything` to reach several users, or a whole namespace."""
 
     kind: Name | None = None
     everything: bool = False
@@ -136,7 +136,7 @@ async def recall(exchange: Exchange, body: Recall) -> Page:
         body.query,
         limit=body.limit,
         kind=body.kinds(),
-        where=body.where and checked_where(body.where),
+        where=body.where,
         since=body.since,
         until=body.until,
         before=None if body.oldest_first else bound,
@@ -229,7 +229,7 @@ async def count(exchange: Exchange, body: Filters) -> Count:
     return Count(
         await exchange.mem.count(
             kind=body.kinds(),
-            where=checked_where(body.where),
+            where=body.where,
             since=body.since,
             until=body.until,
             as_of=body.as_of,
@@ -241,7 +241,8 @@ async def count(exchange: Exchange, body: Filters) -> Count:
 @route("POST", "/v1/forget-where")
 async def forget_where(exchange: Exchange, body: ForgetWhere) -> Count:
     """Forget the memories whose metadata match, old versions too."""
-    return Count(await exchange.mem.forget_where(body.where, kind=body.kind))
+    kind = {"$nin": body.kind.kinds} if isinstance(body.kind, ExceptKinds) else body.kind
+    return Count(await exchange.mem.forget_where(body.where, kind=kind, everything=body.everything))
 
 
 @route("POST", "/v1/forget-all")

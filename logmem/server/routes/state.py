@@ -18,7 +18,6 @@ from logmem.server.shapes import (
     Seconds,
     Where,
     change_of,
-    checked_where,
     entry_of,
 )
 from logmem_projections.errors import Conflict, InvalidInput, NotFound
@@ -149,7 +148,7 @@ async def list_named(exchange: Exchange, query: Listing) -> Entries:
 async def find_named(exchange: Exchange, body: Finding) -> Entries:
     """The entries whose values are objects that match `where`."""
     found = await exchange.sealed.find_named(
-        checked_where(body.where) or {},
+        body.where,
         prefix=body.prefix,
         limit=body.limit,
         after=body.after,

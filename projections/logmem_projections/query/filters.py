@@ -1,7 +1,7 @@
 """Which memories a read wants, and the one language of `where`.
 
-A `where` maps fields to values or to operators. Whatever matches as a plain value still matches,
-so a stored value that looks like an operator, or a field with a dot in its name, can be found.
+A `where` maps fields to values or to operators. A name that begins with `$` is always taken for an
+operator, so a misspelt one is an error. `$eq` finds a stored value or field that looks like one.
 """
 
 import operator
@@ -61,8 +61,6 @@ def matches(value: object, where: dict[str, Any]) -> bool:
     if not isinstance(value, dict):
         return False
     for name, wanted in where.items():
-        if name in value and same(value[name], wanted):
-            continue
         if _is_clause(name, wanted):
             if not _clause_holds(value, name, wanted):
                 return False
@@ -71,17 +69,15 @@ def matches(value: object, where: dict[str, Any]) -> bool:
     return True
 
 
-def check_where(where: dict[str, Any], *, strict: bool = False) -> None:
-    """An unknown `$name` is compared as a value, with a warning. With `strict` it is an error."""
+def check_where(where: dict[str, Any]) -> None:
     for name, wanted in where.items():
         if _is_clause(name, wanted):
             for clause in [wanted] if name == "$not" else wanted:
-                check_where(clause, strict=True)
-        elif name.startswith("$"):
-            _misspelt(f"{name!r:.40} with that operand is no operator on whole clauses", strict)
+                check_where(clause)
+        elif name.startswith("$") and not _is_exact(wanted):
+            raise _misspelt(f"{name!r:.40} with that operand is no operator on whole clauses")
         elif problem := _looks_like_operators(wanted) and _problem_in(wanted):
-            nested = _looks_like_operators(wanted.get("$not"))
-            _misspelt(f"in the field {name!r:.40}, {problem}", strict or nested)
+            raise _misspelt(f"in the field {name!r:.40}, {problem}")
 
 
 def same(left: Any, right: Any) -> bool:
@@ -95,15 +91,20 @@ def same(left: Any, right: Any) -> bool:
     return isinstance(left, bool) == isinstance(right, bool)
 
 
-def _misspelt(problem: str, strict: bool) -> None:
+def _misspelt(problem: str) -> InvalidInput:
     known = " ".join(sorted(_ON_A_FIELD | _ON_CLAUSES))
-    if strict:
-        raise InvalidInput(f"where: {problem}; the operators are {known}")
-    warnings.warn(f"where: {problem}, so it is compared as a value; use {known}", stacklevel=6)
+    return InvalidInput(
+        f"where: {problem}; the operators are {known}, and "
+        '{"$eq": value} matches a value or a field that only looks like one'
+    )
+
+
+def _is_exact(wanted: Any) -> bool:
+    return isinstance(wanted, dict) and wanted.keys() == {"$eq"}
 
 
 def _is_clause(name: str, wanted: Any) -> bool:
-    if name not in _ON_CLAUSES:
+    if name not in _ON_CLAUSES or _is_exact(wanted):
         return False
     clauses = [wanted] if name == "$not" else wanted
     return isinstance(clauses, list) and all(isinstance(clause, dict) for clause in clauses)
@@ -150,7 +151,7 @@ def _field(value: Any, name: str) -> Any:
 
 
 def _holds(found: Any, wanted: Any, field: str) -> bool:
-    if not (isinstance(wanted, dict) and wanted and _problem_in(wanted) is None):
+    if not _looks_like_operators(wanted):
         return _equal(found, wanted, field)
     return all(_operate(found, name, operand, field) for name, operand in wanted.items())
 

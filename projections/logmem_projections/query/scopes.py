@@ -5,17 +5,18 @@ length come in order, and a page merges those few runs. Hashed names must all be
 """
 
 from collections.abc import Iterator
+from datetime import datetime
 from heapq import merge
-from itertools import groupby, islice
+from itertools import groupby, islice, starmap
 from typing import Literal, TypeAlias
 
-from logmem_projections.fold import memories, named
+from logmem_projections.fold import memories, named, versions
 from logmem_projections.format.events import RESERVED, Scope
 from logmem_projections.query.base import Now, Read
 from logmem_projections.rows import keys
 from logmem_projections.rows.keys import HASHED, INLINE_BYTES, PAST, Pattern
-from logmem_projections.rows.types import scope_of, unpack_item, unpack_named
-from logmem_projections.storage.scans import Budget, Transaction, rows_matching, streams
+from logmem_projections.rows.types import Item, scope_of, unpack_item, unpack_named
+from logmem_projections.storage.scans import Budget, Transaction, rows_matching, rows_under, streams
 
 Field: TypeAlias = Literal["user", "agent", "conversation"]
 
@@ -81,6 +82,52 @@ class ListScopes(Read[list[str]]):
             if name not in found and memories.is_alive(item := memories.item_at(txn, key), now()):
                 found[name] = item.conversation
         return sorted(name for name in found.values() if name and name > (self.after or ""))
+
+
+class Owners(Read[list[str | None]]):
+    """The users whose data a clear of this scope and kind would erase, None for data with no user.
+
+    It stops at the second user, since callers ask only whether there are several.
+    """
+
+    kind: str | None = None
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> list[str | None]:
+        found: dict[str | None, None] = {}
+        for user in self._of_each_stream(txn, now(), budget):
+            found[user] = None
+            if len(found.keys() - {None}) > 1:
+                break
+        return [*found]
+
+    def _of_each_stream(
+        self, txn: Transaction, now: datetime, budget: Budget
+    ) -> Iterator[str | None]:
+        scope, names = self.scope, keys.tokens(self.scope)
+
+        def memory(key: bytes, row: bytes) -> Item:
+            if key.startswith(keys.VERSIONS):
+                return memories.item_at(txn, versions.unpack_assertion(row).memory)
+            return unpack_item(row) if scope.conversation else memories.item_at(txn, row)
+
+        # The indexes leave out superseded versions, so the table of versions is read too.
+        tables = [memories.index_for(scope, self.kind)]
+        tables.append((keys.VERSIONS + names.namespace, names.wanted()))
+        for prefix, pattern in tables:
+            for stream in streams(txn.cursor(), prefix, pattern):
+                for item in starmap(memory, rows_under(txn, stream)):
+                    budget.spend(1)
+                    if memories.is_alive(item, now) and self.kind in (None, item.kind):
+                        yield item.user
+                        if not stream.startswith(keys.BY_AGENT):
+                            break  # Every other stream holds one user's rows.
+        if self.kind is None:
+            for stream in streams(txn.cursor(), keys.NAMED + names.namespace, names.wanted()):
+                for _, row in rows_under(txn, stream):
+                    budget.spend(1)
+                    if entry := named.alive(unpack_named(row), now):
+                        yield entry.scope.user
+                        break
 
 
 def _lengths(txn: Transaction, prefix: bytes) -> Iterator[int]:
