@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from logmem.agents import retrieval
+from logmem.agents import one_user, retrieval
 from logmem.agents.profile import current_facts, profile_of
 from logmem.agents.retrieval import Retriever, Snippet
 from logmem.api import arguments, calls
@@ -15,7 +15,6 @@ from logmem.api.handle import Handle
 from logmem.api.scoped import ScopedHandle, backend_of
 from logmem.api.sessions import windows
 from logmem.api.sessions.clipping import clipped
-from logmem.api.sessions.listing import items_of
 from logmem.api.sessions.messages import (
     Message,
     checked_message,
@@ -25,15 +24,13 @@ from logmem.api.sessions.messages import (
     turns_of,
     without_tool_noise,
 )
-from logmem.api.sessions.session import Session, Sessions
+from logmem.api.sessions.session import Session, Sessions, part_of
 from logmem.api.sessions.shapes import common_form
 from logmem.api.sessions.tokens import counting_with, tokens_in
 from logmem.api.sessions.windows import Block
 from logmem.runtime.timing import call_began, call_begun_at
 from logmem_projections.errors import InvalidInput
 from logmem_projections.rows.types import Item
-
-_MESSAGES_TO_FIND_THE_USER = 64
 
 
 class _Draft(Struct):
@@ -68,6 +65,9 @@ class _Draft(Struct):
 class PromptContext:
     """Retrieval is off until you pass `search_memory=True`, `retrievers`, or both.
 
+    A prompt draws on one user: the handle's, or else the only one in its session. `all_users`
+    lifts that rule, for an operator's prompts.
+
     `cleaner` takes the messages of one older turn and returns those to keep; None keeps all.
     """
 
@@ -88,6 +88,7 @@ class PromptContext:
         clip: bool = False,
         profile_tokens: int = 0,
         shared: Sequence[ScopedHandle] = (),
+        all_users: bool = False,
     ) -> None:
         if not isinstance(system, str | None):
             raise InvalidInput(f"system must be a string, not {type(system).__name__}")
@@ -113,6 +114,7 @@ class PromptContext:
         ):
             raise InvalidInput("shared must be a list of handles of the same open store")
         self._shared = shared
+        self._all_users = one_user.checked_flag(all_users)
 
     async def profile(self, max_tokens: int = 1000) -> str:
         """The current facts as one block, or "". It stays the same until a fact changes."""
@@ -158,8 +160,10 @@ class PromptContext:
             )
         # These reads share one timeout. The retrievers have their own.
         with call_begun_at(call_began()):
-            searched = await self._searched(session)
+            session = session and await self._own_part(session)
             earlier, asked, steps = await self._history(given, session, size)
+            # This check follows the read, so it also sees a user who has only just written.
+            searched = await self._owner(session)
             facts = await current_facts(searched, self._shared) if self._profile_tokens else []
         system = [{"role": "system", "content": self._system}] if self._system else []
         draft = _Draft(system, [], [], asked, steps[-1:])
@@ -197,15 +201,30 @@ class PromptContext:
                 break
         return draft
 
-    async def _searched(self, session: Session | None) -> Handle:
-        """One context may serve every user, and must then search only the session's."""
-        if session is None:
-            return self._mem
-        user = session.user
-        if user is None and (self._search_memory or self._profile_tokens):
-            recent = await items_of(session.memory, _MESSAGES_TO_FIND_THE_USER)
-            user = next((item.user for item in reversed(recent) if item.user), None)
-        return self._mem if user is None else self._mem.scope(user=user)
+    async def _own_part(self, session: Session) -> Session:
+        """The messages of the handle's user alone, if the session has other users' too."""
+        user = self._mem.user
+        if self._all_users or user is None or session.user is not None:
+            return session
+        others = await one_user.users_of_session(session.memory) - {user}
+        return part_of(session, user) if others else session
+
+    async def _owner(self, session: Session | None) -> Handle:
+        """The scope whose memories and facts the prompt may show."""
+        mem = self._mem
+        if self._all_users:
+            return mem
+        if session is not None and (users := await one_user.users_of_session(session.memory)):
+            if len(users) > 1:
+                raise one_user.shared_session_error(
+                    session.memory,
+                    "pass session=mem.scope(user=...).session(id), or for a chat that they are "
+                    "all in, all_users=True",
+                )
+            return mem.scope(user=users.pop())
+        if mem.user is None and (self._search_memory or self._profile_tokens):
+            await one_user.check_no_users(mem)
+        return mem
 
     async def _history(
         self, given: Message | None, session: Session | None, size: Callable[[Message], int]
@@ -249,7 +268,9 @@ class PromptContext:
         retrievers = list(self._retrievers)
         if self._search_memory:
             retrievers.append(
-                retrieval.memory_retriever(mem, self._shared, self._min_score, shown, facts)
+                retrieval.memory_retriever(
+                    mem, self._shared, self._min_score, shown, facts, all_users=self._all_users
+                )
             )
         if not (query := said_in(asked).strip()) or not self._top:
             return []

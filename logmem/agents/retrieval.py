@@ -65,12 +65,18 @@ def memory_retriever(
     min_score: float,
     shown: list[Message],
     in_profile: list[Item],
+    *,
+    all_users: bool,
 ) -> Retriever:
     """Searches memories and messages, apart from what the prompt has anyway."""
     said = {said_in(message) for message in shown}
     known = {(scope_of(fact), fact.id) for fact in in_profile}
+    users = {each.user for each in (mem, *shared)}
 
     def usable(item: Item) -> _Found | None:
+        # A scope's first user may have written since the prompt found that it had none.
+        if item.user not in users and not all_users:
+            return None
         if isinstance(item.content, bytes) or (scope_of(item), item.id) in known:
             return None
         whole = as_text(item.content)

@@ -9,7 +9,7 @@ from typing import Any, cast, get_args
 
 from msgspec.structs import replace
 
-from logmem.agents import experiences
+from logmem.agents import experiences, one_user
 from logmem.agents.experiences import Experience, Experiences, experience_of
 from logmem.agents.key_prefix import KeyPrefix
 from logmem.agents.task_queue import queue_of
@@ -206,15 +206,23 @@ class Tasks:
 
         return await self._experiences.distil(read)
 
+    @one_deadline
     async def similar(
-        self, input: Any, *, limit: int = 5, min_score: float | None = None
+        self, input: Any, *, limit: int = 5, min_score: float | None = None, all_users: bool = False
     ) -> list[Experience]:
-        """Experiences of tasks like this input, best first, from this scope and below."""
+        """Experiences of tasks like this input, best first, from this scope and below.
+
+        In a scope with several users, a match that is one user's own needs `all_users`.
+        """
         input = input.input if isinstance(input, Task) else input
         query = text_of(as_json(input, "input"))
         items = await self._mem.recall(
             query, kind=EXPERIENCE_KIND, limit=limit, min_score=min_score
         )
+        if not one_user.checked_flag(all_users) and any(item.user for item in items):
+            await one_user.check_one_user(
+                self._mem, "use Tasks(mem.scope(user=...)), or pass all_users=True"
+            )
         return [experience_of(item) for item in items]
 
     def watch(

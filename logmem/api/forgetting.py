@@ -35,6 +35,12 @@ class Forgetting(MemoryReads):
         ended = alive if keep_derived else alive + cited
         if not ended:
             return False
+        if len({each.scope.user for each in ended}) > 1:
+            # A memory that has gone can still be cited, and another user may have used its id.
+            raise ScopeError(
+                f"more than one user has had a memory with the id {ended[0].id!r:.80}; narrow the "
+                "scope with user=, or pass the Item that recall returned"
+            )
         events = await self._tombstones(ended, "replaced" if keep_derived else "forgotten")
         if not alive:
             return await self._backend.append(events, False)

@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any
 
 from logmem import InvalidInput, Item, Memory, OutcomeUnknown
+from logmem.agents import one_user
 from logmem.api.sessions.messages import MESSAGE_KIND
 from logmem.api.sessions.replacing import replace_run
+from logmem.engine.options import Consistency
 from logmem.integrations.bridge import Bridge, Handle
 from logmem.integrations.names import fitted
 from logmem.runtime.extras import require
@@ -34,6 +36,7 @@ class LogmemSession(SessionABC):
     """The conversation `session_id` of a handle's scope.
 
     In a scope that has another conversation already, the items get the kind `message:ID`.
+    If several users have that conversation, the handle must name one of them.
     """
 
     def __init__(
@@ -59,9 +62,7 @@ class LogmemSession(SessionABC):
             window.limit = limit
         # As in SQLite, a negative limit is no limit.
         most = None if limit is None or limit < 0 else limit
-        found = await self._bridge.run(
-            lambda mem: self._in(mem).recall(kind=self._kind, limit=most)
-        )
+        found = await self._bridge.run(self._newest, most)
         return [item.content for item in reversed(found)]
 
     # The runner drops a tool result whose call was cut off, if it knows that there was a cut.
@@ -78,7 +79,11 @@ class LogmemSession(SessionABC):
         return popped
 
     async def clear_session(self) -> None:
-        await self._change(lambda mem: self._in(mem).forget_all(kind=self._kind))
+        async def clear(mem: Memory) -> None:
+            await self._check_one_user(mem, "fresh")
+            await self._in(mem).forget_all(kind=self._kind)
+
+        await self._change(clear)
 
     def close(self) -> None:
         """Does nothing, since the handle is its owner's to close. `SQLiteSession` has one."""
@@ -88,7 +93,7 @@ class LogmemSession(SessionABC):
         from agents.memory.session import _CompactionSnapshot
 
         def newest(mem: Memory) -> Awaitable[list[Item]]:
-            return self._in(mem).recall(kind=self._kind, limit=limit + 1, consistency="fresh")
+            return self._newest(mem, limit + 1, "fresh")
 
         found = await self._bridge.run(newest)
         items = found[:limit][::-1]
@@ -109,10 +114,26 @@ class LogmemSession(SessionABC):
     async def _atomic_replace_items(self, items: list[TResponseInputItem]) -> bool:
         """For a compaction that is asked for by hand. A clear would withdraw derived facts."""
         plain = _plain(items)
-        await self._change(
-            lambda mem: self._in(mem).remember_many(plain, kind=self._kind, replace=True)
-        )
+
+        async def replace(mem: Memory) -> None:
+            await self._check_one_user(mem, "fresh")
+            await self._in(mem).remember_many(plain, kind=self._kind, replace=True)
+
+        await self._change(replace)
         return True
+
+    async def _newest(
+        self, mem: Memory, limit: int | None, consistency: Consistency | None = None
+    ) -> list[Item]:
+        found = await self._in(mem).recall(kind=self._kind, limit=limit, consistency=consistency)
+        # This check follows the read, so it also sees a user who has only just written.
+        await self._check_one_user(mem, consistency)
+        return found
+
+    async def _check_one_user(self, mem: Memory, consistency: Consistency | None) -> None:
+        chat = self._in(mem)
+        if len(await one_user.users_of_session(chat, (self._kind,), consistency)) > 1:
+            raise one_user.shared_session_error(chat, "use LogmemSession(id, mem.scope(user=...))")
 
     def _in(self, mem: Memory) -> Memory:
         return mem.scope(conversation=self._conversation)
@@ -127,7 +148,7 @@ class LogmemSession(SessionABC):
         chat = self._in(mem)
         while True:
             if claim is None:
-                newest = await chat.recall(kind=self._kind, limit=1, consistency="fresh")
+                newest = await self._newest(mem, 1, "fresh")
                 if not newest:
                     return None
                 claim = newest[0], partial(chat.forget, newest[0])

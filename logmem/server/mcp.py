@@ -20,6 +20,7 @@ from logmem_projections.errors import InvalidInput
 from logmem_projections.format.values import MAX_EVENT_BYTES
 
 _EXCHANGE = "logmem.exchange"
+_ALL_USERS = {"all_users": "true"}
 
 
 def check_origin(headers: dict[bytes, bytes], allowed: Collection[str]) -> None:
@@ -50,8 +51,10 @@ class Mcp:
             yield
 
     async def answer(self, exchange: Exchange) -> int:
-        if exchange.query:
-            raise InvalidInput("/mcp takes only user, agent and conversation in its query")
+        if exchange.query not in ({}, _ALL_USERS):
+            raise InvalidInput(
+                "/mcp takes only user, agent, conversation and all_users=true in its query"
+            )
         msgspec.json.decode(exchange.body)  # The SDK's parser does not survive deep nesting.
         unread, status = [{"type": "http.request", "body": exchange.body}], 500
 
@@ -70,4 +73,5 @@ class Mcp:
 def _tools_for(context: Any) -> tuple[Tools, bool]:
     exchange: Exchange = context.request.scope[_EXCHANGE]
     caller_token.set(exchange.caller.token)  # The SDK runs a tool in a task of its own.
-    return Tools(exchange.sealed, ()), exchange.caller.grant.rights != "read"
+    tools = Tools(exchange.sealed, (), all_users=exchange.query == _ALL_USERS)
+    return tools, exchange.caller.grant.rights != "read"

@@ -236,6 +236,48 @@ async def test_a_session_given_by_its_id_brings_no_other_users_memories(embedded
     assert await retrieved(context, "window seat", session="c1") == ["Ana wants a window seat"]
 
 
+async def test_a_prompt_that_could_be_anyones_is_refused(mem):
+    await mem.remember("A passport is needed for Norway")
+    context = PromptContext(mem, search_memory=True, min_score=0)
+    assert await retrieved(context, "passport") == ["A passport is needed for Norway"]
+    for name in ("ana", "bo"):
+        await mem.scope(user=name).remember(f"The passport of {name}")
+    await mem.session("nobody's").add_message("hello")
+    for anyones in (context, PromptContext(mem, profile_tokens=99)):
+        for session in (None, "new", "nobody's"):
+            with pytest.raises(logmem.ScopeError, match=r"mem.scope\(user=...\).session\(id\)"):
+                await anyones.text("passport", session=session)
+    assert await PromptContext(mem).text("hi", session="nobody's") == "user: hello\nuser: hi"
+    operators = PromptContext(mem, search_memory=True, min_score=0, all_users=True)
+    assert len(await retrieved(operators, "passport")) == 3
+    with pytest.raises(logmem.InvalidInput, match="all_users"):
+        PromptContext(mem, all_users="false")
+
+
+async def test_a_session_of_several_users_needs_a_handle_that_names_one(mem):
+    await mem.scope(user="ana").session("main").add_message("I am Ana")
+    await mem.scope(user="bo").session("main").add_messages(["I am Bo"] * 300)
+    await mem.session("main").add_message("Hello, Bo", role="assistant")
+    with pytest.raises(logmem.ScopeError, match="more than one user"):
+        await PromptContext(mem).text("hi", session="main")
+    hers = PromptContext(mem.scope(user="ana"))
+    assert await hers.text("hi", session=mem.session("main")) == "user: I am Ana\nuser: hi"
+    together = PromptContext(mem, turns=400, all_users=True)
+    assert "Ana\nuser: I am Bo" in await together.text("hi", session="main")
+
+
+async def test_a_user_who_writes_while_a_prompt_is_built_stays_out_of_it(embedded, monkeypatch):
+    real = logmem.Memory.list_scopes
+
+    async def and_then_a_write(self, *arguments, **options):
+        found = await real(self, *arguments, **options)
+        await embedded.scope(user="ana").remember("Her passport")
+        return found
+
+    monkeypatch.setattr(logmem.Memory, "list_scopes", and_then_a_write)
+    assert await PromptContext(embedded, search_memory=True).text("passport") == "user: passport"
+
+
 @pytest.mark.parametrize("hook", [exhausted, cancelled])
 async def test_a_retriever_or_distiller_that_fails_in_an_odd_way_fails_like_any_other(ana, hook):
     context = PromptContext(ana, retrievers=[hook, giving(Snippet("kept"))], retriever_timeout=600)

@@ -34,6 +34,18 @@ async def test_a_task_becomes_an_experience_that_a_like_task_finds(mem):
     assert await others.claim() is await others.get(task.id) is None
 
 
+async def test_one_users_experience_is_not_offered_for_anothers_task(mem):
+    for name in ("ana", "bo"):
+        tasks = Tasks(mem.scope(user=name, agent="desk"))
+        await tasks.distil(await tasks.complete(await tasks.create(f"renew {name}'s passport")))
+    queue = Tasks(mem.scope(agent="desk"))
+    await queue.distil(await queue.complete(await queue.create("order paper")))
+    assert len(await queue.similar("paper")) == 1
+    with pytest.raises(logmem.ScopeError, match="all_users"):
+        await queue.similar("passport", limit=1)
+    assert len(await queue.similar("passport", all_users=True)) == 2
+
+
 async def test_an_experience_is_not_similar_for_lying_next_to_one_that_is(embedded):
     session = embedded.session("c1")
     tasks = Tasks(session.memory)

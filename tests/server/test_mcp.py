@@ -29,6 +29,17 @@ async def test_the_official_client_works_within_its_tokens_scope(server):
     assert await server.mem.scope(user="ana", agent="desk").count() == 1
 
 
+async def test_a_token_for_several_users_must_name_one_or_ask_for_all(server):
+    for name in ("ana", "bo"):
+        await server.mem.scope(user=name).remember(f"The passport of {name}")
+    token = await server.token()
+    for query, shown in [("", 0), ("?user=ana", 1), ("?all_users=true", 2)]:
+        async with official_client(server, token, query) as client:
+            result = await client.call_tool("recall", {})
+        assert result.is_error == (not shown)
+        assert result.content[0].text.count("The passport") == shown
+
+
 async def test_a_read_only_token_is_offered_no_write_and_can_make_none(server):
     async with official_client(server, await server.token("read", user="ana")) as client:
         offered = {tool.name for tool in (await client.list_tools()).tools}

@@ -5,6 +5,7 @@ from operator import attrgetter
 from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.api.sessions.messages import MESSAGE_KIND
+from logmem.engine.options import Consistency
 from logmem_projections.query.conversations import NewestOfEach
 from logmem_projections.rows.types import Item
 
@@ -18,6 +19,11 @@ async def items_of(chat: Handle, limit: int | None) -> list[Item]:
     return sorted(items, key=attrgetter("at"))
 
 
-async def newest_of_each(mem: Handle, limit: int | None) -> list[Item]:
-    """Each session's newest memory, newest first."""
-    return await backend_of(mem).read(NewestOfEach(scope_of_handle(mem), KINDS, limit), None)
+async def newest_of_each(
+    mem: Handle,
+    limit: int | None,
+    kinds: tuple[str, ...] = KINDS,
+    consistency: Consistency | None = None,
+) -> list[Item]:
+    """The newest memory of each user in each session, newest first."""
+    return await backend_of(mem).read(NewestOfEach(scope_of_handle(mem), kinds, limit), consistency)

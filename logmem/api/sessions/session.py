@@ -6,6 +6,7 @@ imported transcript is a session, and `forget_all` on any scope leaves nothing b
 """
 
 from collections.abc import Iterable
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -272,14 +273,24 @@ class Session:
             await self._limits.after_start(chat)
 
     async def _of_one_user(self) -> Handle:
-        """In its user's scope, so that what takes the messages' place is still that user's."""
-        owners = [] if self.user else await newest_of_each(self.memory, 2)
+        """The session in the scope of its only user, for a call that erases messages.
+
+        Whatever takes the place of those messages then belongs to that user too.
+        """
+        owners = [] if self.user else await newest_of_each(self.memory, 2, consistency="fresh")
         if len(owners) > 1:
             raise ScopeError(
                 f"more than one user has a session {self.id!r:.80}, and that would erase them "
-                "all; narrow the scope with user="
+                "all; use mem.scope(user=...).session(id)"
             )
         return self._limits.chat_of(owners[0]) if owners else self.memory
+
+
+def part_of(session: Session, user: str) -> Session:
+    """One user's messages in a wider session, under the same limits."""
+    part = copy(session)
+    part.memory, part.user = session.memory.scope(user=user), user
+    return part
 
 
 async def _only(ids: list[str]) -> str:

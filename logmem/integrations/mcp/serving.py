@@ -27,9 +27,14 @@ _INSTRUCTIONS = (
 )
 
 
-def server(mem: Memory, *, shared: Sequence[ScopedHandle] = ()) -> Server[Any]:
-    """`shared` are scopes that the tools may also read, as in `recall`."""
-    tools = Tools(mem, shared)
+def server(
+    mem: Memory, *, shared: Sequence[ScopedHandle] = (), all_users: bool = False
+) -> Server[Any]:
+    """`shared` are scopes that the tools may also read, as in `recall`.
+
+    If the scope holds several users' data, the tools reach their memories only with `all_users`.
+    """
+    tools = Tools(mem, shared, all_users=all_users)
     return server_of(lambda _: (tools, True))
 
 
@@ -86,9 +91,11 @@ def server_of(tools_for: Callable[[Any], tuple[Tools, bool]]) -> Server[Any]:
     )
 
 
-async def serve(mem: Memory, *, shared: Sequence[ScopedHandle] = ()) -> None:
+async def serve(
+    mem: Memory, *, shared: Sequence[ScopedHandle] = (), all_users: bool = False
+) -> None:
     """Answer on standard input and output until the client goes."""
-    made = server(mem, shared=shared)
+    made = server(mem, shared=shared, all_users=all_users)
     async with stdio_server(cast(Any, _input_lines())) as (incoming, outgoing):
         await made.run(incoming, outgoing, made.create_initialization_options())
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 from logmem import Conflict, Item, Memory, NotFound
+from logmem.agents import one_user
 from logmem.api.scoped import ScopedHandle, backend_of, scope_of_handle
 from logmem.integrations.mcp import results
 from logmem.integrations.mcp.arguments import (
@@ -47,13 +48,20 @@ _KEY = (
     "It replaces the fact that had this key."
 )
 _ZONE = "The user's, such as Europe/Lisbon, for a query that says 'yesterday' or the like."
+_NAME_A_USER = (
+    "whoever set up this server must name one with --user (over HTTP, ?user=), or for an "
+    "operator's tools pass --all-users (?all_users=true)"
+)
 _WHERE = 'Metadata to match, such as {"topic": "food"} or {"priority": {"$gte": 2}}.'
 
 
 class Tools:
-    def __init__(self, mem: Memory, shared: Sequence[ScopedHandle]) -> None:
+    def __init__(
+        self, mem: Memory, shared: Sequence[ScopedHandle], *, all_users: bool = False
+    ) -> None:
         self._mem = mem
         self._shared = shared
+        self._all_users = one_user.checked_flag(all_users)
 
     @one_deadline
     async def remember(
@@ -68,6 +76,8 @@ class Tools:
         sources: Annotated[Ids | None, about("Ids of memories that it is drawn from.")] = None,
     ) -> Reply:
         """Use when you learn something that will matter in later conversations. Returns its id."""
+        if sources:
+            await self._check_one_user()
         name = await self._mem.remember(
             content, id=id, kind=kind, metadata=metadata, ttl=ttl, key=key, sources=sources
         )
@@ -97,7 +107,10 @@ class Tools:
         if query and re.search(r"\w|[^\x00-\x7f\s]", query):
             how |= {"query": query.strip(), "min_score": min_score, "explain": True}
             how["timezone"] = timezone
+        await self._check_one_user()
         found = await self._mem.recall(limit=limit, **how)
+        if any(item.user for item in found):  # A second user may have written meanwhile.
+            await self._check_one_user()
         wanted = [item for item in found if min_score is not None or not _is_only_nearest(item)]
         return results.memories(wanted, max_tokens)
 
@@ -109,6 +122,7 @@ class Tools:
     async def correct(self, *, id: _Id, content: _Content) -> Reply:
         """Use when a memory was wrong from the start. Its text is replaced for good. If it was true
         and has changed, call remember with its key instead."""
+        await self._check_one_user()
         await self._mem.revise(id, content)
         return {"id": id, "corrected": True}
 
@@ -134,11 +148,13 @@ class Tools:
     ) -> Reply:
         """Use to move a memory up or down in later searches. For one that is wrong or out of date,
         use correct or retire instead."""
+        await self._check_one_user()
         return {"feedback_id": await self._mem.improve(id, weight, note, shared=self._shared)}
 
     async def forget(self, *, id: _Id) -> Reply:
         """Use when the user asks you to forget something. It cannot be undone, and takes the facts
         that were drawn from that memory too. Says whether it was there."""
+        await self._check_one_user()
         return {"forgotten": await self._mem.forget(id)}
 
     async def fetch_named(
@@ -189,7 +205,13 @@ class Tools:
         """Use to remove a key of working state. Says whether it was there."""
         return {"forgotten": await self._mem.forget_named(key, if_version=if_version)}
 
+    async def _check_one_user(self) -> None:
+        """For the tools that reach below the scope. Keys and named state are the scope's own."""
+        if not self._all_users:
+            await one_user.check_one_user(self._mem, _NAME_A_USER)
+
     async def _item(self, id: str) -> Item:
+        await self._check_one_user()
         item = await self._mem.get(id)
         for scope in map(scope_of_handle, self._shared):
             item = item or (await backend_of(self._mem).read(GetExact(scope, [id]), None)).get(id)
