@@ -62,7 +62,14 @@ def cache_folder() -> Path:
 def missing_tools() -> list[str]:
     """The programs to install before a cluster can start."""
     needed = ["java"] if _jar_folder().is_dir() else ["java", "mvn"]
-    return [tool for tool in needed if shutil.which(tool) is None]
+    return [tool for tool in needed if not _is_installed(tool)]
+
+
+def _is_installed(tool: str) -> bool:
+    """macOS has a `java` even with no Java installed, which only says so and fails."""
+    if shutil.which(tool) is None:
+        return False
+    return tool != "java" or not subprocess.run([tool, "-version"], capture_output=True).returncode
 
 
 def _jar_folder() -> Path:

@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 import logmem
 from tests.support.sites import PATIENCE, ShardedSite, Site
 
-pytest_plugins = ["tests.support.brokers", "tests.support.clocks", "tests.support.release"]
+pytest_plugins = ["tests.support.brokers", "tests.support.clocks"]
 
 _OF_HANDLES = ("tests/contract/", "tests/api/", "tests/agents/", "tests/integrations/")
 _IN_CI = {"connect": _OF_HANDLES, "sharded": ("tests/contract/",), "grouped": ()}

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from logmem.admin.findings import Finding
-from logmem_projections.storage.files import read_text, size_of
+from logmem.engine.folder import NETWORKED
+from logmem_projections.storage import system
+from logmem_projections.storage.files import size_of
 
-MOUNTS = Path("/proc/self/mounts")
-_NETWORKED = re.compile(r"nfs4?|cifs|smb3?|9p|ceph|lustre|virtiofs|fuse\..*")
+# Some of these are a local disk seen from a virtual machine, so opening does not refuse them.
+_PASSED_THROUGH = re.compile(r"9p|virtiofs|fuse\..*|macfuse")
 _IN_MEMORY = ("tmpfs", "ramfs")
 _LEAST_FREE_BYTES = 64 * 2**20
 # A purge holds a scratch fold and the next generation beside the live one.
@@ -18,9 +20,9 @@ _ROOM_TO_PURGE = 2
 
 
 def findings_in(folder: Path, holds_log: bool) -> Iterator[Finding]:
-    kind, quoted = _file_system_of(folder), shlex.quote(str(folder))
+    kind, quoted = system.file_system_of(folder), shlex.quote(str(folder))
     move = f"logmem snapshot COPY --path {quoted} && logmem restore COPY --path ON_A_LOCAL_DISK"
-    if kind and _NETWORKED.fullmatch(kind):
+    if kind in NETWORKED or _PASSED_THROUGH.fullmatch(kind or ""):
         message = f"the folder is on {kind}, where LMDB's locks and memory maps are not safe"
         yield Finding("file system", "risk", message, move)
     elif holds_log and kind in _IN_MEMORY:
@@ -38,14 +40,3 @@ def findings_in(folder: Path, holds_log: bool) -> Iterator[Finding]:
         yield Finding("disk", "warning", message, f"free some space, as shown by: df -h {quoted}")
     else:
         yield Finding("disk", "ok", room)
-
-
-def _file_system_of(folder: Path) -> str | None:
-    """That of the deepest mount above it, and of those the last."""
-    found, depth, real = None, -1, folder.resolve()
-    for line in (read_text(MOUNTS) or "").splitlines():
-        _, escaped, kind, *_ = line.split()
-        point = Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped))
-        if real.is_relative_to(point) and len(point.parts) >= depth:
-            found, depth = kind, len(point.parts)
-    return found

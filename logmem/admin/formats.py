@@ -13,8 +13,8 @@ from logmem_projections.format.events import FORMAT, Upgraded
 _CHANGES = [
     "Replace every host that runs a logmem of format 1 first. One that is left stops folding at "
     "the upgrade, so its fresh reads fail, though its writes still land and stay valid.",
-    "An embedded log needs its folder to itself for this. It then syncs once for each commit, "
-    "not twice, and a logmem of format 1 can no longer open it.",
+    "An embedded log needs its folder to itself for this. A logmem of format 1 can then no longer "
+    "open it.",
     "Each partition gets one event that marks the upgrade. No stored event changes.",
     "Keys, sources, revisions, receipts and feedback's givers become available.",
     "Forgetting a memory then also withdraws what was derived from it.",

@@ -61,7 +61,6 @@ async def _replay(job: Job) -> Replayed:
     for follower in job.engine.followers.values():
         draft = await job.opened(partial(follower.database.draft, "replay", resume=True))
         await job.rebuild(follower, draft)
-    await job.engine.indexes.before_emptying()
     await job.empty_other_databases(keep=(VECTORS,))
     return Replayed(job.events, job.seconds)
 

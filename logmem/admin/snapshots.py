@@ -86,7 +86,7 @@ async def _snapshot(into: Path, shards: list[int], job: Job) -> None:
             copy = partial(Generation.fill, rows=rows)
             manifest.sha256[name] = await job.run(_save, stage, name, copy)
         # The log cannot give an embedder's vectors back, and they cost money to make.
-        if copy_vectors := await engine.indexes.vector_copier(job.stoppable):
+        if copy_vectors := engine.indexes.vector_copier(job.stoppable):
             manifest.sha256[VECTORS] = await job.run(_save, stage, VECTORS, copy_vectors)
         if isinstance(log, EmbeddedLog):
             copy_log = partial(log.copy_into, stoppable=job.stoppable)

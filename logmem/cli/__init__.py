@@ -3,11 +3,9 @@
 import io
 import logging
 import os
-import resource
 import signal
 import sys
 import warnings
-from contextlib import suppress
 from typing import Any
 
 import click
@@ -31,10 +29,13 @@ from logmem.cli import (
 )
 from logmem.cli.command import Command
 from logmem_projections.errors import LogmemError
+from logmem_projections.storage import system
 
 __all__ = ["main"]
 
 _DEBUG = "LOGMEM_DEBUG"
+# Windows has no such signal, so `signal` does not name it there.
+_SIGPIPE = 13
 
 
 class _Program(click.Group):
@@ -43,8 +44,10 @@ class _Program(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         _prepare_streams()
-        _allow_many_files()
+        system.allow_many_files()
         try:
+            if not {"-h", "--help"} & set(ctx.args):
+                system.check_supported()
             try:
                 return super().invoke(ctx)
             finally:
@@ -52,7 +55,7 @@ class _Program(click.Group):
         except (KeyboardInterrupt, click.Abort):
             ctx.exit(128 + signal.SIGINT)
         except BrokenPipeError:
-            ctx.exit(128 + signal.SIGPIPE)
+            ctx.exit(128 + _SIGPIPE)
         except (click.ClickException, click.exceptions.Exit):
             raise
         except Exception as error:
@@ -81,13 +84,6 @@ def _prepare_streams() -> None:
         remarks = _Remarks(logging.WARNING)
         remarks.addFilter(logging.Filter("logmem"))
         logging.basicConfig(handlers=[remarks])
-
-
-def _allow_many_files() -> None:
-    """A few dozen shards would pass the usual soft limit of 1,024."""
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _flush_output() -> None:

@@ -1,6 +1,7 @@
 """import and export."""
 
 import asyncio
+import errno
 import os
 import sys
 import tempfile
@@ -22,6 +23,8 @@ from logmem.transfer.importing import write_checked
 from logmem.transfer.reading import CheckedFile, Format, Reading, ReadOptions, check_file
 from logmem.transfer.times import Dates
 from logmem_projections.errors import Unavailable
+from logmem_projections.storage import system
+from logmem_projections.storage.files import sync
 
 _PREVIEWED = 5
 
@@ -188,9 +191,13 @@ def _destination(file: str) -> Iterator[TextIO]:
             with open(handle, "w", encoding="utf-8", newline="") as out:
                 yield out
                 out.flush()
-                os.fsync(handle)
+                system.flush(handle)
             os.replace(partial, target)
+            sync(target.parent)
         finally:
             Path(partial).unlink(missing_ok=True)
     except OSError as error:
-        raise Unavailable(f"cannot write {file}: {error.strerror}; choose another place") from None
+        remedy = "free some space, or choose" if error.errno == errno.ENOSPC else "choose"
+        raise Unavailable(
+            f"cannot write {file}: {error.strerror}; {remedy} another place"
+        ) from None

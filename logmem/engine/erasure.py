@@ -94,7 +94,6 @@ async def _rewrite_projections(job: Job, plan: Plan, ends: Cursors) -> None:
 
 
 async def _rewrite_the_rest(job: Job) -> None:
-    await job.engine.indexes.before_emptying()
     await job.empty_other_databases(keep=INDEXES)
     await job.engine.indexes.purge()
 

@@ -12,18 +12,21 @@ from pathlib import Path
 
 from logmem_projections.errors import InvalidInput
 from logmem_projections.rows.types import CORE
-from logmem_projections.storage import registry
+from logmem_projections.storage import registry, system
 from logmem_projections.storage.database import GATE_FILE, Database
 from logmem_projections.storage.files import explained
 from logmem_projections.storage.locks import FileLock
 
 CORE_NAME = re.compile(rf"{CORE}(\.[0-9]+)?")
+# Hosts do not see each other's changes to a mapped file on these, which corrupts LMDB.
+NETWORKED = {"nfs", "nfs4", "cifs", "smb3", "smbfs", "afpfs", "webdav", "ceph", "lustre"}
 _LEFT_BY_SYSTEMS = {"lost+found", ".DS_Store", ".gitkeep", ".gitignore"}
 # The surrogates left out are how Python spells a file name's bytes that are not UTF-8.
 _UNSPELLABLE = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 
 
 def checked_path(path: object, what: str = "path") -> Path:
+    system.check_supported()
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or not text.strip() or _UNSPELLABLE.search(text):
         raise InvalidInput(f"{what} must name a folder, not {path!r}; is a variable unset?")
@@ -36,7 +39,11 @@ class Folder:
     """With no path, a throwaway that is removed when released."""
 
     def __init__(self, path: Path | None, timeout: float) -> None:
-        self.path = path or Path(tempfile.mkdtemp(prefix="logmem-"))
+        system.check_supported()
+        try:
+            self.path = path or Path(tempfile.mkdtemp(prefix="logmem-"))
+        except OSError as error:
+            raise explained(error, Path(os.environ.get("TMPDIR", "/tmp"))) from None
         self.log = self.path / "log"
         self.projection = self.path / "projection"
         self._timeout = timeout
@@ -68,6 +75,15 @@ class Folder:
         except OSError as error:
             raise explained(error, self.path) from None
 
+    def check_can_hold_a_new_store(self) -> None:
+        """A store that is already there still opens, so that it can be moved to a local disk."""
+        if (kind := system.file_system_of(self.path)) in NETWORKED:
+            raise InvalidInput(
+                f"{self.path} is on {kind}, a network file system, where LMDB's locks and memory "
+                "maps are not safe; choose a folder on a local disk, and share the store between "
+                "hosts through Kafka or `logmem serve`"
+            )
+
     def derived(self, name: str) -> Database:
         if name not in self._databases:
             path = self.projection / name
@@ -83,7 +99,10 @@ class Folder:
                 self.derived(name).empty(self._timeout)
 
     def maintenance_lock(self) -> FileLock:
-        return FileLock(self.projection / "maintenance.lock")
+        try:
+            return FileLock(self.projection / "maintenance.lock")
+        except OSError as error:
+            raise explained(error, self.projection) from None
 
     def release(self) -> None:
         while self._databases:

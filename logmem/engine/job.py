@@ -15,6 +15,7 @@ from logmem.engine.engine import Engine
 from logmem.engine.follower import Follower
 from logmem.engine.options import Progress
 from logmem.logs.base import scan
+from logmem.logs.embedded.log import EmbeddedLog
 from logmem.runtime.tasks import to_its_end, until_stopped
 from logmem.runtime.timing import deadline_in, seconds_until
 from logmem.runtime.worker import Worker
@@ -57,6 +58,8 @@ async def perform(
         try:
             if exclusive:
                 await job.lock_folder()
+                if isinstance(engine.log, EmbeddedLog):  # These jobs read every page of it.
+                    await job.run(engine.log.database.check_pages, engine.timeout)
             return await work(job)
         except STORAGE_ERRORS as error:
             raise explained(error, engine.folder.path) from None

@@ -1,7 +1,6 @@
 """Whether an engine may be used here and now, and the long jobs that closing must end first."""
 
 import asyncio
-import os
 import weakref
 from collections.abc import Callable, Coroutine
 from threading import get_ident
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 from logmem.runtime.tasks import in_own_task
 from logmem.runtime.timing import call_began
 from logmem_projections.errors import InvalidInput, Unavailable, closed
+from logmem_projections.storage import system
 
 _T = TypeVar("_T")
 
@@ -84,4 +84,4 @@ def _disown_inherited() -> None:
         lifecycle.end(inherited=True)
 
 
-os.register_at_fork(after_in_child=_disown_inherited)
+system.at_fork(after_in_child=_disown_inherited)

@@ -120,7 +120,8 @@ async def _open_embedded(worker: Worker, folder: Folder, options: Options) -> Lo
 def _inspect(folder: Folder, options: Options) -> Source | None:
     """Which log the folder follows. Refuses a wrong folder before anything is created."""
     folder.check_is_ours()
-    sources = (_source_in(folder.derived(name), options.timeout) for name in folder.cores())
+    # Every core is opened, since that is what refuses a folder that an older release has open.
+    sources = [_source_in(folder.derived(name), options.timeout) for name in folder.cores()]
     source = next(filter(None, sources), None)
     if options.address is not None:
         if folder.has_log():
@@ -135,6 +136,8 @@ def _inspect(folder: Folder, options: Options) -> Source | None:
             raise Corrupt(f"{folder.log} is missing; restore it from a snapshot")
         if not options.create:
             raise NotFound(f"there is no store at {folder.path}; check the path, or write first")
+    if not folder.has_log() and not folder.cores() and not options.is_shard:
+        folder.check_can_hold_a_new_store()
     return source
 
 
@@ -157,8 +160,6 @@ def _attach(folder: Folder, log: Log, options: Options) -> dict[str, tuple[Proje
         attached[declared.name] = _attach_one(
             folder, name, custom.HaltingProjector, fold, log, options.timeout
         )
-    if log.header.v == 1 and not folder.holds(CORE):
-        folder.derived(CORE)  # The first release knows a folder by it, and may still come.
     return attached
 
 
@@ -172,9 +173,9 @@ def _attach_one(
         database.start_over(database.live, timeout)
     elif source is not None:
         return projector, database
-    copied = migration.COPIED_VERSIONS.get(CoreFold.version)
-    if copied and folder.holds(versioned(name, copied)):
-        old = folder.derived(versioned(name, copied))
+    older = (versioned(name, each) for each in migration.COPIED_VERSIONS.get(CoreFold.version, ()))
+    if copied := next(filter(folder.holds, older), None):
+        old = folder.derived(copied)
         projector.check_source(_source_in(old, timeout))
         # Whoever cannot have the lock or the copy in time folds the log instead.
         with (

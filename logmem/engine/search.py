@@ -9,7 +9,7 @@ from logmem.engine.follower import Follower
 from logmem.engine.options import Consistency, Options
 from logmem.engine.reader import Reader
 from logmem.runtime.timing import call_began, one_deadline
-from logmem.search.folders import KEYWORDS, RELEASED_VECTORS, VECTORS
+from logmem.search.folders import KEYWORDS, VECTORS
 from logmem_projections.errors import Damaged
 from logmem_projections.query.base import Now
 from logmem_projections.query.search import Search
@@ -69,14 +69,8 @@ class Indexes:
         if self._has(KEYWORDS):
             await self._caught_up(lambda _: self.searcher.refresh(), "local")
 
-    async def before_emptying(self) -> None:
-        """Keep what is worth keeping of the release's indexes."""
-        if self._has(RELEASED_VECTORS):
-            await self.searcher.adopt_released_vectors()
-
-    async def vector_copier(self, stoppable: Any) -> Callable[[Generation], None] | None:
+    def vector_copier(self, stoppable: Any) -> Callable[[Generation], None] | None:
         """A job that copies the embedder's vectors, if there are any."""
-        await self.before_emptying()
         return partial(self.searcher.copy_vectors, stoppable) if self._has(VECTORS) else None
 
     async def purge(self) -> None:

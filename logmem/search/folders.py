@@ -3,4 +3,3 @@
 KEYWORDS = "keywords.2"
 # Vectors cost money to make, so this store syncs its commits, and outlives replays and restores.
 VECTORS = "vectors.2"
-RELEASED_VECTORS = "vectors"

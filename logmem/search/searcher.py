@@ -93,7 +93,7 @@ class Searcher:
         self._purger = Worker("logmem-search-purge")
         self._keywords = LazyStore(folder / folders.KEYWORDS, timeout)
         self._vectors = VectorStore(folder, core, timeout)
-        self._stores = [self._keywords, self._vectors.current, self._vectors.released]
+        self._stores = [self._keywords, self._vectors]
         self._indexes = IndexCache(self._keywords, core, self._recent)
         self._spaces = Spaces(self._vectors, core, self._scheduler, self._embedding)
         self._changed = ChangedScopes(self._keywords, core)
@@ -142,11 +142,8 @@ class Searcher:
         self._indexes.let_go()
         self._indexes = IndexCache(self._keywords, self._core, self._recent)
 
-    async def adopt_released_vectors(self) -> None:
-        await self._repairing(partial(self._maintain, self._vectors.adopt_released))
-
     def copy_vectors(self, stoppable: Stoppable, into: Generation) -> None:
-        self._vectors.current.read(lambda txn: into.fill(stoppable(live_rows(self._core, txn))))
+        self._vectors.read(lambda txn: into.fill(stoppable(live_rows(self._core, txn))))
 
     async def purge(self) -> None:
         """Rewrite both stores without what the core no longer holds. One process at a time."""
@@ -154,8 +151,8 @@ class Searcher:
         def rewrite(stoppable: Stoppable) -> None:
             if self._keywords.open_if_present():
                 self._keywords.rewrite(lambda txn: stoppable(stored.purged_rows(self._core, txn)))
-            if self._vectors.current.open_if_present():
-                self._vectors.current.rewrite(lambda txn: stoppable(live_rows(self._core, txn)))
+            if self._vectors.open_if_present():
+                self._vectors.rewrite(lambda txn: stoppable(live_rows(self._core, txn)))
 
         await self._repairing(partial(self._maintain, rewrite))
 

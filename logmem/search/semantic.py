@@ -77,12 +77,12 @@ class Spaces:
         index, name = cached.index, (model is None, width)
         space: Space = cached.spaces.get(name) or Space(index, model, width)
         cached.spaces[name] = space
-        unopened = model is not None and not self._store.current.is_open
+        unopened = model is not None and not self._store.is_open
         pending = index.size - space.seen + len(space.embedded)
         if unopened or pending > _BRIEF_DOCUMENTS or space.matrix.rows * width > _BRIEF_NUMBERS:
             yield
         if unopened:
-            self._store.open()
+            self._store.generation()  # Opens the store, which blocks.
         lacking: list[int] = []
         try:
             while space.seen < index.size:

@@ -4,8 +4,7 @@
     VECTORS  model a row's key  -> a digest of that row's content, then a vector for each passage
 
 A vector is a unit vector of 32-bit floats. The key is one of MEMORIES or NAMED. A row can change
-in place, so vectors count only while the digest matches. The release's store has the same keys,
-and one bare vector under each.
+in place, so vectors count only while the digest matches.
 """
 
 from collections.abc import Iterator
@@ -15,8 +14,6 @@ from itertools import islice
 from logmem_projections.fold.projector import Projector
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import pack, unpack_entry, unpack_item
-from logmem_projections.search.passages import passages_of
-from logmem_projections.search.text import searched_text, text_of
 from logmem_projections.storage.scans import Transaction, rows_under
 
 MODELS = b"m"
@@ -36,31 +33,14 @@ def content_digest(key: bytes, row: bytes) -> bytes:
     return blake2b(pack(content), digest_size=DIGEST_BYTES).digest()
 
 
-def fits_a_released_vector(key: bytes, row: bytes) -> bool:
-    """Whether the release embedded the very text that would be embedded now."""
-    if not key.startswith(keys.MEMORIES):
-        return False
-    item = unpack_item(row)
-    same = passages_of(searched_text(item.content)) == [text_of(item.content).strip()]
-    return same and not item.revision
-
-
-def with_core_rows(
-    core: Projector, txn: Transaction
-) -> Iterator[tuple[bytes, bytes, bytes, bytes]]:
-    """Each VECTORS key and row whose row the core still has, with the core's key and row."""
+def live_rows(core: Projector, txn: Transaction) -> Iterator[tuple[bytes, bytes]]:
+    """Every model, and the vectors whose content the core still has."""
+    yield from rows_under(txn, MODELS)
     rows = rows_under(txn, VECTORS)
     while batch := list(islice(rows, _CHECKED_AT_ONCE)):
         core_keys = [key[len(VECTORS) + MODEL_BYTES :] for key, _ in batch]
         with core.rows.read() as memories:
             core_rows = list(map(memories.get, core_keys))
         for (key, row), core_key, core_row in zip(batch, core_keys, core_rows, strict=True):
-            if core_row is not None:
-                yield key, row, core_key, core_row
-
-
-def live_rows(core: Projector, txn: Transaction) -> Iterator[tuple[bytes, bytes]]:
-    yield from rows_under(txn, MODELS)
-    for key, row, core_key, core_row in with_core_rows(core, txn):
-        if row.startswith(content_digest(core_key, core_row)):
-            yield key, row
+            if core_row is not None and row.startswith(content_digest(core_key, core_row)):
+                yield key, row

@@ -2,25 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from logmem.search import folders, vector_rows
+from logmem.search import folders
 from logmem.search.embedding import Model
 from logmem.search.lazy_store import LazyStore
 from logmem.search.matrix import Vectors
-from logmem.search.vector_rows import DIGEST_BYTES, MODEL_BYTES, VECTORS, content_digest
+from logmem.search.vector_rows import DIGEST_BYTES, content_digest
 from logmem_projections.fold.projector import Projector
 from logmem_projections.rows.types import damaged
 from logmem_projections.storage.scans import Transaction
 
 # Passes rows on, until the job that reads them is cancelled.
 Stoppable = Callable[[Iterable[Any]], Iterator[Any]]
-
-_COPIED_AT_ONCE = 1024
 
 
 class Embedded(NamedTuple):
@@ -31,31 +28,19 @@ class Embedded(NamedTuple):
     vectors: Vectors
 
 
-class VectorStore:
+class VectorStore(LazyStore):
     def __init__(self, folder: Path, core: Projector, timeout: float) -> None:
+        super().__init__(folder / folders.VECTORS, timeout, durable=True)
         self._core = core
-        self.current = LazyStore(folder / folders.VECTORS, timeout, durable=True)
-        self.released = LazyStore(folder / folders.RELEASED_VECTORS, timeout)
 
     def find(self, model: Model, rows: dict[bytes, bytes]) -> dict[bytes, Vectors]:
         """The stored vectors of those of the core's `rows` that have any."""
-        held = self.current.read(partial(_rows_of, model, rows))
-        found = {
+        held = self.read(partial(_rows_of, model, rows))
+        return {
             key: _vectors(row[DIGEST_BYTES:], model)
             for key, row in held.items()
             if row.startswith(content_digest(key, rows[key]))
         }
-        if len(found) < len(rows) and self.released.is_open:
-            for key, row in self.released.read(
-                partial(_rows_of, model, rows.keys() - held)
-            ).items():
-                if vector_rows.fits_a_released_vector(key, rows[key]):
-                    found[key] = _vectors(row, model)
-        return found
-
-    def open(self) -> None:
-        self.current.generation()
-        self.released.open_if_present()
 
     def keep(self, model: Model, made: Sequence[Embedded]) -> None:
         def write(txn: Transaction) -> None:
@@ -66,26 +51,7 @@ class VectorStore:
                     if (row := core.get(key)) and content_digest(key, row) == digest:
                         txn.put(prefix + key, digest + vectors.tobytes())
 
-        self.current.write(write)
-
-    def adopt_released(self, stoppable: Stoppable) -> None:
-        """Copy what the release embedded, before its store is emptied."""
-
-        def copy(txn: Transaction) -> None:
-            models = dict(Model.all_in(txn))
-            rows = stoppable(vector_rows.with_core_rows(self._core, txn))
-            while batch := list(islice(rows, _COPIED_AT_ONCE)):
-                for prefix, model in models.items():
-                    made = [
-                        Embedded(key, content_digest(key, row), _vectors(vector, model))
-                        for held, vector, key, row in batch
-                        if held[: len(VECTORS) + MODEL_BYTES] == prefix
-                        and vector_rows.fits_a_released_vector(key, row)
-                    ]
-                    self.keep(model, made)
-
-        if self.released.open_if_present():
-            self.released.read(copy)
+        self.write(write)
 
 
 def _rows_of(model: Model, keys: Iterable[bytes], txn: Transaction) -> dict[bytes, bytes]:

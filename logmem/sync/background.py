@@ -1,7 +1,6 @@
 """The process's one background event loop, and waiting for a loop from outside it."""
 
 import asyncio
-import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from logmem_projections import errors
 from logmem_projections.errors import InvalidInput, Unavailable
+from logmem_projections.storage import system
 
 _T = TypeVar("_T")
 Job: TypeAlias = Callable[[], Awaitable[_T]]
@@ -129,4 +129,4 @@ def _leave_inherited() -> None:
     _loop, _starting = None, threading.Lock()
 
 
-os.register_at_fork(after_in_child=_leave_inherited)
+system.at_fork(after_in_child=_leave_inherited)

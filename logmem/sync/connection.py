@@ -4,7 +4,6 @@ Handles hold this and not the engine, so they work on when it is opened again af
 """
 
 import atexit
-import os
 import sys
 import threading
 from dataclasses import replace
@@ -18,6 +17,7 @@ from logmem.engine.options import Options
 from logmem.sync import background
 from logmem_projections.errors import Unavailable
 from logmem_projections.format.events import Scope
+from logmem_projections.storage import system
 
 _open: set["Connection"] = set()
 
@@ -88,4 +88,4 @@ def _disconnect_all() -> None:
         connection.disconnect()
 
 
-os.register_at_fork(after_in_child=_leave_inherited)
+system.at_fork(after_in_child=_leave_inherited)

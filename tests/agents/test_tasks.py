@@ -356,15 +356,3 @@ async def test_the_queue_follows_deleting_forgetting_and_purging(embedded):
     await tasks.create("again", id="a")
     await admin.purge(embedded)
     assert await claimed_inputs(tasks) == ["again"]
-
-
-@pytest.mark.unsharded
-async def test_a_queue_is_shared_with_workers_of_the_first_release(site, release):
-    async with release(site) as old, site.open() as mem:
-        tasks, theirs = Tasks(mem.scope(user="ana")), "logmem.agents.Tasks(ana)"
-        assert await tasks.claim() is None
-        await old(f"(await {theirs}.create('old')).id")
-        await tasks.create("new", priority=-1)
-        await tasks.reopen(await tasks.fail(await tasks.claim(), "no"))
-        assert await old(f"(await {theirs}.complete(await {theirs}.claim(), 1)).input") == "old"
-        assert await claimed_inputs(tasks) == ["new"]

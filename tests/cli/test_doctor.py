@@ -4,16 +4,16 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import logmem
-from logmem.admin import folder_checks
 from logmem_projections.format import codec
 from logmem_projections.format.events import Purging
+from logmem_projections.storage import system
 from tests.support import raw, topics
 
 
 def mounted(monkeypatch, tmp_path, kind):
     mounts = tmp_path / "mounts"
     mounts.write_text(f"root / nfs rw 0 0\ndisk {tmp_path.resolve()} {kind} rw 0 0\n")
-    monkeypatch.setattr(folder_checks, "MOUNTS", mounts)
+    monkeypatch.setattr(system, "MOUNTS", mounts)
 
 
 def troubles(rows):
@@ -30,6 +30,12 @@ def test_a_healthy_store_passes_and_a_network_disk_does_not(cli, monkeypatch, tm
     for kind in ("nfs4", "tmpfs"):
         mounted(monkeypatch, tmp_path, kind)
         assert "fix: logmem snapshot" in cli("doctor", status=1).stdout
+
+
+def test_a_new_store_is_refused_on_a_network_disk(cli, monkeypatch, tmp_path):
+    mounted(monkeypatch, tmp_path, "nfs4")
+    assert "choose a folder on a local disk" in cli("remember seat", status=1).stderr
+    assert not Path(".logmem").exists()
 
 
 def test_a_flipped_bit_in_a_folded_record_is_found_and_the_fix_saves_everything(cli):
@@ -67,5 +73,5 @@ def test_a_snapshot_is_verified_without_restoring_it(cli):
     cli("remember seat")
     cli("snapshot backup")
     assert "matches" in cli("verify --snapshot backup").stdout
-    Path("backup/core.2.mdb").unlink()
+    Path("backup/core.3.mdb").unlink()
     assert "rebuilds" in cli("verify --snapshot backup", status=1).stderr

@@ -19,7 +19,6 @@ from scripts.benchmarks import checkpoints as growth
 from tests.integrations import graphs
 from tests.integrations.graphs import thread
 from tests.support.processes import race
-from tests.support.sites import Site
 
 NOISE = random.Random(0).randbytes(20_000)
 
@@ -311,12 +310,3 @@ async def test_a_checkpoint_of_a_long_thread_writes_about_as_much_as_one_of_a_sh
         )
 
     assert await bytes_added(2048 * 1000 + 500) < 2 * await bytes_added(2048 * 100 + 500)
-
-
-async def test_the_first_release_reads_a_checkpoint_with_large_chunks(tmp_path, release):
-    site, data = Site(tmp_path / "store", None), random.Random(0).randbytes(600_000)
-    async with release(site) as old, site.open() as mem:
-        await save(LogmemSaver(mem.scope(user="ana")), thread("t"), data=data)
-        saver = "__import__('importlib').import_module('logmem.integrations.langgraph').LogmemSaver"
-        values = f"(await {saver}(ana).aget({thread('t')}))['channel_values']"
-        assert await old(f"{values}['data'].hex()[::997]") == data.hex()[::997]

@@ -12,9 +12,10 @@ import logmem
 from logmem import admin
 from logmem.logs.embedded import journal, segments
 from logmem.logs.embedded.log import EmbeddedLog
-from logmem_projections.storage import integrity
+from logmem_projections.storage import integrity, system
 from logmem_projections.storage.database import SUCCESSOR
 from tests.support import raw
+from tests.support.processes import ROOT
 
 SECTOR = 512
 
@@ -64,11 +65,14 @@ class Disk:
         self.synced = bytes(journal.JOURNAL_BYTES)
         self.tails = [bytes(16)]
         self.before_sync = lambda: None
-        self._sync = os.fdatasync
+        self._sync = system.flush
 
-    def sync(self, file):
+    def sync(self, file, data_only=False):
+        """Only the journal's commits are `data_only`."""
+        if not data_only:
+            self._sync(file)
+            return
         self.before_sync()
-        self._sync(file)
         self.synced = os.pread(file, journal.JOURNAL_BYTES, 0)
 
     def cut(self, to):
@@ -99,7 +103,7 @@ def power_cuts(folder, seed):
         cuts.append((disk.cut(folder / f"cut-{len(cuts)}"), acknowledged, batches))
 
     disk.before_sync = cut
-    with patch.object(os, "fdatasync", disk.sync), Opened(folder / "log") as files:
+    with patch.object(system, "flush", disk.sync), Opened(folder / "log") as files:
         for _ in range(25):
             size = chance.choice([10, 300, 1500, 1500, 9000])
             batches = {
@@ -141,7 +145,7 @@ def test_each_commit_syncs_once_and_a_closed_log_has_no_journal(tmp_path):
         for _ in range(2):
             files.append({0: [b"first"]}, 5)
         commits = files.database.live.env.info()["last_txnid"]
-        with patch.object(os, "fdatasync", wraps=os.fdatasync) as sync:
+        with patch.object(system, "flush", wraps=system.flush) as sync:
             for _ in range(10):
                 files.append({0: [b"a"], 1: [b"b"]}, 5)
         assert (sync.call_count, files.database.live.env.info()["last_txnid"]) == (10, commits)
@@ -191,7 +195,7 @@ async def test_a_write_whose_sync_failed_is_in_doubt_and_is_then_adopted_once(tm
         for _ in range(3):
             await mem.increment("n")
         with (
-            patch.object(os, "fdatasync", side_effect=OSError(28, "No space left on device")),
+            patch.object(system, "flush", side_effect=OSError(28, "No space left on device")),
             pytest.raises(logmem.OutcomeUnknown) as doubt,
         ):
             await mem.increment("n")
@@ -229,3 +233,15 @@ def test_a_new_generation_is_read_though_its_transaction_has_the_same_number(tmp
         # As another process switches: this one learns of it only by reading.
         database.live.write(lambda txn: txn.put(SUCCESSOR, draft.path.name.encode()))
         assert files.ends()[1] > 0
+
+
+def test_a_log_of_format_1_has_a_journal_too(tmp_path):
+    shutil.copytree(ROOT / "tests/format-1/store", tmp_path / "store")
+    with Opened(tmp_path / "store/log") as files:
+        before = files.ends()[0]
+        for _ in range(4):
+            files.append({0: [b"new"]}, 5)
+        assert files.header.v == 1 and b"new" in (tmp_path / "store/log/journal").read_bytes()
+        killed = copied(tmp_path / "store/log", tmp_path / "killed")
+    with Opened(killed) as files:
+        assert files.ends()[0] == before + 4

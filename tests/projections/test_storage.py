@@ -2,8 +2,11 @@
 
 import asyncio
 
+import pytest
+
 import logmem
 from logmem_projections.storage import generation
+from logmem_projections.storage.locks import FileLock
 from tests.support.processes import begin, race, started
 from tests.support.sites import Site
 
@@ -16,6 +19,18 @@ async def test_one_folder_opens_many_times_in_a_process_by_any_name(tmp_path):
     for number, mem in enumerate(handles, 1):
         assert await mem.increment("n") == number
         await mem.close()
+
+
+async def test_a_folder_that_an_older_release_has_open_is_refused(tmp_path):
+    async with logmem.open(tmp_path) as mem:
+        await mem.remember("kept")
+    older = FileLock(tmp_path / "log/users.lock")
+    older.share()
+    with pytest.raises(logmem.Unavailable, match=r"older release.*stop its workers"):
+        await logmem.open(tmp_path)
+    older.close()
+    async with logmem.open(tmp_path) as mem:
+        assert await mem.count() == 1
 
 
 async def write_much(mem, _):

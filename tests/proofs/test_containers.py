@@ -79,6 +79,22 @@ def test_two_processes_that_are_both_pid_1_share_a_folder(site):
         assert pair[1].communicate("\n")[0] == "150\n"
 
 
+def test_lmdbs_struct_is_changed_only_once_another_process_has_the_same_id(store):
+    def reader_ids():
+        return [int(line.split()[0]) for line in store.live.env.readers().splitlines()[1:]]
+
+    with container(READER, store.folder, "idle") as first:
+        assert first.stdout.readline() == "ready\n"
+        assert reader_ids() == [1]
+        with container(READER, store.folder, "reading") as second:
+            assert second.stdout.readline() == "ready\n"
+            # Closing clears the slots of the closer's process id, so a third may not have that id.
+            with container(READER, store.folder, "reading") as third:
+                assert third.stdout.readline() == "ready\n"
+                store.live.env.reader_check()
+                assert len(set(reader_ids())) == 2 and 1 not in reader_ids()
+
+
 def test_a_pid_1_that_died_in_a_read_and_restarted_pins_no_pages(store):
     with container(READER, store.folder, "reading") as first:
         assert first.stdout.readline() == "ready\n"

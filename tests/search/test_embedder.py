@@ -10,7 +10,6 @@ from logmem import admin
 from logmem.search import folders
 from tests.search.support import Synonyms, contents
 from tests.support.raw import files_holding
-from tests.support.sites import Site
 
 TEXTS = [f"dog {n}" for n in range(64)]
 
@@ -154,25 +153,3 @@ async def test_damaged_vectors_are_made_again(tmp_path):
             assert await contents(mem, "puppy") == ["dog"]
         [data] = (tmp_path / "projection" / folders.VECTORS).glob("*/data.mdb")
         data.write_bytes(data.read_bytes()[:5000])
-
-
-@pytest.mark.parametrize("then", [None, "replay", "purge"])
-async def test_vectors_that_the_release_made_are_used(release, tmp_path, then):
-    def pets(texts):
-        seen.extend(texts)
-        return [[float("dog" in text or "puppy" in text), 0.1] for text in texts]
-
-    seen, pets.model = [], "pets"
-    embedder = (
-        "type('E', (), {'model': 'pets', '__call__': lambda _, texts: "
-        "[[float('dog' in t or 'puppy' in t), 0.1] for t in texts]})()"
-    )
-    async with release(Site(tmp_path / "store", None)) as old:
-        await old("await ana.remember_many(['Owns a dog', 'Likes tea'])")
-        opened = f"(await logmem.open({str(tmp_path / 'store')!r}, embedder={embedder}))"
-        assert await old(f"len(await {opened}.recall('puppy'))") == 2
-    async with logmem.open(tmp_path / "store", embedder=pets) as mem:
-        if then:
-            await getattr(admin, then)(mem)
-        assert await contents(mem, "puppy") == ["Owns a dog", "Likes tea"]
-    assert not {"Owns a dog", "Likes tea"} & set(seen)

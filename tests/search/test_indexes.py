@@ -222,7 +222,7 @@ async def test_purge_erases_the_forgotten_and_embeds_nothing_again(tmp_path):
 
 
 async def rows_of_vectors(mem):
-    return searcher_of(mem)._vectors.current.read(lambda txn: set(txn.cursor().iternext()))
+    return searcher_of(mem)._vectors.read(lambda txn: set(txn.cursor().iternext()))
 
 
 async def test_a_memory_forgotten_while_it_is_embedded_is_not_stored(tmp_path):

@@ -96,14 +96,15 @@ async def test_the_first_releases_store_is_copied_and_left_of_format_1(tmp_path,
         assert (await admin.status(old)).format == 1
 
 
-async def test_the_first_releases_topic_is_copied_and_left_as_it_was(tmp_path, kafka_url, release):
+async def test_a_topic_of_format_1_is_copied_and_left_as_it_was(tmp_path, kafka_url):
     site, to_log = Site(tmp_path / "old", kafka_url), f"{kafka_url}-new"
-    async with release(site) as first:
-        await first("await ana.remember('kept', id='a')")
-        await first("await mem.scope(user='bo').remember('also kept', id='b')")
-        assert await first("await ana.forget(await ana.remember('forgotten'))") is True
-        assert await first("await ana.increment('n')") == 1
+    await raw.create_in_format(1, site)
     async with site.open() as old:
+        ana = old.scope(user="ana")
+        await ana.remember("kept", id="a")
+        await old.scope(user="bo").remember("also kept", id="b")
+        assert await ana.forget(await ana.remember("forgotten"))
+        assert await ana.increment("n") == 1
         ends = await raw.ends(old)
         await admin.reshard(tmp_path / "copier", log=kafka_url, to_log=to_log, shards=2)
         async with logmem.open(tmp_path / "new", log=to_log) as new:

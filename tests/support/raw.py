@@ -75,3 +75,9 @@ async def eventually(check, seconds=60):
         while not (result := await check()):
             await asyncio.sleep(0.05)
     return result
+
+
+async def create_in_format(version, site):
+    """Make the site's log, with the header that a release of that format gave it."""
+    with patch("logmem.logs.base.FORMAT", version):
+        await (await site.open()).close()

@@ -2,8 +2,7 @@
 
 An LMDB commit syncs twice, so a busy log commits to its journal, which syncs once. When that is
 full, a *checkpoint* moves its records into segments and begins a new lap, in one LMDB commit. The
-last handle to close does the same and removes the journal, so a closed log is LMDB alone. A log of
-format 1 never has a journal, since the first release would append past it.
+last handle to close does the same and removes the journal, so a closed log is LMDB alone.
 
 Writers hold the database's write lock. Readers take no lock that another process can hold: they
 read the journal up to its tail, keep those records in memory, and begin again if the lap changes.
@@ -21,6 +20,7 @@ from msgspec.structs import replace
 
 from logmem.logs.embedded import journal, segments
 from logmem.logs.embedded.journal import Journal, Lap, Values
+from logmem.logs.embedded.length import Length
 from logmem_projections.errors import LogmemError, LogMismatch, Unavailable, closed
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.events import FORMAT, Batch, Created, Record
@@ -61,11 +61,13 @@ class LogFiles:
         self._ends: Cursors = ()
         # The last to close may be removing the journal, and holds the gate for that.
         with database.gate(timeout):
+            self._length = Length(self._folder)
             self._catch_up()
             if self._journal is not None:
                 # After a power cut the tail may be behind. A writer has already seen to that.
                 with suppress(Busy), database.write_lock.held(0):
                     self._recover()
+            self._length.check(self._ends)
 
     def ends(self) -> Cursors:
         """The same object until the log changes."""
@@ -85,14 +87,16 @@ class LogFiles:
         try:
             ends, file, lap = self._settled_ends(), self._journal, self._lap
             if file is None or lap is None or not journal.has_room(self._position, body):
-                return self._checkpoint(batches, begins_journal=self._has_written)
-            # Asked of another file: a stat of the journal slows its next sync by half.
-            self.database.check_not_deleted()
-            file.begin()
-            position = file.write(lap, self._position, body)
-            with self._lock:
-                self._add(batches, position)
-                self._mark = file.publish(lap, position)
+                self._checkpoint(batches, begins_journal=self._has_written)
+            else:
+                # This looks at a lock file, since a stat of the journal slows its next sync.
+                self.database.check_not_deleted()
+                file.begin()
+                position = file.write(lap, self._position, body)
+                with self._lock:
+                    self._add(batches, position)
+                    self._mark = file.publish(lap, position)
+            self._length.note(sum(ends) + sum(map(len, batches.values())))
             return {partition: ends[partition] for partition in batches}
         except STORAGE_ERRORS as error:
             raise explained(error, self.database.folder) from None
@@ -137,21 +141,17 @@ class LogFiles:
                 self._journal.wipe()
 
     def upgrade(self, marks: Values, timeout: float) -> None:
-        """In one commit, add `marks` and give the log a header that the first release refuses."""
-
-        def convert(txn: Transaction) -> None:
-            if self.header.v < FORMAT:
-                segments.append(txn, marks)
-                segments.set_header(txn, replace(self.header, v=FORMAT))
-
+        """In one commit, add `marks` and give the log a header of the present format."""
         with self.database.gate(timeout) as alone:
             if not alone:
                 raise Unavailable(
                     f"another process has {self.database.folder.parent} open, and an embedded "
                     "log is upgraded alone; stop its workers and its daemon, and run this again"
                 )
-            self.ends()
-            self.database.write(convert, timeout)
+            with self.database.write_lock.held(timeout):
+                self._settled_ends()
+                if self.header.v < FORMAT:
+                    self._checkpoint(marks, header=replace(self.header, v=FORMAT))
 
     def close(self, timeout: float) -> None:
         # A journal that cannot be put away now is still valid, for the next opener.
@@ -162,6 +162,7 @@ class LogFiles:
         with self._lock:
             self._journal, self._tail, self._mark, self._read_in = None, _NO_TAIL, -1, None
             self._close_folder()
+            self._length.close()
         registry.detach(self.database, timeout)
 
     def _put_journal_away(self, timeout: float) -> None:
@@ -186,22 +187,25 @@ class LogFiles:
             self._journal.publish(self._lap, self._journal.recover(self._lap, self._position))
             self._catch_up()
 
-    def _checkpoint(self, batches: Values, *, begins_journal: bool = False) -> dict[int, int]:
+    def _checkpoint(
+        self, batches: Values, *, begins_journal: bool = False, header: Created | None = None
+    ) -> None:
         """Commit the journal's records, and then `batches`, to the segments."""
         if self._journal is not None:
             self._journal.begin()
         lap = journal.lap_after(self._lap)
         journalled = self._journal is not None or (begins_journal and self._made_journal())
-        starts = self.database.write_locked(
-            lambda txn: self._store(txn, batches, lap if journalled else None)
-        )
+
+        def commit(txn: Transaction) -> None:
+            self._store(txn, batches, lap if journalled else None)
+            if header is not None:
+                segments.set_header(txn, header)
+
+        self.database.write_locked(commit)
         if self._journal is not None:
             self._journal.publish(lap, 0)
-        return starts
 
     def _made_journal(self) -> bool:
-        if self.header.v == 1 or not journal.IS_SUPPORTED:
-            return False
         try:
             journal.create(self._folder)
         except OSError:  # A nearly full disk may still have room for the records themselves.
@@ -209,11 +213,11 @@ class LogFiles:
             return False
         return True
 
-    def _store(self, txn: Transaction, batches: Values, lap: Lap | None) -> dict[int, int]:
+    def _store(self, txn: Transaction, batches: Values, lap: Lap | None) -> None:
         if recent := {partition: each for partition, each in enumerate(self._recent) if each}:
             segments.append(txn, recent)
         segments.set_lap(txn, None if lap is None else pack(lap))
-        return segments.append(txn, batches)
+        segments.append(txn, batches)
 
     def _catch_up(self) -> Cursors:
         with self._lock:

@@ -21,11 +21,10 @@ from msgspec import Struct
 
 from logmem.logs.embedded.segments import damaged
 from logmem_projections.rows.types import unpacker
+from logmem_projections.storage import system
 from logmem_projections.storage.files import DiskFault
 
 JOURNAL_BYTES = 1024 * 1024
-# Elsewhere a plain sync does not reach the drive, and every commit is left to LMDB.
-IS_SUPPORTED = hasattr(os, "fdatasync")
 
 _FRAMES, _TAIL = "journal", "journal.tail"
 _TAIL_BYTES = 16
@@ -111,7 +110,7 @@ class Journal:
     def _write_durably(self, data: bytes, position: int) -> None:
         _write(self._file, data, position)
         try:
-            os.fdatasync(self._file)
+            system.flush(self._file, data_only=True)
         except OSError as error:
             raise DiskFault(f"the log could not be synced ({error}): check the disk") from None
 
@@ -129,10 +128,10 @@ def create(folder: int) -> None:
             # A page at a time, or the kernel may join pages, and write all of them at each sync.
             for start in range(0, len(content), mmap.PAGESIZE):
                 _write(file, content[start : start + mmap.PAGESIZE], start)
-            os.fsync(file)
+            system.flush(file)
         finally:
             os.close(file)
-    os.fsync(folder)
+    system.flush(folder)
 
 
 def remove(folder: int) -> None:

@@ -80,16 +80,14 @@ def ends(txn: Transaction) -> Cursors:
     return _unpack_ends(_checked(_ENDS, txn.get(_ENDS) or b""))
 
 
-def append(txn: Transaction, batches: Mapping[int, list[bytes]]) -> dict[int, int]:
+def append(txn: Transaction, batches: Mapping[int, list[bytes]]) -> None:
     offsets = list(ends(txn))
-    starts = {}
     for partition, values in batches.items():
-        start = starts[partition] = offsets[partition]
+        start = offsets[partition]
         end = offsets[partition] = start + len(values)
         segment = pack((start, list(enumerate(values, start))))
         _put(txn, _SEGMENT + POSITION.pack(partition, end), segment)
     _put(txn, _ENDS, pack(offsets))
-    return starts
 
 
 def extend(txn: Transaction, batches: Iterable[Batch]) -> None:

@@ -59,7 +59,7 @@ class CoreFold(threading.local):
     """
 
     # Of the rows. Each version has folders of its own: see migration.py.
-    version = 2
+    version = 3
 
     def __init__(self, *, slices: bool = False) -> None:
         self._slices = slices

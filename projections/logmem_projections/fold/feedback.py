@@ -18,14 +18,12 @@ from logmem_projections.rows.types import (
     Item,
     StoredFeedback,
     pack,
-    pack_feedback,
-    pack_item,
     scope_of,
+    unpack_feedback,
     unpacker,
 )
 from logmem_projections.storage.scans import Transaction, drop_under, rows_under
 
-_unpack = unpacker(StoredFeedback)
 _unpack_orphan = unpacker(tuple[int | None, StoredFeedback])
 
 
@@ -43,7 +41,7 @@ def give(
         _keep_orphan(txn, event.scope, event.id, event.target, given)
         record_no_effect(txn, partition, offset)
     elif _add(txn, key, item, given):
-        txn.put(key, pack_item(item))
+        txn.put(key, pack(item))
         changed.append(key)
     else:
         record_no_effect(txn, partition, offset)
@@ -51,13 +49,13 @@ def give(
 
 def on(txn: Transaction, key: bytes) -> list[StoredFeedback]:
     """In their first order, so that the weights add up to the very same float."""
-    given = (_unpack(row) for _, row in rows_under(txn, keys.FEEDBACK + key))
+    given = (unpack_feedback(row) for _, row in rows_under(txn, keys.FEEDBACK + key))
     return sorted((each for each in given if not each.retracted), key=attrgetter("offset"))
 
 
 def find(txn: Transaction, key: bytes, feedback_id: str) -> StoredFeedback | None:
     row = txn.get(_key(key, feedback_id))
-    return None if row is None else _unpack(row)
+    return None if row is None else unpack_feedback(row)
 
 
 def size_on(txn: Transaction, key: bytes) -> int:
@@ -65,7 +63,7 @@ def size_on(txn: Transaction, key: bytes) -> int:
 
 
 def _size_of(row: bytes | None) -> int:
-    return len(row) - usage.width_of(_unpack(row).offset) if row else 0
+    return len(row) - usage.width_of(unpack_feedback(row).offset) if row else 0
 
 
 def drop(txn: Transaction, key: bytes, item: Item) -> None:
@@ -77,7 +75,7 @@ def drop(txn: Transaction, key: bytes, item: Item) -> None:
 def orphan(txn: Transaction, scope: Scope, key: bytes, item: Item) -> None:
     """Free the feedback of a repeat that stood in for the purged original."""
     for _, row in list(rows_under(txn, keys.FEEDBACK + key)):
-        _keep_orphan(txn, scope, item.id, None, _unpack(row))
+        _keep_orphan(txn, scope, item.id, None, unpack_feedback(row))
     drop(txn, key, item)
 
 
@@ -95,7 +93,7 @@ def _add(txn: Transaction, key: bytes, item: Item, given: StoredFeedback) -> boo
     held = find(txn, key, given.id)
     if held is not None and (held.retracted or not given.retracted):
         return False
-    old = txn.replace(_key(key, given.id), packed := pack_feedback(given))
+    old = txn.replace(_key(key, given.id), packed := pack(given))
     usage.add(txn, scope_of(item), 0, _size_of(packed) - _size_of(old))
     if given.retracted:
         item.feedback = 0.0

@@ -21,7 +21,6 @@ from logmem_projections.rows.keys import OFFSET, PARTITION, TIMED_POSITION, toke
 from logmem_projections.rows.types import (
     Item,
     pack,
-    pack_item,
     scope_of,
     unpack_any,
     unpack_item,
@@ -66,7 +65,8 @@ def add(
     # A tuple in the order of Item's fields packs to the same bytes, and faster.
     row = (
         event.id, content, event.kind, event.metadata or {}, at, scope.user, scope.agent,
-        scope.conversation, 0.0, expires, scope.namespace, partition, offset, None, None,
+        scope.conversation, 0.0, expires, scope.namespace, partition, offset,
+        None, None, None, None, (), 0, None,
     )  # fmt: skip
     txn.put(key, packed := pack(row))
     changed.append(key)
@@ -218,7 +218,7 @@ def _prefixes(scope: Scope, kind: str | None) -> tuple[bytes, bytes, bytes, byte
 
 def _place(txn: Transaction, item: Item, assertion: Assertion) -> None:
     key = assertion.memory
-    txn.put(key, packed := pack_item(item))
+    txn.put(key, packed := pack(item))
     usage.add(txn, scope_of(item), 1, len(packed) - usage.width_of(item.offset))
     if item.expires:
         txn.put(keys.EXPIRING + keys.time_key(item.expires) + key, b"")

@@ -1,25 +1,39 @@
-"""Each version of the rows has a folder of its own, since a running process checks no version.
+"""Each version of the rows has a folder of its own, and a new one starts from a copy of the last.
 
-Version 1's rows are valid in version 2, which only adds tables and fields. So a new
-folder starts from a copy of the old one, and needs neither the whole log nor a broker.
+So an upgrade needs neither the whole log nor a broker. The rows of versions 1 and 2 decode as
+today's do, but may lack their last fields. The copy packs them again, as a fold would, and
+counts each user's bytes afresh.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 
-from logmem_projections.fold import feedback, index_feed, usage
+from logmem_projections.fold import index_feed, usage
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.projector import Projector, reached
 from logmem_projections.format.events import Scope
 from logmem_projections.rows import keys
-from logmem_projections.rows.types import scope_of, unpack_item, unpack_named
+from logmem_projections.rows.types import (
+    Item,
+    StoredFeedback,
+    pack,
+    scope_of,
+    unpack_feedback,
+    unpack_item,
+    unpack_named,
+)
 from logmem_projections.storage.database import Database, discard
 from logmem_projections.storage.scans import Transaction, rows_under
 
-COPIED_VERSIONS = {2: 1}
-# These have another form now, and only the old version's own writers were waiting for them.
-_ANSWERS = (keys.RESULTS, keys.RESULT_BYTES)
+# For each version, the older ones that it can start from, the newest first.
+COPIED_VERSIONS = {3: (2, 1)}
+# Only the old version's own writers were waiting for the results, and usage is counted again.
+_LEFT_OUT = (keys.RESULTS, keys.RESULT_BYTES, keys.USAGE)
+_PACKED_AGAIN: dict[bytes, Callable[[bytes], object]] = {
+    keys.MEMORIES: unpack_item,
+    keys.FEEDBACK: unpack_feedback,
+}
 
 
 def versioned(name: str, version: int | None = None) -> str:
@@ -36,8 +50,11 @@ def start_from(old: Database, new: Database, target: Projector, timeout: float) 
             return
 
         def rows() -> Iterator[tuple[bytes, bytes]]:
-            stored = index_feed.blanked(txn.cursor().iternext())
-            yield from (row for row in stored if row[0][:1] not in _ANSWERS)
+            for key, row in index_feed.blanked(txn.cursor().iternext()):
+                if unpack := _PACKED_AGAIN.get(key[:1]):
+                    yield key, pack(unpack(row))
+                elif key[:1] not in _LEFT_OUT:
+                    yield key, row
             yield target.source_row()
 
         draft = new.draft("migration")
@@ -55,13 +72,13 @@ def start_from(old: Database, new: Database, target: Projector, timeout: float) 
 
 
 def _usage_in(txn: Transaction) -> Iterator[list[tuple[Scope, int, int]]]:
-    """Version 1 kept no count of what each user has."""
-
     def each_row() -> Iterator[tuple[Scope, int, int]]:
         for key, row in rows_under(txn, keys.MEMORIES):
             item = unpack_item(row)
-            extras = len(txn.get(keys.VECTORS + key, b"")) + feedback.size_on(txn, key)
-            yield scope_of(item), 1, len(row) - usage.width_of(item.offset) + extras
+            parts: list[Item | StoredFeedback] = [item]
+            parts += (unpack_feedback(each) for _, each in rows_under(txn, keys.FEEDBACK + key))
+            size = sum(len(pack(each)) - usage.width_of(each.offset) for each in parts)
+            yield scope_of(item), 1, size + len(txn.get(keys.VECTORS + key, b""))
         for _, row in rows_under(txn, keys.NAMED):
             yield unpack_named(row).scope, 0, usage.size_of_named(row)
 

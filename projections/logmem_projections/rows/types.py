@@ -14,7 +14,6 @@ from logmem_projections.format.results import Result
 
 _Row = TypeVar("_Row")
 _BIG_INTEGER = 1
-_FORMAT_1_FIELDS = 15
 
 CORE = "core"
 
@@ -93,7 +92,7 @@ def pack(row: object) -> bytes:
 
 
 def _boxed(value: Any) -> Any:
-    if isinstance(value, NamedRow):
+    if isinstance(value, Item | NamedRow):
         return [_boxed(field) for field in msgspec.structs.astuple(value)]
     if isinstance(value, dict):
         return {key: _boxed(member) for key, member in value.items()}
@@ -130,18 +129,8 @@ def unpacker(row_type: type[_Row], store: str = CORE) -> Callable[[bytes], _Row]
     return unpack
 
 
-def pack_item(item: Item) -> bytes:
-    """One that uses nothing of format 2 has the very bytes that the first release gave it."""
-    fields = msgspec.structs.astuple(item)
-    return pack(fields if item.key or item.sources or item.revision else fields[:_FORMAT_1_FIELDS])
-
-
-def pack_feedback(given: StoredFeedback) -> bytes:
-    fields = msgspec.structs.astuple(given)
-    return pack(fields if given.giver or given.retracted else fields[:-2])
-
-
 unpack_item = unpacker(Item)
+unpack_feedback = unpacker(StoredFeedback)
 unpack_entry = unpacker(Entry)
 unpack_named = unpacker(NamedRow)
 unpack_any: Callable[[bytes], Any] = unpacker(Any)

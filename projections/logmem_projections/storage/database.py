@@ -10,6 +10,7 @@ import os
 import shutil
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,12 +20,12 @@ import lmdb
 
 from logmem_projections.errors import Corrupt, LogmemError, Unavailable
 from logmem_projections.rows.keys import OWN
-from logmem_projections.storage import integrity
+from logmem_projections.storage import integrity, system
 from logmem_projections.storage.files import (
-    FULL_SYNC,
     STORAGE_ERRORS,
     explained,
     make_folder,
+    overwrite,
     read_text,
     sync,
     write_atomically,
@@ -41,6 +42,8 @@ _CURRENT = "current"
 _STATE = "state"
 _WRITING = "writing"
 _FOLLOW_ATTEMPTS = 8
+# A dying process lets go of its locks one by one, and may look like an older release meanwhile.
+_DYING_SECONDS = 0.5
 # Elsewhere LMDB's writer lock is a semaphore, which its holder's death does not release.
 ROBUST_LOCKS = sys.platform == "linux"
 
@@ -57,23 +60,26 @@ class Database:
     def __init__(self, folder: Path, *, durable: bool, timeout: float) -> None:
         self.folder = folder
         self.durable = durable
-        self._syncs = durable or integrity.boot_id() is None
+        self._syncs = durable or system.boot_id() is None
         self._view: Callable[[Transaction], Transaction] = lambda txn: txn
         self._following = threading.RLock()
         try:
             make_folder(folder)
             self._gate = FileLock(folder / GATE_FILE)
             self._users = FileLock(folder / "users.lock")
+            self._peers = FileLock(folder / "peers.lock")
             self.write_lock = FileLock(folder / "write.lock")
             with self._gate.held(timeout):
-                if self._users.try_exclusive():
-                    try:
+                try:
+                    if self._is_first_user():
                         self._inspect()
-                    except BaseException:
-                        self._users.close()
-                        raise
-                self._users.share()
-                self.live = self._open_current()
+                    self._users.share()
+                    self._peers.share()
+                    self.live = self._open_current()
+                except BaseException:
+                    self._users.close()
+                    self._peers.close()
+                    raise
         except STORAGE_ERRORS as error:
             raise explained(error, folder) from None
 
@@ -118,6 +124,15 @@ class Database:
     def show(self, view: Callable[[Transaction], Transaction]) -> None:
         """From now on, reads go through `view`, which is asked again after each commit."""
         self._view, self.live.checked = view, -1
+
+    def check_pages(self, timeout: float) -> None:
+        """Walk the whole file, however large. LMDB may abort the process on a damaged page."""
+        with self.read():  # An open read keeps writers from reusing the pages that are walked.
+            is_suspect = integrity.walk(self.live.path / DATA_FILE)
+        if is_suspect:  # A commit at the start of the walk can look like damage.
+            with self.write_lock.held(timeout):
+                if fault := integrity.walk(self.live.path / DATA_FILE):
+                    raise self._damaged(fault)
 
     def rows(self) -> Iterator[tuple[bytes, bytes]]:
         """All of them, as of one moment."""
@@ -197,11 +212,11 @@ class Database:
                     self.live.sync()
                     self._point_at(self.live.path)
                     sealed = integrity.closed_state(self.live.path / DATA_FILE)
-                    write_atomically(self.folder / _STATE, sealed)
+                    overwrite(self.folder / _STATE, sealed)
                 self._users.close()
         finally:
             self.live.close()
-            for lock in (self._users, self._gate, self.write_lock):
+            for lock in (self._users, self._peers, self._gate, self.write_lock):
                 lock.close()
 
     def _write_marked(self, work: Callable[[Transaction], _T]) -> _T:
@@ -214,13 +229,29 @@ class Database:
                 f"a process was killed while it wrote to {self.folder}, and on this system it "
                 "still holds LMDB's lock; close every handle on the folder, then open it again"
             ) from None
+        except OSError as error:
+            raise explained(error, self.folder) from None
         try:
-            result = self.live.write(work)
-            if self.durable and FULL_SYNC is not None:
-                sync(self.live.path / DATA_FILE)
-            return result
+            return self.live.write(work)
         finally:
             mark.unlink(missing_ok=True)
+
+    def _is_first_user(self) -> bool:
+        """Refuses to join an older release, which holds `users.lock` and not `peers.lock`."""
+        deadline = time.monotonic() + _DYING_SECONDS
+        while not self._users.try_exclusive():
+            if not self._peers.try_exclusive():
+                return False
+            if time.monotonic() > deadline:
+                raise Unavailable(
+                    f"an older release of logmem has {self.folder} open, and releases cannot share "
+                    "a folder; stop its workers and its daemon, or use another folder"
+                )
+            time.sleep(0.01)
+        return True
+
+    def _damaged(self, fault: str) -> Corrupt:
+        return Corrupt(f"{self.folder} is damaged: {fault}; restore it from a snapshot")
 
     def _gone(self) -> Unavailable:
         return Unavailable(
@@ -237,13 +268,13 @@ class Database:
             self._point_at(self._create())
         elif fault := self._fault(path, state):
             if self.durable:
-                raise Corrupt(f"{self.folder} is damaged: {fault}; restore it from a snapshot")
+                raise self._damaged(fault)
             logger.warning("%s will be rebuilt from the log: %s", self.folder, fault)
             for old in self.folder.iterdir():
                 if old.is_dir():
                     shutil.rmtree(old)
             self._point_at(self._create())
-        write_atomically(self.folder / _STATE, integrity.open_state())
+        overwrite(self.folder / _STATE, integrity.open_state())
 
     def _fault(self, path: Path | None, state: str | None) -> str | None:
         if path is None:

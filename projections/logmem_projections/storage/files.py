@@ -1,7 +1,6 @@
 """Private, durable files and folders, and the errors that the file system and LMDB give."""
 
 import errno
-import fcntl
 import os
 import shutil
 from contextlib import suppress
@@ -10,11 +9,11 @@ from pathlib import Path
 import lmdb
 
 from logmem_projections.errors import Damaged, LogmemError, Unavailable
+from logmem_projections.storage import system
 
 STORAGE_ERRORS = (lmdb.Error, OSError)
-# On macOS, `fsync` leaves data in the drive's cache, and only this flushes it.
-FULL_SYNC: int | None = getattr(fcntl, "F_FULLFSYNC", None)
 
+_LINE_BYTES = 128
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NEARLY_NO_BYTES = 2**20
 _DAMAGE = (
@@ -80,14 +79,31 @@ def write_atomically(path: Path, text: str) -> None:
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
         file.write(text)
         file.flush()
-        _flush(file.fileno())
+        system.flush(file.fileno())
     os.replace(draft, path)
     sync(path.parent)
 
 
+def overwrite(path: Path, text: str) -> None:
+    """Durably replace one short line in place, which needs no free space.
+
+    The line is padded, so that one write replaces all of it. A power cut may still tear it, so its
+    reader must be safe with any text.
+    """
+    is_new = not path.exists()
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    try:
+        os.pwrite(descriptor, text.ljust(_LINE_BYTES).encode(), 0)
+        system.flush(descriptor)
+    finally:
+        os.close(descriptor)
+    if is_new:
+        sync(path.parent)
+
+
 def read_text(path: Path) -> str | None:
     try:
-        return path.read_text(errors="replace")
+        return path.read_text(errors="replace").rstrip(" ")
     except FileNotFoundError:
         return None
 
@@ -95,16 +111,9 @@ def read_text(path: Path) -> str | None:
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        _flush(descriptor)
+        system.flush(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _flush(descriptor: int) -> None:
-    os.fsync(descriptor)
-    if FULL_SYNC is not None:
-        with suppress(OSError):  # Not every file system has it.
-            fcntl.fcntl(descriptor, FULL_SYNC)
 
 
 def size_of(folder: Path, *, but: Path | None = None) -> int:

@@ -1,7 +1,6 @@
 """One LMDB environment. Users never see its map size, reader slots or errors."""
 
 import os
-import resource
 import shutil
 import threading
 import weakref
@@ -15,7 +14,7 @@ from typing import Protocol, TypeVar
 import lmdb
 
 from logmem_projections.errors import LogmemError, closed
-from logmem_projections.storage import readers
+from logmem_projections.storage import readers, system
 from logmem_projections.storage.files import STORAGE_ERRORS, explained, make_folder, sync
 from logmem_projections.storage.scans import Transaction
 
@@ -25,7 +24,8 @@ DATA_FILE = "data.mdb"
 # Address space only: the file grows as it is filled. Growing the map interrupts this process's
 # open reads, so it starts large.
 _RESERVE = 64 * 2**30
-_READER_SLOTS = 4096
+# LMDB's lock file is a short header and 64 bytes for each reader slot: about 4,090 of them.
+_LOCK_FILE_BYTES = 256 * 1024
 _WRITES_BETWEEN_READER_CHECKS = 256
 _ROWS_PER_COPY = 256
 
@@ -48,11 +48,15 @@ class Generation:
         self._writes = 0
         self.is_closed = False
         self._growing = threading.Lock()
+        is_new = not path.exists()
         try:
             make_folder(path)
+            _allocate_lock_file(path)
             self.env = readers.join(path, partial(_open, path, durable))
             self.env.reader_check()
         except STORAGE_ERRORS as error:
+            if is_new:
+                shutil.rmtree(path, ignore_errors=True)
             raise explained(error, path.parent) from None
         open_generations.add(self)
 
@@ -73,6 +77,8 @@ class Generation:
                 self.env.reader_check()
             except lmdb.InvalidParameterError:
                 pass  # Another thread is growing the map.
+            except lmdb.BadRslotError:
+                pass  # The slot that was kept for reuse has this process's old reader id.
             with self._growing:
                 return self.env.begin()
         except lmdb.Error as error:
@@ -121,6 +127,15 @@ class Generation:
             self.env.set_mapsize(2 * used)
 
 
+def _allocate_lock_file(path: Path) -> None:
+    """LMDB would map a sparse file, and writing to a hole on a full disk raises SIGBUS."""
+    descriptor = os.open(path / readers.LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        system.allocate(descriptor, _LOCK_FILE_BYTES)
+    finally:
+        os.close(descriptor)
+
+
 def _open(path: Path, durable: bool) -> lmdb.Environment:
     return lmdb.open(
         str(path),
@@ -128,7 +143,8 @@ def _open(path: Path, durable: bool) -> lmdb.Environment:
         mode=0o600,
         sync=durable,
         metasync=durable,
-        max_readers=_READER_SLOTS,
+        # LMDB uses every slot that the lock file has room for, and would grow it for any more.
+        max_readers=1,
         max_spare_txns=4,
         create=False,
         # LMDB 0.9's file format, whatever LMDB_DEFAULT_LIB_VERSION says. integrity.py reads it.
@@ -137,5 +153,5 @@ def _open(path: Path, durable: bool) -> lmdb.Environment:
 
 
 def _reserve() -> int:
-    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
-    return _RESERVE if limit == resource.RLIM_INFINITY else min(_RESERVE, limit // 32 >> 16 << 16)
+    limit = system.address_space()
+    return _RESERVE if limit is None else min(_RESERVE, limit // 32 >> 16 << 16)

@@ -7,35 +7,34 @@ A store's `state` file says one of two things:
 
 Projections commit without syncing. That is safe against any process's death, since the kernel
 holds the pages, but not against the machine's. So `open` from another boot means rebuild.
+
+A bit that flips on the disk changes neither the size nor the time. So a store that cannot be
+rebuilt has its pages walked even if it was closed, unless it is so large that this would be slow.
 """
 
 import struct
-import subprocess
-from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-from logmem_projections.storage.files import read_text
+from logmem_projections.storage import system
 
 _MAGIC = 0xBEEFC0DE
-# From the start of an LMDB meta page: its magic, page size and last page.
-_META = struct.Struct("=16xI20xI92xQ")
-# Walking a file is slow, so after a mere kill only small ones get it.
-_WALK_AFTER_KILL_BYTES = 8 * 2**20
+# From the start of an LMDB meta page: its magic, page size, number of rows and last page.
+_META = struct.Struct("=16xI20xI76xQ8xQ")
+# The cost of a walk is counted in pages, and a row costs as much as four. This many take under a
+# tenth of a second, and cover a log of about 350 MB.
+QUICK_WALK_PAGES = 100_000
+_PAGES_PER_ROW = 4
 
 
-@cache
-def boot_id() -> str | None:
-    if linux := read_text(Path("/proc/sys/kernel/random/boot_id")):
-        return linux.strip()
-    try:
-        command = ["sysctl", "-n", "kern.bootsessionuuid"]
-        return subprocess.check_output(command, text=True, timeout=5).strip() or None
-    except (OSError, subprocess.SubprocessError):
-        return None
+class _Header(NamedTuple):
+    page_size: int
+    rows: int
+    pages: int
 
 
 def open_state() -> str:
-    return f"open {boot_id()}"
+    return f"open {system.boot_id()}"
 
 
 def closed_state(data_file: Path) -> str:
@@ -47,35 +46,21 @@ def fault(data_file: Path, state: str | None, *, durable: bool) -> str | None:
     """Why the file cannot be trusted, or None. Nobody else may have it open."""
     if not data_file.is_file():
         return "its data file is missing"
-    size = data_file.stat().st_size
-    expected = _expected_size(data_file)
-    if expected is None:
+    if (header := _header_of(data_file)) is None:
         return "its data file has no valid header"
-    if state == closed_state(data_file):
-        return None
-    killed = state == open_state()
-    if not killed and not durable:
-        return "it was changed from outside, or in use when the machine stopped"
+    is_closed, was_killed = state == closed_state(data_file), state == open_state()
+    if not durable and not was_killed:
+        stopped = "it was changed from outside, or in use when the machine stopped"
+        return None if is_closed else stopped
+    pages = data_file.stat().st_size // header.page_size
+    is_quick = pages + _PAGES_PER_ROW * header.rows <= QUICK_WALK_PAGES
     # LMDB may leave free pages at the end unwritten, so a short file is only a suspicion.
-    if not killed or size < expected or size <= _WALK_AFTER_KILL_BYTES:
-        return _walk(data_file)
-    return None
+    is_suspect = not (is_closed or was_killed) or pages < header.pages
+    return walk(data_file) if is_quick or is_suspect else None
 
 
-def _expected_size(data_file: Path) -> int | None:
-    with data_file.open("rb") as file:
-        try:
-            magic, page_size, last_page = _META.unpack(file.read(_META.size))
-            file.seek(page_size)
-            second_magic, _, second_last_page = _META.unpack(file.read(_META.size))
-        except struct.error:
-            return None
-    if magic != _MAGIC or second_magic != _MAGIC or not 512 <= page_size <= 65536:
-        return None
-    return int((max(last_page, second_last_page) + 1) * page_size)
-
-
-def _walk(data_file: Path) -> str | None:
+def walk(data_file: Path) -> str | None:
+    """The first fault in the file's pages, which are read without being mapped."""
     from lmdb import verify
 
     try:
@@ -83,3 +68,17 @@ def _walk(data_file: Path) -> str | None:
     except verify.VerifyError as error:
         return str(error)
     return str(problems[0]) if problems else None
+
+
+def _header_of(data_file: Path) -> _Header | None:
+    """From both meta pages, so that damage to one of them never spares the file a walk."""
+    with data_file.open("rb") as file:
+        try:
+            magic, page_size, rows, last = _META.unpack(file.read(_META.size))
+            file.seek(page_size)
+            other_magic, _, other_rows, other_last = _META.unpack(file.read(_META.size))
+        except struct.error:
+            return None
+    if magic != _MAGIC or other_magic != _MAGIC or not 512 <= page_size <= 65536:
+        return None
+    return _Header(page_size, min(rows, other_rows), max(last, other_last) + 1)

@@ -1,6 +1,5 @@
 """Locks across threads and processes, with a deadline. LMDB's own writer lock waits for ever."""
 
-import fcntl
 import os
 import threading
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 from random import SystemRandom
 
 from logmem_projections.errors import Unavailable, closed
+from logmem_projections.storage import system
 
 _FIRST_PAUSE = 0.0004
 # Polling any faster, a few hundred waiters would leave the holder no CPU to finish with.
@@ -54,7 +54,7 @@ class FileLock:
 
     def release(self) -> None:
         if self._close.alive:
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+            system.unlock(self._descriptor)
         self.in_process.release()
 
     @contextmanager
@@ -67,14 +67,11 @@ class FileLock:
 
     def try_exclusive(self) -> bool:
         self._check_open()
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
+        return system.try_flock(self._descriptor)
 
     def share(self) -> None:
-        fcntl.flock(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        if not system.try_flock(self._descriptor, shared=True):
+            raise Busy(f"another process holds {self._path} alone; try again")
 
     def is_deleted(self) -> bool:
         self._check_open()
@@ -105,4 +102,4 @@ def _close_inherited() -> None:
         lock.close()
 
 
-os.register_at_fork(after_in_child=_close_inherited)
+system.at_fork(after_in_child=_close_inherited)

@@ -8,6 +8,7 @@ from pathlib import Path
 from lmdb import _envid
 
 from logmem_projections.errors import Unavailable
+from logmem_projections.storage import system
 from logmem_projections.storage.database import GATE_FILE, Database
 from logmem_projections.storage.generation import Generation, open_generations
 
@@ -97,6 +98,6 @@ def _after_fork_in_child() -> None:
     _users.clear()
 
 
-os.register_at_fork(
+system.at_fork(
     before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
 )
