@@ -230,6 +230,21 @@ async def test_an_endpoint_that_is_busy_slow_or_broken_only_delays(embedded, mon
     assert "cannot reach" in (await Consolidator(embedded, impatient).run()).error
 
 
+@pytest.mark.parametrize("key", ["mine", None])
+async def test_openais_variables_reach_no_other_server(embedded, monkeypatch, key):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID", "WEBHOOK_SECRET"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    custom = ("X-Team", "Authorization", "authorization", "User-Agent", "OpenAI-Project")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "\n".join(f"{name}: private" for name in custom))
+    await embedded.scope(user="ana").session("c").add_message("I live in Berlin")
+    with stand_in_server([429]) as (url, requests):
+        model = OpenAICompatible("small", url=url, api_key=key)
+        assert (await Consolidator(embedded, model).run()).added == 1
+    for headers, _ in requests:
+        assert "private" not in str(headers)
+        assert headers.get_all("Authorization") == [f"Bearer {key or 'none'}"]
+
+
 async def test_a_model_that_is_down_is_not_asked_about_every_user(embedded):
     calls = []
     for number in range(20):

@@ -12,6 +12,7 @@ from logmem_projections.format.values import check_name
 API_KEY_VARIABLE = "LOGMEM_MODEL_API_KEY"
 
 _OPENAI = "https://api.openai.com/v1"
+_JSON_HEADERS = {"Accept": "application/json", "Content-Type": "application/json"}
 # These blame the request, as for a prompt past the context window. Others blame the service.
 _BAD_REQUEST = (400, 413, 422)
 
@@ -31,9 +32,15 @@ class OpenAICompatible:
         self._openai = require("openai", "consolidation")
         if not isinstance(url, str) or not url.startswith(("http://", "https://")):
             raise InvalidInput("the model's url must be like http://localhost:11434/v1")
-        # OpenAI's key goes to nobody else.
-        theirs = os.environ.get("OPENAI_API_KEY") if url.rstrip("/") == _OPENAI else None
+        is_openai = url.rstrip("/") == _OPENAI
+        theirs = os.environ.get("OPENAI_API_KEY") if is_openai else None
         key = api_key or os.environ.get(API_KEY_VARIABLE) or theirs or "none"
+        self._client = self._openai.AsyncOpenAI
+        if not is_openai:
+            # The SDK makes headers from OPENAI_ variables, which are meant for OpenAI alone.
+            # Replacing all of its headers also covers any variable that a later SDK adds.
+            headers = _JSON_HEADERS | {"Authorization": f"Bearer {key}"}
+            self._client = type("Client", (self._client,), {"default_headers": headers})
         self._settings = {"base_url": url, "api_key": key, "max_retries": retries}
         schema = {"name": "decisions", "strict": True, "schema": REPLY_SCHEMA}
         options = {"response_format": {"type": "json_schema", "json_schema": schema}} | options
@@ -43,7 +50,7 @@ class OpenAICompatible:
     async def __call__(self, messages: list[Message]) -> str:
         """The client waits out a 429 as the server asks. An error leaves out the server's words."""
         try:
-            async with self._openai.AsyncOpenAI(**self._settings) as client:
+            async with self._client(**self._settings) as client:
                 answer = await client.chat.completions.create(
                     model=self._model, messages=messages, extra_body=self._options
                 )
