@@ -1,6 +1,7 @@
 """Embedders for `logmem.open(..., embedder=)`. Any function from texts to vectors will do."""
 
 import json
+import mmap
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -17,6 +18,11 @@ _DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 # Stored vectors are only comparable while the weights stay the same.
 _DEFAULT_REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
 _BATCH = 32
+_POOLED_OUTPUT = "sentence_embedding"
+_TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
+# An ONNX tensor that is kept in another file has a protobuf entry whose key is "location". The
+# group is the length of that file's name, which follows it.
+_EXTERNAL_DATA = re.compile(rb"\x0a\x08location\x12([\x01-\x7f])")
 
 _POOLINGS: dict[str, Callable[[Any], Any]] = {
     "mean": lambda tokens: tokens.mean(axis=1),
@@ -29,6 +35,10 @@ _CARD_PREFIXES = {
     r"(?<![a-z0-9])e5-(small|base|large)(?!.*instruct)": ("query: ", "passage: "),
     r"bge-(small|base|large)-en": ("Represent this sentence for searching relevant passages: ", ""),
 }
+
+
+class _NoSuchFile(InvalidInput):
+    """The model is known to lack the file, which a failed download does not show."""
 
 
 class Local:
@@ -57,13 +67,16 @@ class Local:
             revision = revision or _DEFAULT_REVISION
         self.model = f"{source}/{file}"
         self._weights = _fetch(source, file, revision)
+        for name in _data_files(self._weights):
+            _fetch(source, (Path(file).parent / name).as_posix(), revision)
         vocabulary = _fetch(source, "tokenizer.json", revision)
         self._pooling = pooling or _pooling_in(_settings(source, "1_Pooling/config.json", revision))
         if self._pooling not in _POOLINGS:
             raise InvalidInput(
                 f"pooling must be one of {', '.join(_POOLINGS)}, not {self._pooling}"
             )
-        query, passage = _prefixes(source, revision)
+        has_both = query_prefix is not None and passage_prefix is not None
+        query, passage = ("", "") if has_both else _prefixes(source, revision)
         self._query_prefix = query if query_prefix is None else query_prefix
         self._passage_prefix = passage if passage_prefix is None else passage_prefix
         # Vectors are stored under this name, and must not mix with those made in another way.
@@ -79,7 +92,11 @@ class Local:
             tokenizer.padding = None
             tokenizer.truncation = tokenizers.Truncation(max_length=max_tokens)
             self._tokenizer = tokenizer.compile()
-            self._session()
+            outputs = [output.name for output in self._session().get_outputs()]
+            # The model's own pooled output includes any layers that follow the pooling.
+            wanted = _TOKEN_OUTPUTS if pooling else (_POOLED_OUTPUT, *_TOKEN_OUTPUTS)
+            self._output = next((name for name in wanted if name in outputs), outputs[0])
+            self._embed(["test"])  # A model that needs an unknown input fails here.
         except Exception as error:
             raise InvalidInput(
                 f"{self.model} cannot be loaded ({error}). Use an ONNX sentence embedding model."
@@ -112,8 +129,10 @@ class Local:
             "input_ids": tokens,
             "attention_mask": np.ones_like(tokens),
             "token_type_ids": np.zeros_like(tokens),
+            "position_ids": np.indices(tokens.shape, dtype=np.int64)[1],
         }
-        output = session.run(None, {i.name: offered[i.name] for i in session.get_inputs()})[0]
+        inputs = {i.name: offered[i.name] for i in session.get_inputs() if i.name in offered}
+        (output,) = session.run([self._output], inputs)
         pooled = _POOLINGS[self._pooling](output) if output.ndim == 3 else output
         return list((pooled / np.linalg.norm(pooled, axis=1, keepdims=True)).tolist())
 
@@ -127,6 +146,18 @@ class Local:
                 self._weights, self._options, providers=["CPUExecutionProvider"]
             )
         return self._sessions[pid]
+
+
+def _data_files(model: str) -> set[str]:
+    """The files beside an ONNX model that hold its weights, as those of a model over 2 GB do."""
+    if not Path(model).stat().st_size:
+        return set()
+    with (
+        Path(model).open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as raw,
+    ):
+        places = [(found.end(), ord(found[1])) for found in _EXTERNAL_DATA.finditer(raw)]
+        return {raw[at : at + length].decode(errors="replace") for at, length in places}
 
 
 def _pooling_in(settings: dict[str, Any]) -> str:
@@ -149,21 +180,29 @@ def _settings(source: str, file: str, revision: str | None) -> dict[str, Any]:
         return {}
     try:
         return dict(json.loads(Path(_fetch(source, file, revision)).read_bytes()))
-    except (InvalidInput, Unavailable):
+    except _NoSuchFile:
         return {}
     except (ValueError, TypeError) as error:
         raise InvalidInput(f"{file} of {source} is not a JSON object ({error})") from None
 
 
 def _fetch(source: str, file: str, revision: str | None) -> str:
+    remedy = "Check the model, and name its ONNX file with file=."
     if Path(source).is_dir():
         if not (path := Path(source, file)).is_file():
-            raise InvalidInput(f"{path} is missing. Name the model's ONNX file with file=.")
+            raise _NoSuchFile(f"{path} is missing. {remedy}")
         return str(path)
     hub = require("huggingface_hub", "local")
     try:
         return str(hub.hf_hub_download(source, file, revision=revision))
     except Exception as error:
+        if isinstance(error, hub.errors.LocalEntryNotFoundError):
+            # The hub is out of reach, but its cache records the files that it has said are absent.
+            is_absent = hub.try_to_load_from_cache(source, file, revision=revision) is not None
+        else:
+            is_absent = isinstance(error, hub.errors.EntryNotFoundError)
+        if is_absent:
+            raise _NoSuchFile(f"{file} is missing from {source}. {remedy}") from error
         raise Unavailable(
             f"Could not download {file} of {source} ({error}). "
             "Check the name and the network, or pass a folder that holds the model."

@@ -35,7 +35,6 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_WAIT = 0.25, 30.0, 1.0
 _FORGIVEN_AFTER = 5.0
 _MOST_WAITS = 3
 _STATUS_ATTRIBUTES = ("status_code", "status", "code")
-_INPUT_STATUSES = (400, 413, 422)
 _RATE_LIMIT = re.compile(r"\b429\b|rate.?limit|too.?many.?requests", re.IGNORECASE).search
 
 _unpack_model = unpacker(tuple[str, bytes], "vectors")
@@ -188,12 +187,13 @@ def _is_rate_limit(error: BaseException | None) -> bool:
 
 
 def _is_outage(error: BaseException | None) -> bool:
-    """Whether the failure says nothing about the texts. With no error, there was no answer."""
-    if (status := _status(error)) is not None:
-        return status not in _INPUT_STATUSES
-    return (
-        error is None or isinstance(error, ConnectionError | TimeoutError) or _is_rate_limit(error)
-    )
+    """Whether the embedder said that it is busy, or gave no answer, so that it is best left alone.
+
+    One text can cause any other failure: a 500 from the model, a 403 from a firewall, or a dropped
+    connection from a worker that crashed. The probe tells those from a service that is down.
+    """
+    is_busy = _status(error) == HTTPStatus.SERVICE_UNAVAILABLE or _is_rate_limit(error)
+    return error is None or is_busy
 
 
 def _name_of(embedder: object) -> str:

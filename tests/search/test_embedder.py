@@ -57,12 +57,31 @@ async def test_a_busy_service_is_not_hammered_and_no_text_is_blamed(error, caplo
         assert len(await mem.recall("puppy", limit=None)) == len(TEXTS)
 
 
-async def test_an_input_error_splits_the_batch():
+@pytest.mark.parametrize("error", [Refused(500), Refused(401), ConnectionRefusedError()])
+async def test_a_service_that_fails_for_every_text_has_no_text_blamed(error, caplog):
+    model, failed = Synonyms(), []
+
+    def failing(texts):
+        if failed or texts[0] in TEXTS:
+            failed.append(texts)
+            raise error
+        return model(texts)
+
+    async with logmem.open(embedder=failing) as mem:
+        await mem.remember_many(TEXTS)
+        assert await contents(mem, "7", limit=1) == ["dog 7"]
+    assert 1 <= len(failed) <= 4 and "refused a memory" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "error", [*map(Refused, (400, 403, 500, 502, 504)), ConnectionResetError(), TimeoutError()]
+)
+async def test_a_text_that_the_embedder_fails_on_holds_up_no_other(error):
     model = Synonyms()
 
     def picky(texts):
         if "dog 7" in texts:
-            raise Refused(400)
+            raise error
         return model(texts)
 
     async with logmem.open(embedder=picky) as mem:
