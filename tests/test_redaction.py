@@ -57,10 +57,49 @@ def test_each_part_of_a_credential_goes_each_time(redact):
     assert not any(each in cleaned for each in (password, secret, aws, KEYS["github"]))
 
 
+@pytest.mark.parametrize("secret", [letters(32), "hunter2", "p@ss/w0rd+&x!", "swordfish"])
+@pytest.mark.parametrize(
+    "around",
+    [
+        "Authorization: Bearer {}",
+        "curl -H 'proxy-authorization: Basic {}' localhost",
+        '{{"Authorization": "Bearer {}", "n": 1}}',
+        "DB_PASSWORD={}\nDB_HOST=db",
+        "I set API_KEY={}, and it failed.",
+        "export PGPASSWORD='{}'",
+        'client_secret = "{}"',
+        '{{"apiKey":"{}","n":1}}',
+        r'"{{\"password\": \"{}\"}}"',
+        "db:\n  password: {}\n  port: 5432",
+        '{{"token":{{"access_token":"{}"}}}}',
+        "X-Api-Key: {}\r\n",
+        "mysql --password={} app",
+        "/callback?access_token={}&state=1",
+        "Server=db;Password={};Database=app",
+    ],
+)
+def test_a_labelled_secret_goes_and_its_label_stays(redact, secret, around):
+    cleaned = redact(around.format(secret))
+    assert re.sub(r"\[REDACTED:[\w.-]+\]", "@", cleaned) == around.format("@")
+    assert redact(cleaned) == cleaned
+
+
+def test_a_quoted_secret_goes_whole(redact):
+    assert redact(r'PASSPHRASE="two \" words" ok') == 'PASSPHRASE="[REDACTED:labelled-secret]" ok'
+
+
 @pytest.mark.parametrize(
     "text",
     [
         "",
+        "I forgot my password: what should I do?",
+        "Password: must be at least 12 characters.",
+        "Here is the secret: practice",
+        'Her secret: "sleep more"',
+        "The Authorization: Bearer header carries the token.",
+        "Set API_KEY= to your key, or DB_PASSWORD=$DB_PASSWORD, or TOKEN=<yours>.",
+        "max_tokens=4096, password_length=12, PWD=/home/ana",
+        'if password == other: api_key = os.environ["KEY"]',
         "My password manager is great, and the key is under the mat.",
         f"commit {letters(40, '0123456789abcdef')}, order 3f2504e0-4f89-11d3-9a0c-0305e82c3301",
         "half \ud83d",
