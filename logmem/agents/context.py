@@ -274,8 +274,9 @@ class PromptContext:
             )
         if not (query := said_in(asked).strip()) or not self._top:
             return []
+        users = None if self._all_users else {each.user for each in (mem, *self._shared)}
         return await retrieval.retrieve(
-            retrievers, query, self._top, self._min_score, self._timeout
+            retrievers, query, self._top, self._min_score, self._timeout, users
         )
 
 

@@ -36,14 +36,18 @@ def shared_session_error(chat: Handle, remedy: str) -> ScopeError:
     )
 
 
+def no_owner_error() -> ScopeError:
+    return ScopeError(
+        "this scope holds users' data, and neither the handle nor the session says whose "
+        "prompt this is; pass session=mem.scope(user=...).session(id), or build the context "
+        "on mem.scope(user=...). For an operator's prompt across users, pass all_users=True"
+    )
+
+
 async def check_no_users(mem: Handle) -> None:
     """For a prompt that could be anyone's, and so may draw on no user's memories."""
     if await mem.list_scopes("user", limit=1):
-        raise ScopeError(
-            "this scope holds users' data, and neither the handle nor the session says whose "
-            "prompt this is; pass session=mem.scope(user=...).session(id), or build the context "
-            "on mem.scope(user=...). For an operator's prompt across users, pass all_users=True"
-        )
+        raise no_owner_error()
 
 
 async def check_one_user(mem: Handle, remedy: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from logmem.agents import profile
+from logmem.agents import one_user, profile
 from logmem.api import calls
 from logmem.api.handle import Handle
 from logmem.api.scoped import ScopedHandle
@@ -57,6 +57,7 @@ class _Found(Snippet):
 
     rank: int = 1
     passage: str | None = None
+    user: str | None = None
 
 
 def memory_retriever(
@@ -110,13 +111,26 @@ def memory_retriever(
 
 
 async def retrieve(
-    retrievers: Sequence[Retriever], query: str, limit: int, min_score: float, timeout: float
+    retrievers: Sequence[Retriever],
+    query: str,
+    limit: int,
+    min_score: float,
+    timeout: float,
+    users: set[str | None] | None,
 ) -> list[Snippet]:
-    """The best of all the retrievers' snippets, each text once."""
+    """The best of all the retrievers' snippets, each text once.
+
+    A memory of a user who is not among `users` is left out. None lets in every user's.
+    """
     answers = await asyncio.gather(*(_ask(each, query, limit, timeout) for each in retrievers))
     best: dict[str, Snippet] = {}
     # Filtered first, because a NaN would upset the sort.
     good = [each for answer in answers for each in answer if each.score >= min_score]
+    if users is not None and (strangers := {each.user for each in good} - users - {None}):
+        if users == {None}:
+            raise one_user.no_owner_error()
+        calls.logger.warning("a retriever's memories of other users are left out of a prompt")
+        good = [each for each in good if each.user not in strangers]
     for snippet in sorted(good, key=lambda each: (each.rank, -each.score)):
         if snippet.text.strip() and not _has_block(snippet.text):
             best.setdefault(snippet.text, snippet)
@@ -169,9 +183,8 @@ def _snippet_of(found: Any, *, clean: bool = False) -> _Found:
         score = 1.0 if found.score is None else found.score
         rank = 0 if found.key and not found.valid_until else 2 if _is_message(found) else 1
         passage = found.passage and f"[…] {found.passage} […]"
-        return _Found(
-            _text_of(found, clean), score, found.kind or "memory", found.at, rank, passage
-        )
+        source = found.kind or "memory"
+        return _Found(_text_of(found, clean), score, source, found.at, rank, passage, found.user)
     if isinstance(found, Snippet) and isinstance(found.text, str) and _is_score(found.score):
         found.text.encode()  # Half a character would make the model's API refuse the prompt.
         at = found.at if isinstance(found.at, datetime) else None

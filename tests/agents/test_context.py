@@ -419,3 +419,17 @@ async def test_a_memory_that_is_too_long_gives_its_passage(ana):
         PromptContext(ana, search_memory=True, min_score=0.1), "beagle puppies"
     )
     assert "Her beagle had puppies." in found and len(found) < 1000
+
+
+async def test_a_retriever_on_a_wide_handle_brings_in_no_other_user(embedded, ana):
+    await ana.remember("passport 111")
+    await embedded.scope(user="bo").remember("passport 222")
+    await embedded.remember("passport office")
+    retrievers = [lambda query, limit: embedded.recall(query, limit=limit)]
+    context = PromptContext(embedded, retrievers=retrievers)
+    text = await context.text("passport", session=ana.session("c"))
+    assert "111" in text and "office" in text and "222" not in text
+    with pytest.raises(logmem.ScopeError, match="whose prompt"):
+        await context.text("passport")
+    operator = PromptContext(embedded, retrievers=retrievers, all_users=True)
+    assert "222" in await operator.text("passport")
