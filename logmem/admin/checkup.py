@@ -94,11 +94,17 @@ async def _checks(job: Job, where: str) -> AsyncIterator[Finding]:
     if log.location != EMBEDDED:
         from logmem.admin import topic_checks
         from logmem.logs.kafka.log import KafkaLog
+        from logmem.logs.kafka.settings import stopped_cleaners
 
         assert isinstance(log, KafkaLog)
         settings = await log.settings(deadline_in(engine.timeout))
         for finding in topic_checks.findings_in(settings):
             yield finding
+        if log.header.shard is None:  # The shards of a log are on the same brokers as its root.
+            asking = partial(stopped_cleaners, log.topic)
+            stopped = await log.topic.persist(asking, deadline_in(engine.timeout))
+            for finding in topic_checks.cleaner_findings(stopped):
+                yield finding
         if settings.changes_to_keep_events():
             return  # Such a topic is not read at all.
     ends = await job.ends()

@@ -27,6 +27,20 @@ def findings_in(settings: Settings) -> Iterator[Finding]:
         yield Finding("sizes", "ok", "the topic takes events of 8 MiB")
 
 
+def cleaner_findings(stopped: dict[int, list[str] | None]) -> Iterator[Finding]:
+    for broker, causes in stopped.items():
+        if causes:
+            message = f"broker {broker} has {causes[0]}, so it never erases what is purged"
+            fix = f"remove {' and '.join(causes)} from that broker's settings, and restart it"
+            yield Finding("cleaner", "warning", message, fix)
+    if hidden := [str(broker) for broker, causes in stopped.items() if causes is None]:
+        message = f"cannot tell whether the cleaner runs on broker {', '.join(hidden)}"
+        fix = "run doctor with DescribeConfigs on the cluster, or ask about log.cleaner.enable"
+        yield Finding("cleaner", "warning", message, fix)
+    elif not any(stopped.values()):
+        yield Finding("cleaner", "ok", "every broker has its cleaner turned on")
+
+
 def _replication(settings: Settings) -> Iterator[Finding]:
     partitions = settings.topic.partitions
     if weakness := settings.weakness():
@@ -34,6 +48,9 @@ def _replication(settings: Settings) -> Iterator[Finding]:
         yield Finding("replication", "risk", f"{cause}, so one broker's loss may lose writes", fix)
     else:
         yield Finding("replication", "ok", f"each partition has {settings.replicas} replicas")
+    if settings.replicas == 1 and settings.number("flush.messages", 0) != 1:
+        message = "the only replica acknowledges a write before syncing it, so a power cut loses it"
+        yield Finding("flush", "risk", message, settings.command(["flush.messages=1"]))
     if behind := sorted(
         number for number, p in partitions.items() if not p.leader or p.in_sync < p.replicas
     ):

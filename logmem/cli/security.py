@@ -1,12 +1,14 @@
 """Kafka's TLS and SASL settings. No flag takes a password, since other users can list flags."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import click
 from click.core import ParameterSource
 
+from logmem.cli import plugins
 from logmem.cli.arguments import Setting
 from logmem.logs.address import KafkaSecurity
 from logmem_projections.errors import InvalidInput
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     import ssl
 
 _PASSWORD = "LOGMEM_SASL_PASSWORD"
+_TOKEN = "LOGMEM_SASL_TOKEN"
 _KEY_PASSWORD = "LOGMEM_TLS_KEY_PASSWORD"
 _FILE = click.Path(dir_okay=False, readable=False)
 
@@ -30,12 +33,14 @@ OPTIONS = (
     Setting(["--tls-key"], help="Its private key, if that is in another file.", type=_FILE),
     Setting(
         ["--sasl-mechanism"],
-        help="PLAIN (the default), SCRAM-SHA-256, SCRAM-SHA-512 or GSSAPI.",
+        help="PLAIN (the default), SCRAM-SHA-256, SCRAM-SHA-512, OAUTHBEARER or GSSAPI.",
         type=str.upper,
         metavar="NAME",
     ),
     Setting(["--sasl-username"], help="Who signs in.", metavar="NAME"),
     Setting(["--sasl-password-file"], help=f"Holds the password. Or set {_PASSWORD}.", type=_FILE),
+    Setting(["--sasl-token-file"], help=f"Holds the OAuth token. Or set {_TOKEN}.", type=_FILE),
+    Setting(["--sasl-token-function"], help="Returns the OAuth token.", metavar="MODULE:FUNCTION"),
     Setting(["--client-id"], help="The name that Kafka's quotas and logs go by.", metavar="NAME"),
 )
 
@@ -48,15 +53,8 @@ def settings(ctx: click.Context, *, on_kafka: bool) -> KafkaSecurity:
             if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE:
                 ctx.fail(f"--{name.replace('_', '-')} is for Kafka; name the topic with --log")
         return {}
-    chosen: dict[str, Any] = {
-        "sasl_mechanism": given["sasl_mechanism"],
-        "sasl_plain_username": given["sasl_username"],
-        "sasl_plain_password": _password(given["sasl_password_file"]),
-    }
+    chosen = _sign_in(given)
     signs_in = any(value is not None for value in chosen.values())
-    with_password = chosen["sasl_plain_username"] and chosen["sasl_plain_password"]
-    if signs_in and given["sasl_mechanism"] != "GSSAPI" and not with_password:
-        ctx.fail(f"signing in needs --sasl-username, and {_PASSWORD} or --sasl-password-file")
     chosen["ssl_context"] = tls = _tls(given["tls_ca"], given["tls_cert"], given["tls_key"])
     implied = "SASL_SSL" if signs_in else "SSL" if tls else None
     chosen["client_id"] = given["client_id"]
@@ -64,15 +62,56 @@ def settings(ctx: click.Context, *, on_kafka: bool) -> KafkaSecurity:
     return cast(KafkaSecurity, {name: each for name, each in chosen.items() if each is not None})
 
 
-def _password(file: str | None) -> str | None:
-    if file is None:
-        return os.environ.get(_PASSWORD) or None
+def _sign_in(given: dict[str, Any]) -> dict[str, Any]:
+    mechanism, user = given["sasl_mechanism"], given["sasl_username"]
+    token_file, token_function = given["sasl_token_file"], given["sasl_token_function"]
+    has_token = token_file or token_function or (os.environ.get(_TOKEN) and not user)
+    if mechanism == "OAUTHBEARER" or (mechanism is None and has_token):
+        provider = _token_provider(token_file, token_function)
+        return {"sasl_mechanism": "OAUTHBEARER", "sasl_oauth_token_provider": provider}
+    if token_file or token_function:
+        raise click.UsageError(f"a token is for --sasl-mechanism OAUTHBEARER, not {mechanism}")
+    file = given["sasl_password_file"]
+    password = os.environ.get(_PASSWORD) or None
+    if file is not None:
+        password = _secret_in(file, "--sasl-password-file")
+    chosen = {
+        "sasl_mechanism": mechanism,
+        "sasl_plain_username": user,
+        "sasl_plain_password": password,
+    }
+    signs_in = any(value is not None for value in chosen.values())
+    if signs_in and mechanism != "GSSAPI" and not (user and password):
+        raise click.UsageError(
+            f"signing in needs --sasl-username, and {_PASSWORD} or --sasl-password-file"
+        )
+    return chosen
+
+
+def _token_provider(file: str | None, function: str | None) -> Any:
+    if file and function:
+        raise click.UsageError("pass either --sasl-token-file or --sasl-token-function")
+    if function:
+        return plugins.function(function, "--sasl-token-function")
+    if file:
+        # Tokens expire and their file is replaced, so each connection reads the file again.
+        read = partial(_secret_in, file, "--sasl-token-file")
+        read()
+        return read
+    if token := os.environ.get(_TOKEN):
+        return lambda: token
+    raise click.UsageError(
+        f"OAUTHBEARER needs --sasl-token-file, --sasl-token-function or {_TOKEN}"
+    )
+
+
+def _secret_in(file: str, flag: str) -> str:
     try:
         return Path(file).read_text("utf-8-sig").rstrip("\r\n")
     except (OSError, UnicodeError) as error:
-        # Without the file's name, in case the password itself was given in its place.
+        # Without the file's name, in case the secret itself was given in its place.
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
-        raise InvalidInput(f"cannot read the file of --sasl-password-file: {cause}") from None
+        raise InvalidInput(f"cannot read the file of {flag}: {cause}") from None
 
 
 def _tls(trusted: str | None, certificate: str | None, key: str | None) -> "ssl.SSLContext | None":

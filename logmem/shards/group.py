@@ -23,6 +23,7 @@ from logmem_projections.errors import LogmemError
 
 _BEAT_SECONDS = 1.0
 _RETRY_SECONDS = 0.25
+_WARNING_SECONDS = 60.0
 # Others may still forward by an earlier placement, and a server that restarts soon takes it back.
 LINGER_SECONDS = 5.0
 HANDOVER_SECONDS = 15.0
@@ -54,8 +55,8 @@ class Group:
             log.client.cluster,
             joining.group,
             # Kafka lets in only members that have a protocol in common, so only this log's.
-            f"logmem-{log.header.id}",
-            self._topics,
+            # The number is that of the notes' format.
+            f"logmem-2-{log.header.id}",
             log.header.partitions,
             joining.session_seconds,
         )
@@ -64,7 +65,9 @@ class Group:
         self._placed = asyncio.Event()
         self._pause = Pause()
         self._drop_at: dict[int, float] = {}
-        self._trouble: str | None = None
+        self._session_seconds = joining.session_seconds
+        # While joining fails, this is when the next warning is due.
+        self._warn_at: float | None = None
 
     @property
     def first_for(self) -> list[int]:
@@ -82,13 +85,13 @@ class Group:
             while True:
                 try:
                     pause = await self._step()
-                    self._trouble = None
+                    if self._told is not None:
+                        self._warn_at = None
                 except (*TROUBLE, LogmemError) as error:
                     if self.placement is None and isinstance(error, LogmemError):
                         raise
-                    if self._trouble is None:
-                        logger.info("the group's coordinator does not answer yet: %r", error)
-                    self._trouble, pause = repr(error), _RETRY_SECONDS
+                    self._report(error)
+                    pause = _RETRY_SECONDS
                 await self._pause.wait(pause)
         finally:
             dropping.cancel()
@@ -102,6 +105,17 @@ class Group:
             async with asyncio.timeout(HANDOVER_SECONDS):
                 while not self._is_spare():
                     await asyncio.sleep(_RETRY_SECONDS / 5)
+
+    def _report(self, error: Exception) -> None:
+        """A coordinator that moves is routine, so only a refusal or a long failure is a warning."""
+        cause = f"{type(error).__name__}: {error}"
+        if self._warn_at is None:
+            logger.info("the group's coordinator does not answer yet: %s", cause)
+            is_refusal = isinstance(error, LogmemError)
+            self._warn_at = deadline_in(0 if is_refusal else self._session_seconds)
+        if seconds_until(self._warn_at) <= 0:
+            logger.warning("the group cannot form, so no shard can move: %s", cause)
+            self._warn_at = deadline_in(_WARNING_SECONDS)
 
     def _is_spare(self) -> bool:
         placement = self.placement

@@ -64,9 +64,25 @@ def test_each_weak_setting_of_a_topic_comes_with_its_command(cli, kafka_url):
     assert "--bootstrap-server" in found["replication"]["fix"]
     assert "--add-config cleanup.policy=compact," in found["compaction"]["fix"]
     assert "--add-config max.message.bytes=9437184" in found["sizes"]["fix"]
+    assert found["flush"]["fix"].endswith("--add-config flush.messages=1")
     asyncio.run(topics.create(f"{kafka_url}-expiring", {}, 1))
     shown = cli("doctor --path other --log", f"{kafka_url}-expiring", status=1).stdout
     assert "--add-config retention.ms=-1" in shown
+
+
+def test_a_topic_that_logmem_made_on_one_broker_lacks_only_replicas(cli, kafka_url):
+    cli("remember seat --log", kafka_url)
+    rows = cli.rows("doctor --log", kafka_url, status=1)
+    assert troubles(rows).keys() - {"disk", "file system"} == {"replication"}
+    assert "cleaner" in {row["check"] for row in rows}
+
+
+def test_a_broker_whose_cleaner_is_off_is_named(cli, own_cluster):
+    with own_cluster(settings={"log.cleaner.enable": "false"}) as cluster:
+        url = f"kafka://{cluster.servers}/memory"
+        cli("remember seat --timeout 60 --log", url)
+        found = troubles(cli.rows("doctor --log", url, status=1))
+    assert "has log.cleaner.enable=false, so it never erases" in found["cleaner"]["message"]
 
 
 def test_a_snapshot_is_verified_without_restoring_it(cli):

@@ -74,6 +74,13 @@ def test_nor_does_it_create_a_topic(cli, kafka_url):
         ("remember x --metadata a=1 --metadata a=2", 2, "given twice"),
         ("remember x --sasl-username ana", 2, "is for Kafka"),
         ("remember x --sasl-password secret", 2, "No such option"),
+        ("recall --log kafka://127.0.0.1:1/t --sasl-mechanism oauthbearer", 2, "--sasl-token-file"),
+        ("recall --log kafka://127.0.0.1:1/t --sasl-token-file absent", 1, "cannot read the file"),
+        (
+            "recall --log kafka://127.0.0.1:1/t --sasl-token-file t --sasl-mechanism plain",
+            2,
+            "not PLAIN",
+        ),
         ("remember x --path ''", 1, "path"),
         ("remember x --log ''", 1, "kafka://"),
         ("remember x --as json", 1, "not JSON"),

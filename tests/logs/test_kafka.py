@@ -7,6 +7,7 @@ from aiokafka.admin import NewPartitions, RecordsToDelete
 
 import logmem
 from logmem import admin
+from logmem.logs.kafka.topic import Creation, Topic
 from tests.support import topics
 from tests.support.samples import answers, fill
 
@@ -15,6 +16,7 @@ async def test_a_new_topic_keeps_events_for_good(kafka_url):
     await (await logmem.open(log=kafka_url, partitions=3)).close()
     settings = await topics.settings_of(kafka_url)
     assert (settings["cleanup.policy"], settings["retention.ms"]) == ("compact", "-1")
+    assert settings["flush.messages"] == "1"
     async with logmem.open(log=kafka_url) as mem:
         assert (await admin.status(mem)).partitions == 3
 
@@ -118,3 +120,16 @@ async def test_debug_logs_hold_no_content(kafka_url, caplog):
             await mem.recall()
     assert "ProduceRequest" in caplog.text
     assert "SECRET" not in caplog.text
+
+
+async def test_the_brokers_are_counted_where_a_dry_run_passes_any_replicas(kafka_url, monkeypatch):
+    real = Topic.create
+
+    async def lenient(topic, partitions, replicas, settings, *, dry):
+        if dry and replicas > 1:
+            return Creation(0, None, replicas, {})
+        return await real(topic, partitions, replicas, settings, dry=dry)
+
+    monkeypatch.setattr(Topic, "create", lenient)
+    await (await logmem.open(log=kafka_url)).close()
+    assert (await topics.settings_of(kafka_url))["flush.messages"] == "1"

@@ -3,7 +3,10 @@
 import asyncio
 import base64
 import json
+import os
 import ssl
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -52,7 +55,9 @@ def unsigned_token():
     return "".join(base64.urlsafe_b64encode(part).decode().rstrip("=") + "." for part in parts)
 
 
-async def test_a_managed_service_with_refused_settings_acls_and_sessions(own_cluster, caplog):
+async def test_a_managed_service_with_refused_settings_acls_and_sessions(
+    own_cluster, caplog, tmp_path
+):
     policy = Path(__file__).parents[1] / "support/ManagedPolicy.java"
     cluster = own_cluster(sasl_tls=True, settings=STRICT, plugin=policy)
     tls = {
@@ -98,6 +103,19 @@ async def test_a_managed_service_with_refused_settings_acls_and_sessions(own_clu
         oauth = tls | {"sasl_mechanism": "OAUTHBEARER"}
         async with logmem.open(**oauth, sasl_oauth_token_provider=unsigned_token) as mem:
             assert await mem.fetch_named("n") == total
+            (cleaner,) = [each for each in await admin.doctor(mem) if each.check == "cleaner"]
+            assert "cannot tell" in cleaner.message
+        (tmp_path / "token").write_text(f"{unsigned_token()}\n")
+        (tmp_path / "source.py").write_text(f"def token(): return {unsigned_token()!r}")
+        command = [sys.executable, "-m", "logmem", "state", "get", "n", "--log", tls["log"]]
+        for name, source in {
+            "LOGMEM_SASL_TOKEN": unsigned_token(),
+            "LOGMEM_SASL_TOKEN_FILE": "token",
+            "LOGMEM_SASL_TOKEN_FUNCTION": "source:token",
+        }.items():
+            variables = os.environ | {name: source, "LOGMEM_TLS_CA": str(cluster.certificate)}
+            run = subprocess.check_output
+            assert int(await asyncio.to_thread(run, command, cwd=tmp_path, env=variables)) == total
         for provider, cause in ((lambda: "a.b.", "refused the token"), (lambda: 1 / 0, "Zero")):
             with pytest.raises(logmem.Unavailable, match=f"authentication failed.*{cause}"):
                 await logmem.open(**oauth, sasl_oauth_token_provider=provider)

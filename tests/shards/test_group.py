@@ -2,17 +2,24 @@
 
 import asyncio
 import logging
+import random
 import socket
-from contextlib import AsyncExitStack
+import uuid
+from contextlib import AsyncExitStack, suppress
 
+import msgspec
 import pytest
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
 
 import logmem
 from logmem import admin
 from logmem.admin.stores import on_each_store
+from logmem.logs.kafka.codes import BrokerError
+from logmem.logs.kafka.membership import Membership
+from logmem.logs.kafka.topic import TROUBLE
 from logmem.server import peers, tokens
 from logmem.shards import group
+from logmem.shards.placement import Member, Placement, placed
 from tests.support import raw, topics
 from tests.support.servers import grouped, next_event, settled
 from tests.support.shards import stored, users_by_shard
@@ -215,3 +222,73 @@ async def test_a_server_that_cannot_be_reached_is_named(pair, caplog):
         reply = await (await one.http(user=user_of(other)))("POST", "/v1/count", {})
     assert reply.problem == (503, "not_ready")
     assert f"{wrong} does not answer" in caplog.text and "--advertise" in caplog.text
+
+
+@pytest.mark.parametrize(("servers", "copies"), [(16, 2), (28, 1), (64, 3)])
+async def test_a_group_of_many_servers_forms_with_the_most_shards(kafka_url, servers, copies):
+    names = [f"{'a-long-name-' * 10}shard-{number}" for number in range(256)]
+    urls = [
+        f"http://logmem-{uuid.uuid4().hex[:16]}.logmem-headless.agent-platform.svc.cluster.local:8421"
+        for _ in range(servers)
+    ]
+    everything, name, seen = frozenset(range(256)), uuid.uuid4().hex, {}
+
+    def assign(notes):
+        members = [msgspec.json.decode(note, type=Member) for note in notes]
+        placement = placed(members, 256)
+        pairs = [*zip(names, placement.answering, strict=True)]
+        own = [[topic for topic, first in pairs if first[0] == each.url] for each in members]
+        return own, msgspec.json.encode(placement)
+
+    async def take_part(cluster, url):
+        membership = Membership(cluster, name, "test", 8, 30)
+        note = msgspec.json.encode(Member(url, copies, stored=everything))
+        while True:
+            with suppress(*TROUBLE):
+                if shared := await membership.join(note, assign):
+                    seen[url] = msgspec.json.decode(shared, type=Placement).staying
+                    while await membership.beat():
+                        await asyncio.sleep(0.2)
+            await asyncio.sleep(0.05)
+
+    async def has_formed():
+        return all(seen.get(url) == sorted(urls) for url in urls)
+
+    async with logmem.open(log=kafka_url) as mem, asyncio.TaskGroup() as tasks:
+        cluster = mem._backend.log.client.cluster
+        members = [tasks.create_task(take_part(cluster, url)) for url in urls]
+        await raw.eventually(has_formed)
+        for member in members:
+            member.cancel()
+
+
+async def test_a_group_that_kafka_cannot_store_is_reported(host, monkeypatch, caplog):
+    real = group.Group._assign
+
+    def too_large(self, notes):
+        return real(self, notes)[0], random.Random(1).randbytes(2**21)
+
+    async def has_warned():
+        return "the group cannot form" in caplog.text and "max.message.bytes" in caplog.text
+
+    async with grouped(host("a")):
+        monkeypatch.setattr(group.Group, "_assign", too_large)
+        with pytest.raises(logmem.Unavailable, match="record is too large"):
+            async with grouped(host("b")):
+                pass
+        await raw.eventually(has_warned)
+
+
+async def test_a_coordinator_that_stays_away_is_a_warning(host, monkeypatch, caplog):
+    async def away(_membership):
+        raise BrokerError(15)
+
+    async def has_warned():
+        return any(r.levelname == "WARNING" and "cannot form" in r.message for r in caplog.records)
+
+    async with grouped(host("a")) as one:
+        await settled(one)
+        one.sharded.group._session_seconds = 0
+        monkeypatch.setattr(Membership, "beat", away)
+        monkeypatch.setattr(Membership, "join", lambda self, *_: away(self))
+        await raw.eventually(has_warned)

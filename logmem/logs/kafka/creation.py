@@ -11,6 +11,7 @@ from logmem.logs.kafka.topic import CLUSTER_DEFAULT, Creation, Topic
 from logmem_projections.errors import Unavailable
 
 _MIB = 1024 * 1024
+_IMPOSSIBLE_REPLICAS = 2**15 - 1
 
 # Each setting's values, the best first, and what it costs to have less.
 _SETTINGS: dict[str, tuple[tuple[object, ...], str | None]] = {
@@ -46,8 +47,13 @@ async def create(topic: Topic, partitions: int) -> None:
     default = await ask(CLUSTER_DEFAULT, {})
     if default.code == codes.TOO_FEW_BROKERS:
         raise refused(default)
-    replicas = max(default.replicas, 1)
-    for more in range(SAFE_REPLICAS, replicas, -1):
+    replicas, most = max(default.replicas, 1), SAFE_REPLICAS
+    # Metadata leaves out a broker that is down, though Kafka can place a replica on it. So the
+    # count of brokers decides only on a cluster whose dry run passes any number of replicas.
+    brokers = len(topic.cluster.brokers)
+    if brokers < most and not (await ask(_IMPOSSIBLE_REPLICAS, {})).code:
+        most = brokers
+    for more in range(most, replicas, -1):
         if (await ask(more, {})).code in (0, codes.TOPIC_EXISTS):
             replicas = more
             break
@@ -56,6 +62,9 @@ async def create(topic: Topic, partitions: int) -> None:
     majority = replicas // 2 + 1 if replicas >= SAFE_REPLICAS else 0
     if int(default.settings.get("min.insync.replicas") or 0) < majority:
         options["min.insync.replicas"] = (majority,), "one broker's loss may lose writes"
+    if replicas == 1:
+        # Kafka counts on other replicas in place of syncing its disk, and here there are none.
+        options["flush.messages"] = (1,), "a power cut may lose acknowledged writes"
 
     best = {name: str(values[0]) for name, (values, _) in options.items()}
     made, chosen = await ask(replicas, best, dry=False), best

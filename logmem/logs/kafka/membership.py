@@ -2,10 +2,14 @@
 
 It speaks the consumer protocol, with its own notes as user data, as Kafka Streams does. So Kafka's
 tools show each member's shards. No offset is committed, since each folder has its own cursors.
+
+Kafka stores every member's subscription and assignment in one record, of at most 1 MiB by default.
+So a subscription lists no topics, which the assigner knows anyway, and the notes are compressed.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -21,7 +25,15 @@ Assign = Callable[[list[bytes]], tuple[list[list[str]], bytes]]
 
 _OTHER_GENERATION, _UNKNOWN_MEMBER, _REBALANCING, _NEEDS_MEMBER_ID = 22, 25, 27, 79
 _REFUSALS: dict[int, tuple[type[LogmemError], str]] = {
-    23: (LogMismatch, "its members follow another log, or are no logmem servers; choose another"),
+    -1: (
+        Unavailable,
+        "Kafka could not store it, as when its record is too large; see the broker's log, and "
+        "raise max.message.bytes of the topic __consumer_offsets",
+    ),
+    23: (
+        LogMismatch,
+        "its members follow another log, or are another program or release; choose another",
+    ),
     24: (InvalidInput, "Kafka does not allow that name; choose another"),
     26: (
         InvalidInput,
@@ -41,14 +53,12 @@ class Membership:
         cluster: Cluster,
         group: str,
         protocol: str,
-        topics: Sequence[str],
         partitions: int,
         session_seconds: float,
     ) -> None:
         self._cluster = cluster
         self._group = group
         self._protocol = protocol
-        self._topics = topics
         self._partitions = partitions
         self._session_seconds = session_seconds
         self._coordinator: Server | None = None
@@ -59,7 +69,7 @@ class Membership:
         """Take part in a rebalance, and return the assigner's note. None if another has begun."""
         session = self._session_seconds
         asking = wire.join_group(
-            self._group, int(session * 1000), self._member, self._protocol, self._topics, note
+            self._group, int(session * 1000), self._member, self._protocol, zlib.compress(note)
         )
         joined = await self._ask(asking, held=session)
         if joined.error_code in (0, _NEEDS_MEMBER_ID):
@@ -68,15 +78,18 @@ class Membership:
             return None
         self._generation, shares = joined.generation_id, []
         if joined.leader_id == joined.member_id:
-            topics, shared = assign([wire.note_of_member(each[-1]) for each in joined.members])
+            notes = [zlib.decompress(wire.note_of_member(each[-1])) for each in joined.members]
+            topics, shared = assign(notes)
+            shared = zlib.compress(shared)
             shares = [
                 (member[0], wire.assignment(own, self._partitions, shared))
                 for member, own in zip(joined.members, topics, strict=True)
             ]
         asking = wire.sync_group(self._group, self._generation, self._member, shares)
         synced = await self._ask(asking, held=session)
-        is_current = self._is_current(synced.error_code)
-        return wire.note_of_assigner(synced.member_assignment) if is_current else None
+        if not self._is_current(synced.error_code):
+            return None
+        return zlib.decompress(wire.note_of_assigner(synced.member_assignment))
 
     async def beat(self) -> bool:
         """False if the member must join again."""

@@ -1,7 +1,7 @@
 """What a topic's settings mean for its events, and the commands that change them."""
 
 from logmem.logs.kafka import codes, wire
-from logmem.logs.kafka.topic import Topic
+from logmem.logs.kafka.topic import TROUBLE, Topic
 from logmem_projections.errors import InvalidInput
 
 DAY_MS = 24 * 3600 * 1000
@@ -9,6 +9,28 @@ SAFE_REPLICAS = 3
 _KAFKAS_MESSAGE_BYTES = 1024 * 1024
 # Kafka spells "never" as 2**63 - 1, and Redpanda as 292 years.
 _LONGEST_ERASURE_MS = 366 * DAY_MS
+# Either of these settings of a broker turns compaction off.
+_NO_CLEANER = {"log.cleaner.enable": "false", "log.cleaner.threads": "0"}
+
+
+async def stopped_cleaners(topic: Topic) -> dict[int, list[str] | None]:
+    """For each broker, the settings that stop its cleaner, or None if it does not show them."""
+    cluster = topic.cluster
+    found: dict[int, list[str] | None] = {}
+    for node, host, port, _ in (await cluster.ask_any(wire.metadata(topic.name))).brokers:
+        request = wire.describe_broker(node, [*_NO_CLEANER])
+        try:
+            ((code, *_, entries),) = (
+                await cluster.send("control", (host, port), request)
+            ).resources
+        except TROUBLE:
+            found[node] = None
+            continue
+        off = [
+            f"{name}={value}" for name, value, *_ in entries if (name, value) in _NO_CLEANER.items()
+        ]
+        found[node] = off if entries and not code else None
+    return found
 
 
 class Settings:

@@ -46,7 +46,7 @@ Message = tuple[bytes, bytes | None]
 _CONSUMER = -1
 _ALL_REPLICAS = -1
 _READ_UNCOMMITTED, _READ_COMMITTED = 0, 1
-_TOPIC_RESOURCE = 2
+_TOPIC_RESOURCE, _BROKER_RESOURCE = 2, 4
 _GROUP_COORDINATOR = 0
 _NO_LIMIT = 2**31 - 1
 _BATCH_HEAD = struct.Struct(">8xiib")
@@ -228,14 +228,17 @@ def describe_settings(topic: str) -> Any:
     return DescribeConfigsRequest([(_TOPIC_RESOURCE, topic, None)])
 
 
+def describe_broker(node: int, names: list[str]) -> Any:
+    """Only that broker can answer it."""
+    return DescribeConfigsRequest([(_BROKER_RESOURCE, str(node), names)])
+
+
 def find_coordinator(group: str) -> Any:
     return FindCoordinatorRequest(group, _GROUP_COORDINATOR)
 
 
-def join_group(
-    group: str, session_ms: int, member: str, protocol: str, topics: Sequence[str], note: bytes
-) -> _Request:
-    protocols = [(protocol, ProtocolMetadata(0, topics, note).encode())]
+def join_group(group: str, session_ms: int, member: str, protocol: str, note: bytes) -> _Request:
+    protocols = [(protocol, ProtocolMetadata(0, [], note).encode())]
     return _Request(
         JoinGroupRequest_v5(group, session_ms, session_ms, member, None, "consumer", protocols)
     )
