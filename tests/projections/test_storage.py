@@ -1,6 +1,7 @@
 """LMDB's sharp edges, none of which may reach a user."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -31,6 +32,12 @@ async def test_a_folder_that_an_older_release_has_open_is_refused(tmp_path):
     older.close()
     async with logmem.open(tmp_path) as mem:
         assert await mem.count() == 1
+
+
+def test_a_new_file_may_take_the_inode_of_one_that_another_thread_is_closing(tmp_path):
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda _: generation.Generation.scratch(tmp_path).close(), range(2000)))
+    assert list(tmp_path.iterdir()) == []
 
 
 async def write_much(mem, _):

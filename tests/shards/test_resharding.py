@@ -138,7 +138,7 @@ async def test_a_run_that_stopped_resumes_and_takes_in_later_writes(
     async with logmem.open(**old) as mem:
         await mem.scope(user="ana").forget("m0")
         await mem.scope(user="ana").set_named("k", "changed")
-        await mem.forget_where({"n": 2**70})
+        await mem.forget_where({"n": 2**70}, everything=True)
         await mem.forget((await mem.recall("nobody"))[0])
         await tokens.revoke(mem, token)
         expected = await all_of(mem)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -28,6 +29,7 @@ _RESERVE = 64 * 2**30
 _LOCK_FILE_BYTES = 256 * 1024
 _WRITES_BETWEEN_READER_CHECKS = 256
 _ROWS_PER_COPY = 256
+_CLOSING_SECONDS = 2.0
 
 open_generations: "weakref.WeakSet[Generation]" = weakref.WeakSet()
 
@@ -137,6 +139,22 @@ def _allocate_lock_file(path: Path) -> None:
 
 
 def _open(path: Path, durable: bool) -> lmdb.Environment:
+    """py-lmdb knows an open environment by its inodes, and forgets them just after closing it.
+
+    In between, the file system may give the inode of a deleted file to a new lock file. py-lmdb
+    then takes the new environment for the old one, until the closing thread has finished.
+    """
+    deadline = time.monotonic() + _CLOSING_SECONDS
+    while True:
+        try:
+            return _open_once(path, durable)
+        except lmdb.Error as error:
+            if "already open" not in str(error) or time.monotonic() > deadline:
+                raise
+        time.sleep(0.001)
+
+
+def _open_once(path: Path, durable: bool) -> lmdb.Environment:
     return lmdb.open(
         str(path),
         map_size=_reserve(),
