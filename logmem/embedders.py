@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 from collections.abc import Callable, Sequence
+from http import HTTPStatus
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
@@ -196,7 +197,10 @@ def _fetch(source: str, file: str, revision: str | None) -> str:
     try:
         return str(hub.hf_hub_download(source, file, revision=revision))
     except Exception as error:
-        if isinstance(error, hub.errors.LocalEntryNotFoundError):
+        response = getattr(error.__cause__, "response", None)
+        if getattr(response, "status_code", None) == HTTPStatus.NOT_FOUND:
+            is_absent = True  # A mirror's 404 lacks the header by which the client knows this.
+        elif isinstance(error, hub.errors.LocalEntryNotFoundError):
             # The hub is out of reach, but its cache records the files that it has said are absent.
             is_absent = hub.try_to_load_from_cache(source, file, revision=revision) is not None
         else:

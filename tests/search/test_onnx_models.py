@@ -80,13 +80,14 @@ def hub(tmp_path):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            found = files.get(self.path.split("/", 5)[-1], 404)
+            name = self.path.split("/", 5)[-1]
+            found = files.get(name, 404)
             body = b"" if isinstance(found, int) else found
             self.send_response(200 if body else found)
             self.send_header("X-Repo-Commit", "a" * 40)
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
             self.send_header("Content-Length", str(len(body)))
-            if found == 404:
+            if name not in files:
                 self.send_header("X-Error-Code", "EntryNotFound")
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")
@@ -129,6 +130,12 @@ def test_a_model_with_an_unknown_input_is_refused_when_it_is_loaded(tmp_path):
 def test_external_weights_are_downloaded_and_then_serve_offline(hub):
     _, embed = hub
     assert embed() == embed(HF_HUB_OFFLINE="1") == [pytest.approx([0.6, 0.8])]
+
+
+def test_a_mirrors_bare_404_means_that_the_model_has_no_such_file(hub):
+    files, embed = hub
+    files["config_sentence_transformers.json"] = 404
+    assert embed() == [pytest.approx([0.6, 0.8])]
 
 
 @pytest.mark.parametrize("file", ["1_Pooling/config.json", "config_sentence_transformers.json"])
