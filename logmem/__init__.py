@@ -7,7 +7,7 @@ from logmem.api.memory import Memory
 from logmem.api.memory_writes import NewMemory
 from logmem.api.opening import open
 from logmem.client.connecting import connect
-from logmem.engine.engine import Stats
+from logmem.engine.backend import Stats
 from logmem.engine.options import Quota
 from logmem_projections.errors import (
     Conflict,

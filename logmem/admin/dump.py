@@ -7,9 +7,9 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from logmem.api.backend import Backend
 from logmem.api.memory import Memory
 from logmem.api.scoped import backend_of, scope_of_handle
+from logmem.engine.backend import Backend, Export, Write
 from logmem.runtime.tasks import on_own_thread
 from logmem_projections.errors import OutcomeUnknown, ScopeError
 from logmem_projections.format import codec
@@ -24,7 +24,7 @@ _BYTES_AT_ONCE = 4 * 1024 * 1024
 
 def dump(memory: Memory) -> AsyncIterator[Content]:
     """Memories in log order, each with its feedback, and then named values."""
-    return backend_of(memory).export(scope_of_handle(memory))
+    return backend_of(memory).stream(Export(scope_of_handle(memory)))
 
 
 async def load(memory: Memory, events: Iterable[Content]) -> int:
@@ -38,8 +38,6 @@ async def load(memory: Memory, events: Iterable[Content]) -> int:
         for event in chunk:
             if not scope.covers(event.scope):
                 raise ScopeError(f"{event.scope} is outside the scope that is being loaded")
-        if any(format_needed(event) == 2 for event in chunk):
-            await backend.require_format_2("data with keys, sources or feedback's givers")
         try:
             await _store(backend, chunk)
         except OutcomeUnknown as error:
@@ -53,13 +51,10 @@ async def load(memory: Memory, events: Iterable[Content]) -> int:
 async def _store(backend: Backend, chunk: list[Content]) -> None:
     waiting: list[Content] = []
     unsent: set[tuple[Scope, str]] = set()
-    packs = (
-        any(getattr(event, "vector", None) for event in chunk) and await backend.log_format() == 2
-    )
     for event in (_restamped(backend, event) for event in chunk):
         if isinstance(event, Remembered | Retired):
             if any((source.scope, source.id) in unsent for source in event.sources):
-                await backend.append(waiting, None, limit=codec.MAX_RECORD_BYTES)
+                await backend.write(Write(waiting, limit=codec.MAX_RECORD_BYTES))
                 waiting, unsent = [], set()
             if event.sources:
                 found = await backend.read(Relinked(event.scope, event.sources), "fresh")
@@ -67,10 +62,8 @@ async def _store(backend: Backend, chunk: list[Content]) -> None:
                 if None in found:
                     continue
             unsent.add((event.scope, event.id))
-        waiting.append(
-            codec.pack_vector(event) if packs and isinstance(event, Remembered) else event
-        )
-    await backend.append(waiting, None, limit=codec.MAX_RECORD_BYTES)
+        waiting.append(codec.pack_vector(event) if isinstance(event, Remembered) else event)
+    await backend.write(Write(waiting, limit=codec.MAX_RECORD_BYTES))
 
 
 def _some(events: Iterator[Content]) -> list[Content]:

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from logmem.admin.stores import engine_of
 from logmem.api.memory import Memory
+from logmem.engine.backend import Write
 from logmem.engine.job import Job, perform
 from logmem.logs.embedded.log import EmbeddedLog
 from logmem_projections.errors import OutcomeUnknown, Unavailable
@@ -36,7 +37,7 @@ async def upgrade(mem: Memory, *, dry_run: bool = False) -> Upgrade:
 
     async def work(job: Job) -> Upgrade:
         engine = job.engine
-        if (found := await engine.log_format()) == FORMAT:
+        if (found := await engine.writer.log_format()) == FORMAT:
             return Upgrade(found, FORMAT, False, [])
         if not dry_run:
             mark = Upgraded(2, engine.clock.now())
@@ -45,7 +46,7 @@ async def upgrade(mem: Memory, *, dry_run: bool = False) -> Upgrade:
                 marks = {partition: [codec.encode(mark)] for partition in range(engine.partitions)}
                 await log.upgrade(marks, engine.timeout)
             else:
-                await engine.append([mark], None)
+                await engine.write(Write([mark]))
             await engine.catch_up()
         return Upgrade(found, FORMAT, not dry_run, list(_CHANGES))
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
+from logmem.engine.backend import Export
 from logmem.engine.engine import Engine
 from logmem.logs.base import scan
 from logmem.shards.control import CONTROL
@@ -94,7 +95,7 @@ class LiveContents:
         for scope, name in barred:
             yield Forgotten(2, time, scope, name, intent="copy")
         for namespace in sorted(namespaces - {RESERVED}):
-            async for event in engine.export(Scope(namespace)):
+            async for event in engine.stream(Export(Scope(namespace))):
                 if isinstance(event, Remembered | Retired) and event.sources:
                     event.sources = await self._sources(event.scope, event.id, event.sources)
                 yield event

@@ -23,6 +23,7 @@ from logmem.admin.live_contents import ALIVE, LiveContents, spelt
 from logmem.api import opening
 from logmem.api.arguments import NOT_GIVEN
 from logmem.engine import opening as engines
+from logmem.engine.backend import Write
 from logmem.engine.engine import Engine
 from logmem.engine.options import Options, Progress
 from logmem.logs.address import KafkaSecurity
@@ -230,7 +231,7 @@ class _Copy:
             # A spare record, whose offset can stand for sources that have ended.
             if wanted and 0 in await engine.reader.catch_up("local"):
                 wanted.insert(0, Upgraded(2, engine.now()))
-            await engine.append(wanted, None, limit=codec.MAX_RECORD_BYTES)
+            await engine.write(Write(wanted, limit=codec.MAX_RECORD_BYTES))
 
         await self._target.parts.on_each([*by_shard], send)  # type: ignore[arg-type]
 
@@ -239,14 +240,14 @@ class _Copy:
         if tenant.namespace == RESERVED:
             async for key in self._copied.own_keys(target.control, RESERVED):
                 now, intent = target.clock.stamp()
-                await target.append([Unset(2, now, tenant, key.key, intent=intent)], None)
+                await target.write(Write([Unset(2, now, tenant, key.key, intent=intent)]))
             return
         # With no user, a clear would reach only a part of others' data. So it takes all the shard.
         now, intent = target.clock.stamp()
         scope = tenant if tenant.user else Scope(tenant.namespace)
         cleared = Cleared(2, now, scope, cause="forgotten", intent=intent)
         async with target.holdings.pinned(target.parts.home_of(tenant)) as engine:
-            await engine.append([cleared, Upgraded(2, now)], None, atomic=True)
+            await engine.write(Write([cleared, Upgraded(2, now)], atomic=True))
 
 
 async def _digests(events: AsyncIterator[Copied]) -> tuple[dict[Scope, int], Counter[type]]:

@@ -12,7 +12,6 @@ from logmem.shards.control import CONTROL
 from logmem_projections.errors import InvalidInput, ScopeError, Unavailable
 from logmem_projections.fold.custom import Halted
 from logmem_projections.format import routing
-from logmem_projections.query.progress import FoldedUpTo
 
 if TYPE_CHECKING:
     from logmem.shards.router import Router
@@ -102,9 +101,9 @@ async def catch_up(mem: Memory, shard: int | None) -> None:
     async with (
         nullcontext(store) if isinstance(store, Engine) else store.holdings.pinned(number) as engine
     ):
-        for name in engine.followers:
+        for reader in engine.readers.values():
             with suppress(Halted, Unavailable):
-                await engine.read_projection(name, FoldedUpTo(), "fresh")
+                await reader.catch_up("fresh")
 
 
 def named(number: int, text: str) -> str:
@@ -114,4 +113,5 @@ def named(number: int, text: str) -> str:
 def _local(mem: Memory) -> "Engine | Router":
     if not isinstance(mem, Memory):
         raise InvalidInput(f"pass the handle that logmem.open gave, not {type(mem).__name__}")
-    return backend_of(mem).local
+    store: Engine | Router = backend_of(mem).local
+    return store

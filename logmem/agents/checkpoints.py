@@ -98,8 +98,7 @@ async def put(mem: Handle, row: Row, values: dict[str, Typed]) -> None:
     if row.parent and any(len(data) >= _CHUNK_SIZES[-1] for _, data in values.values()):
         parent = await _row_at(mem, row.place._replace(id=row.parent))
         await chunks.share(parent.values.values() if parent else ())
-        # The first release would delete a chunk that only a kept checkpoint's writes still name.
-        if parent and await backend_of(mem).log_format() == 2:
+        if parent:
             if under_way := _writing.get((backend_of(mem), parent.place)):
                 await asyncio.wait(under_way, timeout=backend_of(mem).timeout / 4)
             await chunks.share(_written(await _write_entries(mem, parent.place)))

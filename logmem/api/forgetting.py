@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from logmem.api import arguments
 from logmem.api.arguments import Kinds
 from logmem.api.memory_reads import MemoryReads
+from logmem.engine.backend import Write, result_of
 from logmem.engine.sweeper import tombstone_for
 from logmem.runtime.timing import call_began, one_deadline, seconds_until
 from logmem_projections.errors import InvalidInput, OutcomeUnknown, ScopeError, Unavailable
@@ -18,6 +19,8 @@ from logmem_projections.format.values import check_name
 from logmem_projections.query.lookups import Matching, Target, ToForget
 from logmem_projections.query.scopes import Owners
 from logmem_projections.rows.types import Item
+
+_T = TypeVar("_T")
 
 _PER_WRITE = 500
 _START = (0, b"")
@@ -41,12 +44,11 @@ class Forgetting(MemoryReads):
                 f"more than one user has had a memory with the id {ended[0].id!r:.80}; narrow the "
                 "scope with user=, or pass the Item that recall returned"
             )
-        events = await self._tombstones(ended, "replaced" if keep_derived else "forgotten")
+        events = self._tombstones(ended, "replaced" if keep_derived else "forgotten")
         if not alive:
-            return await self._backend.append(events, False)
-        return await self._backend.decide(
-            events, lambda outcome, _: outcome.verdict == Verdict.APPLIED
-        )
+            return await self._append(events, False)
+        writing = self._backend.write(Write(events, True, decides=True))
+        return await result_of(writing, lambda outcome, _: outcome.verdict == Verdict.APPLIED)
 
     async def forget_where(
         self, where: dict[str, Any], *, kind: Kinds | None = None, everything: bool = False
@@ -60,7 +62,7 @@ class Forgetting(MemoryReads):
     @one_deadline
     async def forget_all(self, *, kind: str | None = None, everything: bool = False) -> None:
         """Forget the memories and named keys in this scope and below, or memories of one `kind`."""
-        event = await self._cleared(kind, "forgotten")
+        event = self._cleared(kind, "forgotten")
         if self.user is None and everything is not True:
             if self._scope.is_whole_namespace():
                 raise _spans_users("this handle has no scope")
@@ -69,7 +71,7 @@ class Forgetting(MemoryReads):
             if len(owners) == 1:
                 # Naming the one owner spares another user who writes just before the clear lands.
                 event.scope = replace(self._scope, user=owners[0])
-        await self._backend.decide([event], lambda *_: None, certain=True)
+        await self._apply([event], None)
 
     @one_deadline
     async def _forget_from(
@@ -84,7 +86,9 @@ class Forgetting(MemoryReads):
             while True:
                 page, resume = await self._backend.read(read, "fresh")
                 if any_user and found and page:
-                    await self._backend.append(await self._tombstones(found, "forgotten"), None)
+                    await self._backend.write(
+                        Write(self._tombstones(found, "forgotten"), is_last=False)
+                    )
                     found, count = [], count + len(found)
                 if resume is None:
                     break
@@ -94,8 +98,7 @@ class Forgetting(MemoryReads):
             last = found + page
             if not any_user:
                 _check_one_user([each.scope.user for each in last])
-            await self._backend.append(await self._tombstones(last, "forgotten"), None)
-            return count + len(last)
+            return await self._append(self._tombstones(last, "forgotten"), count + len(last))
         except (OutcomeUnknown, Unavailable) as error:
             if read.after == _START and isinstance(error, Unavailable):
                 raise
@@ -104,19 +107,23 @@ class Forgetting(MemoryReads):
                 partial(self._forget_from, read, found, count, any_user),
             ) from None
 
-    async def _cleared(self, kind: str | None, cause: Cause) -> Cleared:
+    def _cleared(self, kind: str | None, cause: Cause) -> Cleared:
         kind = None if kind is None else check_name(kind, "kind")
-        v = await self._backend.log_format()
         time, intent = self._backend.clock.stamp()
-        return Cleared(v, time, self._scope, kind, cause if v == 2 else None, intent=intent)
+        return Cleared(2, time, self._scope, kind, cause, intent=intent)
 
-    async def _tombstones(self, ended: Sequence[Source], cause: Cause) -> list[Forgotten]:
-        v, clock = await self._backend.log_format(), self._backend.clock
-        return [tombstone_for(each, cause, v, *clock.stamp()) for each in ended]
+    def _tombstones(self, ended: Sequence[Source], cause: Cause) -> list[Forgotten]:
+        return [tombstone_for(each, cause, *self._backend.clock.stamp()) for each in ended]
 
     async def _replaced(self, items: Sequence[Target]) -> list[Forgotten]:
         alive, _ = await self._backend.read(ToForget(self._scope, list(items)), "fresh")
-        return await self._tombstones(alive, "replaced")
+        return self._tombstones(alive, "replaced")
+
+
+async def forget_kinds(handle: Forgetting, kinds: Sequence[str], result: _T) -> _T:
+    """Forget one user's memories of several kinds, in one write. Returns `result`."""
+    events = [handle._cleared(kind, "forgotten") for kind in kinds]  # noqa: SLF001
+    return await handle._apply(events, result)  # noqa: SLF001
 
 
 def _check_one_user(owners: Iterable[str | None]) -> None:

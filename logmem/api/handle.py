@@ -7,7 +7,7 @@ from logmem.api import arguments
 from logmem.api.memory_writes import MemoryWrites
 from logmem.api.paths import Paths
 from logmem.api.projected import Projected
-from logmem.engine.engine import Stats
+from logmem.engine.backend import Stats, Watch, no_such_projection
 from logmem.engine.options import Consistency
 from logmem_projections.errors import ScopeError
 from logmem_projections.fold.effects import Change
@@ -21,13 +21,14 @@ class Handle(MemoryWrites, Paths):
 
         Each conversation's, and each key's, come in order. Without `follow` it stops at the end.
         """
-        return self._backend.watch(self._scope, after, follow)
+        return self._backend.stream(Watch(self._scope, after, follow))
 
     def projection(self, name: str) -> Projected:
         """The rows of one of the `projections=` that the store was opened with."""
         if not self._scope.is_whole_namespace():
             raise ScopeError("a projection holds every scope's rows; read it from the open handle")
-        self._backend.check_projection(name)
+        if not isinstance(name, str) or name not in self._backend.projections:
+            raise no_such_projection(name)
         return Projected(self, name)
 
     async def usage(

@@ -101,7 +101,7 @@ class MemoryReads(ScopedHandle):
                 distinct,
                 scopes,
             )
-            items = await self._backend.search(search, consistency)
+            items = await self._backend.read(search, consistency)
             if order:
                 items = sorted(items, key=attrgetter("feedback"), reverse=True)[:limit]
         if receipt is None:
@@ -171,12 +171,11 @@ class MemoryReads(ScopedHandle):
     ) -> list[Item]:
         backend = self._backend
         key = check_name(receipts.PREFIX + check_name(name, "receipt"), "receipt")
-        await backend.require_format_2("a receipt")
         time, intent = backend.clock.stamp()
         text = query and backend.redact(query.encode(errors="replace").decode())
         value, expires = receipts.value_for(text, items), arguments.expiry(time, ttl)
         event = Set(2, time, self._scope, key, value, intent=intent, expires=expires)
-        return await backend.decide([event], lambda *_: items, certain=True)
+        return await self._apply([event], items)
 
     def _shared(self, handles: Sequence[ScopedHandle]) -> tuple[Scope, ...]:
         listed = isinstance(handles, list | tuple)

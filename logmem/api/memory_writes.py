@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from logmem.api import arguments
 from logmem.api.arguments import NOT_GIVEN, Duration
@@ -13,7 +14,7 @@ from logmem.api.forgetting import Forgetting
 from logmem.api.memory_reads import no_such_memory
 from logmem.api.scoped import ScopedHandle
 from logmem.runtime.timing import call_began, call_begun_at, one_deadline
-from logmem_projections.errors import InvalidInput
+from logmem_projections.errors import InvalidInput, NeedsUpgrade
 from logmem_projections.format.codec import pack_vector
 from logmem_projections.format.events import Event, Improved, Remembered, Retired, Retracted, Source
 from logmem_projections.format.values import MAX_WEIGHT, check_json, check_name, is_number
@@ -63,8 +64,8 @@ class MemoryWrites(Forgetting):
         if key is not None or sources is not None or vector is not None:
             with call_begun_at(call_began()):
                 await self._add_format_2(event, key, sources)
-                return await self._backend.append_one(event, event.id)
-        return await self._backend.append_one(event, event.id)
+                return await self._append([event], event.id)
+        return await self._append([event], event.id)
 
     async def remember_many(
         self,
@@ -105,7 +106,7 @@ class MemoryWrites(Forgetting):
         if isinstance(replace, list | tuple):
             ends += await self._replaced([arguments.target(item) for item in replace])
         elif replace:
-            ends.append(await self._cleared(kind, "replaced"))
+            ends.append(self._cleared(kind, "replaced"))
         events = []
         for index, item in enumerate(items):
             if index % _ITEMS_BETWEEN_YIELDS == _ITEMS_BETWEEN_YIELDS - 1:
@@ -128,8 +129,8 @@ class MemoryWrites(Forgetting):
             events.append(event)
         ids = [event.id for event in events]
         if ends and not listed:
-            return await self._backend.decide([*ends, *events], lambda *_: ids, certain=True)
-        return await self._backend.append([*ends, *events], ids, atomic=atomic or listed)
+            return await self._apply([*ends, *events], ids)
+        return await self._append([*ends, *events], ids, atomic=atomic or listed)
 
     @one_deadline
     async def retire(
@@ -143,13 +144,12 @@ class MemoryWrites(Forgetting):
         """Say that `key` is no longer true, from `at`. Returns whether a version was valid then."""
         key = check_name(key, "key")
         at = None if at is None else arguments.moment(at, "at")
-        await self._backend.require_format_2("retire")
         ended = await self._backend.read(VersionAt(self._scope, key, at), "fresh")
         time, generated = self._backend.clock.stamp()
         name = generated if id is None else check_name(id, "id")
         cited = await self._sources(sources, name)
         event = Retired(2, time, self._scope, name, key, ended.kind if ended else None, at, cited)
-        return await self._backend.append_one(event, ended is not None)
+        return await self._append([event], ended is not None)
 
     @one_deadline
     async def revise(
@@ -166,7 +166,6 @@ class MemoryWrites(Forgetting):
         if metadata is not NOT_GIVEN and metadata is not None:
             metadata = arguments.metadata_of(metadata, backend.redact)
         numbers = arguments.vector_of(vector)
-        await backend.require_format_2("revise")
         events = []
         for item, cited in await backend.read(
             Assertions(self._scope, arguments.target(id)), "fresh"
@@ -179,7 +178,7 @@ class MemoryWrites(Forgetting):
             events.append(pack_vector(event))
         if not events:
             raise no_such_memory(id)
-        await backend.append(events, None, atomic=True)
+        await self._append(events, None, atomic=True)
 
     @one_deadline
     async def improve(
@@ -203,20 +202,22 @@ class MemoryWrites(Forgetting):
         if not isinstance(note, str | None):
             raise InvalidInput(f"note must be a string, not {type(note).__name__}")
         check_json(note, "note")
-        if by is not None:
-            by = check_name(by, "by")
-            await backend.require_format_2("naming who gave feedback")
-        elif self.agent and await backend.log_format() == 2:
-            by = self.agent
+        giver = self.agent if by is None else check_name(by, "by")
         item = await self._own_or_shared(id, shared)
         if item is None:
             raise no_such_memory(id)
         time, name = backend.clock.stamp()
         event = Improved(
-            2 if by else 1, time, scope_of(item), item.id, name, float(weight),
-            backend.redact(note), None, item.offset, by,
+            2 if giver else 1, time, scope_of(item), item.id, name, float(weight),
+            backend.redact(note), None, item.offset, giver,
         )  # fmt: skip
-        return await backend.append_one(event, name)
+        try:
+            return await self._append([event], name)
+        except NeedsUpgrade:
+            if by is not None:
+                raise
+        # The caller named no giver, so a log that has no place for one still takes the feedback.
+        return await self._append([replace(event, v=1, giver=None)], name)
 
     @one_deadline
     async def withdraw_feedback(
@@ -224,7 +225,6 @@ class MemoryWrites(Forgetting):
     ) -> bool:
         """Take back feedback that `improve` gave. Returns whether the memory had it."""
         backend, name = self._backend, check_name(feedback_id, "feedback_id")
-        await backend.require_format_2("withdrawing feedback")
         if (item := await self._own_or_shared(id, shared)) is None:
             return False
         given = await backend.read(ListFeedback(scope_of(item), arguments.target(item)), "local")
@@ -232,7 +232,7 @@ class MemoryWrites(Forgetting):
             if feedback.id == name:
                 time = backend.clock.stamp()[0]
                 event = Retracted(2, time, memory.scope, memory.id, name, memory.offset)
-                return await backend.append_one(event, True)
+                return await self._append([event], True)
         return False
 
     async def _own_or_shared(self, id: str | Item, shared: Sequence[ScopedHandle]) -> Item | None:
@@ -250,11 +250,9 @@ class MemoryWrites(Forgetting):
     ) -> None:
         if key is not None:
             event.v, event.key = 2, check_name(key, "key")
-            await self._backend.require_format_2("a memory with a key")
         if sources is not None and (cited := await self._sources(sources, event.id)):
             event.v, event.sources = 2, cited
-        if event.vector and await self._backend.log_format() == 2:
-            pack_vector(event)
+        pack_vector(event)
 
     async def _sources(self, sources: Sequence[str | Item] | None, own_id: str) -> list[Source]:
         if not isinstance(sources, list | tuple | None):
@@ -262,7 +260,6 @@ class MemoryWrites(Forgetting):
         if not sources:
             return []
         targets = [arguments.target(source) for source in sources]
-        await self._backend.require_format_2("a memory with sources")
         return await self._backend.read(ResolveSources(self._scope, targets, own_id), "fresh")
 
     def _remembered(

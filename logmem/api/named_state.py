@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 from logmem.api import arguments
 from logmem.api.arguments import Duration
 from logmem.api.scoped import ScopedHandle
+from logmem.engine.backend import History, Write, result_of
 from logmem.engine.options import Consistency
 from logmem.runtime.timing import one_deadline
 from logmem_projections.errors import Conflict, InvalidInput
 from logmem_projections.fold.effects import Change
 from logmem_projections.fold.outcomes import Outcome, Verdict
+from logmem_projections.format.edits import MISSING
 from logmem_projections.format.events import Edited, Patched, Set, Unset
 from logmem_projections.format.values import as_json, check_name
 from logmem_projections.query.entries import FetchEntry, ListEntries
@@ -28,6 +30,7 @@ class NamedState(ScopedHandle):
         json, binary = arguments.payload(value, "value", self._backend.redact)
         time, intent = self._backend.clock.stamp()
         expires = arguments.expiry(time, ttl)
+        stored = json if binary is None else binary
         event = Set(
             1,
             time,
@@ -41,8 +44,9 @@ class NamedState(ScopedHandle):
         )
         return await self._decide(
             event,
-            lambda outcome, _: Entry(
-                key, event.value if binary is None else binary, outcome.version, time, expires
+            # There is an answer where a server's redactor changed the value, or it is forgotten.
+            lambda outcome, answer: Entry(
+                key, stored if answer is MISSING else answer, outcome.version, time, expires
             ),
             certain=if_version is None,
         )
@@ -66,10 +70,8 @@ class NamedState(ScopedHandle):
     async def forget_named(self, key: str, *, if_version: int | None = None) -> bool:
         """Return whether it was there."""
         key = check_name(key, "key")
-        # One of format 2 can be purged in time, and one of format 1 stays for good.
-        v = await self._backend.log_format()
         time, intent = self._backend.clock.stamp()
-        event = Unset(v, time, self._scope, key, if_version, intent=intent)
+        event = Unset(2, time, self._scope, key, if_version, intent=intent)
 
         def was_there(outcome: Outcome, _: Any) -> bool:
             if if_version and outcome.verdict == Verdict.EXPIRED:
@@ -124,7 +126,7 @@ class NamedState(ScopedHandle):
         """The key's changes, oldest first, or the last `limit`. This scans a partition's log."""
         arguments.check_count(limit, "limit")
         key = check_name(key, "key")
-        return await self._backend.history(self._scope, key, limit, consistency)
+        return await self._backend.read(History(self._scope, key, limit), consistency)
 
     async def _entries(
         self,
@@ -157,7 +159,8 @@ class NamedState(ScopedHandle):
                 raise InvalidInput(f"cannot change {event.key!r}: {outcome.reason}")
             return result(outcome, answer)
 
-        return await self._backend.decide([event], interpret, certain=certain)
+        write = Write([event], decides=True, certain=certain)
+        return await result_of(self._backend.write(write), interpret)
 
 
 def entry_after(event: Patched | Edited, outcome: Outcome, value: Any) -> Entry:

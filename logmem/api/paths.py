@@ -5,7 +5,7 @@ import inspect
 import random
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from logmem.api import arguments
 from logmem.api.arguments import Duration
@@ -56,7 +56,7 @@ class Paths(NamedState):
     ) -> int:
         """Return the list's new length. A missing list counts as empty."""
         event = self._edited(key, "append", path, value, None, ttl)
-        return await self._decide(event, lambda _, length: int(length))
+        return await self._decide(event, lambda _, length: cast(int, length))
 
     async def update_at(
         self,

@@ -17,11 +17,11 @@ class Projected:
     async def get(
         self, key: str, default: Any = None, *, consistency: Consistency | None = None
     ) -> Any:
-        read = ViewValue(scope_of_handle(self._handle), key, default)
-        return await backend_of(self._handle).read_projection(self._name, read, consistency)
+        read = ViewValue(scope_of_handle(self._handle), self._name, key)
+        return dict(await backend_of(self._handle).read(read, consistency)).get(key, default)
 
     async def items(
         self, prefix: str = "", *, consistency: Consistency | None = None
     ) -> list[tuple[str, Any]]:
-        read = ViewItems(scope_of_handle(self._handle), prefix)
-        return await backend_of(self._handle).read_projection(self._name, read, consistency)
+        read = ViewItems(scope_of_handle(self._handle), self._name, prefix)
+        return await backend_of(self._handle).read(read, consistency)

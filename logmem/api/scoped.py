@@ -1,17 +1,19 @@
 """What every handle has: a scope, and the back end that it shares with the others."""
 
+from collections.abc import Sequence
 from numbers import Integral
-from typing import Self, TypeAlias
+from typing import Self, TypeAlias, TypeVar
 from uuid import UUID
 
 from msgspec.structs import replace
 
 from logmem.api.arguments import NOT_GIVEN
-from logmem.api.backend import Backend
-from logmem_projections.errors import InvalidInput, ScopeError
-from logmem_projections.format.events import Scope
+from logmem.engine.backend import Backend, Write, interpreting, result_of
+from logmem_projections.errors import InvalidInput, OutcomeUnknown, ScopeError
+from logmem_projections.format.events import Event, Scope
 from logmem_projections.format.values import check_name
 
+_T = TypeVar("_T")
 Name: TypeAlias = str | int | UUID
 
 
@@ -58,6 +60,19 @@ class ScopedHandle:
                     f"make the other {field}'s scope from a wider handle"
                 )
         return type(self)(self._backend, replace(self._scope, **names))
+
+    async def _append(self, events: Sequence[Event], result: _T, *, atomic: bool = False) -> _T:
+        """Log events that have no outcome to learn, and return `result`."""
+        try:
+            await self._backend.write(Write(events, result, atomic))
+        except OutcomeUnknown as unknown:
+            raise interpreting(unknown, lambda *_: result) from None
+        return result
+
+    async def _apply(self, events: Sequence[Event], result: _T) -> _T:
+        """Log an intent that cannot be refused, and what must land with it. Returns `result`."""
+        write = Write(events, result, decides=True, certain=True)
+        return await result_of(self._backend.write(write), lambda *_: result)
 
     def __repr__(self) -> str:
         fields = ((name, getattr(self._scope, name)) for name in Scope.__struct_fields__)

@@ -126,7 +126,7 @@ def serve(
     schedule, options = scheduled(**jobs)._replace(joining=joining), target.options()
     if joining is not None:  # A log that a group creates would be of no use to it without shards.
         options["shards"] = target.shards or _SHARDS_FOR_A_GROUP
-    front = Server(listen, options, limits=Limits(rate, streams), origins=allow_origin)
+    front = Server(listen, limits=Limits(rate, streams), origins=allow_origin)
     _run(service.run(target.path, options, front, schedule))
 
 

@@ -2,13 +2,13 @@
 
 from msgspec import Struct
 
-from logmem.engine.writer import NeedsUpgrade
 from logmem_projections.errors import (
     Conflict,
     Corrupt,
     InvalidInput,
     LogmemError,
     LogMismatch,
+    NeedsUpgrade,
     NotFound,
     OutcomeUnknown,
     QuotaExceeded,

@@ -5,7 +5,7 @@ MessagePack, which keeps bytes and times apart from text. A stream is a run of f
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cache
 from hashlib import blake2b
@@ -14,10 +14,16 @@ from typing import Any, Final, TypeAlias, get_args
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.msgpack import Ext
+from msgspec.structs import replace
 
+from logmem.engine.backend import Export, History, Position, Stream, Watch, Write
+from logmem_projections.fold.effects import Change
+from logmem_projections.fold.outcomes import Outcome
 from logmem_projections.fold.projector import Cursors
-from logmem_projections.format.events import Format, Scope
-from logmem_projections.format.values import MAX_EVENT_BYTES
+from logmem_projections.format import codec
+from logmem_projections.format.edits import MISSING
+from logmem_projections.format.events import Event, Format, Scope
+from logmem_projections.format.values import MAX_EVENT_BYTES, check_json
 from logmem_projections.query import (
     conversations,
     entries,
@@ -34,9 +40,13 @@ from logmem_projections.query import (
     views,
 )
 from logmem_projections.query.base import Read
+from logmem_projections.query.changes import Decision
+from logmem_projections.query.filters import Filter
+from logmem_projections.query.requests import RequestRecord
 from logmem_projections.query.search import Search
+from logmem_projections.rows.types import Item
 
-VERSION: Final = 1
+VERSION: Final = 2
 PATH = "/v1/connect"
 # The largest atomic write, with room for what surrounds its events.
 MAX_CALL_BYTES = MAX_EVENT_BYTES + 1024 * 1024
@@ -53,7 +63,7 @@ _READS: tuple[type[Read[Any]], ...] = (
     *(entries.FetchEntry, entries.ListEntries, entry_changes.EntriesSince, key_count.KeyCount),
     *(conversations.NewestOfEach, scopes.ListScopes, store_items.FindItems, usage.LargestUsers),
     *(progress.Bookmark, progress.ClearedSince, views.ViewValue, views.ViewItems),
-    scopes.Owners,
+    *(scopes.Owners, Search, store_items.SearchItems, History, Position),
 )
 # All that a client may ask.
 READS = {read.__name__: read for read in _READS}
@@ -67,59 +77,37 @@ class Hello(Call):
 
 
 class Ask(Call):
+    """A `Read`, by the name of its class."""
+
     read: str
     fields: Raw
-    projection: str | None = None
 
 
-class Rank(Call):
-    search: Search
+class Follow(Call):
+    stream: Watch | Export
 
 
-class RankItems(Call):
-    """`SearchItems`, less its function."""
-
-    scope: Scope
-    prefix: str
-    namespace: tuple[str, ...]
-    filter: dict[str, Any] | None
-    limit: int
-    query: str
-    vector: list[float] | None
-
-
-class History(Call):
-    scope: Scope
-    key: str
-    limit: int | None
-
-
-class Position(Call):
-    scope: Scope
-
-
-class Watch(Call):
-    scope: Scope
-    after: str
-    follow: bool
-
-
-class Export(Call):
-    scope: Scope
-
-
-class Write(Call):
-    """With `since` it is a retry. `verbatim` has digests of the texts not to redact."""
+class Send(Call):
+    """A `Write`. `verbatim` has digests of the texts that the server must not redact."""
 
     events: list[Raw]
     atomic: bool = False
     decides: bool = False
     certain: bool = False
-    verbatim: list[str] = []
+    format: Format = 1
     since: Cursors | None = None
+    request: RequestRecord | None = None
+    verbatim: list[str] = []
 
 
-AnyCall: TypeAlias = Hello | Ask | Rank | RankItems | History | Position | Watch | Export | Write
+AnyCall: TypeAlias = Hello | Ask | Follow | Send
+
+
+class Decided(Struct, array_like=True):
+    """The answer to `Send`. It has one member where the write has no answer."""
+
+    outcome: Outcome
+    answer: Any = MISSING
 
 
 class Welcome(Struct):
@@ -128,12 +116,67 @@ class Welcome(Struct):
     scope: Scope
     now: datetime
     frozen_at: datetime | None
-    format: Format
     event_limit: int
     projections: list[str]
     redacts: bool
     is_sharded: bool
     peers: list[str]
+
+
+def asking(read: Read[Any]) -> Ask:
+    """Raises `InvalidInput` for a read that JSON cannot carry."""
+    wanted = getattr(read, "filter", None)
+    if isinstance(wanted, Filter):
+        if wanted.before or wanted.after:
+            bounds = {"before": _bare(wanted.before), "after": _bare(wanted.after)}
+            read = replace(read, filter=replace(wanted, **bounds))
+    elif wanted is not None:
+        check_json(wanted, "filter")
+    if query := getattr(read, "query", None):  # Half of a character matches nothing anyway.
+        read = replace(read, query=query.encode(errors="replace").decode())
+    return Ask(type(read).__name__, Raw(codec.encode_json(read)))
+
+
+def _bare(item: Item | None) -> Item | None:
+    """A page's bound needs only its id and its place."""
+    return item and replace(item, content=None, metadata={}, passage=None)
+
+
+def sending(write: Write, limit: int) -> Send:
+    events = [Raw(codec.encode(event, limit)) for event in write.events]
+    atomic = write.atomic or write.decides
+    return Send(
+        events, atomic, write.decides, write.certain, write.format, write.since, write.request
+    )
+
+
+def write_of(call: Send, events: Sequence[Event], limit: int) -> Write:
+    return Write(
+        events,
+        atomic=call.atomic,
+        decides=call.decides,
+        certain=call.certain,
+        limit=limit,
+        format=call.format,
+        since=call.since,
+        request=call.request,
+    )
+
+
+def pack_decision(decision: Decision) -> bytes:
+    return pack(decision[:1] if decision[1] is MISSING else decision)
+
+
+def unpack_decision(packed: bytes) -> Decision:
+    decided = unpacker(Decided)(packed)
+    return decided.outcome, decided.answer
+
+
+def stream_codec(stream: Stream[Any]) -> tuple[Callable[[Any], bytes], Callable[[bytes], Any]]:
+    """How a stream's values are encoded and decoded. Events go as the log has them."""
+    return (
+        (pack, unpacker(Change)) if isinstance(stream, Watch) else (codec.encode_json, codec.decode)
+    )
 
 
 def digest_of(text: str) -> str:
@@ -164,5 +207,7 @@ def unpacker(answer: Any) -> Callable[[bytes], Any]:
     return msgspec.msgpack.Decoder(answer, ext_hook=lambda _, data: int(bytes(data), 16)).decode
 
 
+@cache
 def answer_type(read: type[Read[Any]]) -> Any:
+    """What a read's class, or the first of its bases to do so, gave `Read` as its parameter."""
     return get_args(read.__orig_bases__[0])[0]  # type: ignore[attr-defined]

@@ -6,9 +6,9 @@ write begins with a recent bookmark. An older one would only make more retries r
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from logmem.client import protocol
 from logmem.client.errors import TooLateToRetry
 from logmem.client.transport import Transport
+from logmem.engine.backend import Write
 from logmem.engine.lifecycle import Lifecycle
 from logmem.runtime.tasks import keep
 from logmem.runtime.timing import one_deadline, seconds_until
@@ -23,12 +24,11 @@ from logmem_projections.errors import LogmemError, OutcomeUnknown, Unavailable
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format import codec
 from logmem_projections.format.conversion import Verbatim
-from logmem_projections.format.events import Cleared, Event, Scope, Scoped
+from logmem_projections.format.events import Cleared, Scope, Scoped
 from logmem_projections.format.subjects import json_values_of
 from logmem_projections.format.values import MAX_EVENT_BYTES
+from logmem_projections.query.changes import Decision
 from logmem_projections.query.progress import Bookmark
-
-_T = TypeVar("_T")
 
 _BOOKMARK_SECONDS = 5
 _BOOKMARKS_KEPT = 4096
@@ -53,28 +53,21 @@ class Writes:
         self._under_way: set[asyncio.Future[None]] = set()
 
     @one_deadline
-    async def write(
-        self,
-        events: Sequence[Event],
-        how: protocol.Write,
-        limit: int,
-        finish: Callable[[bytes], _T],
-    ) -> _T:
-        """`how` has all but the events. `finish` makes the call's result of the last answer."""
-        deadline = self._lifecycle.deadline()
-        encoded = [codec.encode(event, min(limit, self._welcome.event_limit)) for event in events]
+    async def write(self, write: Write) -> Decision:
+        deadline, events = self._lifecycle.deadline(), write.events
+        whole = protocol.sending(write, min(write.limit, self._welcome.event_limit))
         if self._welcome.redacts:
             values = [value for event in events for value in json_values_of(event)]
-            how.verbatim = [*{protocol.digest_of(text) for text in _verbatim_in(values)}]
-        groups = [encoded] if how.atomic else _groups(encoded)
-        calls = [replace(how, events=[*map(Raw, group)]) for group in groups]
+            whole.verbatim = [*{protocol.digest_of(text) for text in _verbatim_in(values)}]
+        groups = [whole.events] if whole.atomic else _groups(whole.events)
+        calls = [replace(whole, events=group) for group in groups]
         scopes = {event.scope for event in events if isinstance(event, Scoped)}
-        scope = _covering(scopes)
+        scope = _covering(scopes or {self._welcome.scope})
         clears = any(isinstance(event, Cleared) for event in events)
         self._under_way.add(done := self._lifecycle.loop.create_future())
         try:
             since = await self._recent_bookmark(scope, clears or len(scopes) > 1, deadline)
-            return await self._send(calls, scope, since, deadline, finish, is_retry=False)
+            return await self._send(calls, scope, since, deadline, is_retry=False)
         finally:
             self._under_way.remove(done)
             done.set_result(None)
@@ -87,14 +80,13 @@ class Writes:
 
     async def _send(
         self,
-        calls: list[protocol.Write],
+        calls: list[protocol.Send],
         scope: Scope,
         since: Cursors,
         deadline: float,
-        finish: Callable[[bytes], _T],
         *,
         is_retry: bool,
-    ) -> _T:
+    ) -> Decision:
         answer = b""
         for index, call in enumerate(calls):
             as_retry = partial(codec.encode_json, replace(call, since=since))
@@ -106,21 +98,20 @@ class Writes:
             except LogmemError as error:
                 if not (index or is_retry or isinstance(error, OutcomeUnknown)):
                     raise
-                again = partial(self._resume, calls[index:], scope, since, finish)
+                again = partial(self._resume, calls[index:], scope, since)
                 raise OutcomeUnknown(f"{error}. {_HOW_TO_RETRY}", again) from None
             self.sent += 1
             self.events += len(call.events)
-        return finish(answer)
+        return protocol.unpack_decision(answer)
 
     async def _resume(
         self,
-        calls: list[protocol.Write],
+        calls: list[protocol.Send],
         scope: Scope,
         since: Cursors,
-        finish: Callable[[bytes], _T],
-    ) -> _T:
+    ) -> Decision:
         deadline = self._lifecycle.loop.time() + self._lifecycle.timeout
-        return await self._send(calls, scope, since, deadline, finish, is_retry=True)
+        return await self._send(calls, scope, since, deadline, is_retry=True)
 
     async def _recent_bookmark(self, scope: Scope, wide: bool, deadline: float) -> Cursors:
         """Calls share one, or on a sharded log one for each tenant, and one for all shards."""
@@ -150,8 +141,8 @@ class Writes:
         return bookmark.result()
 
 
-def _groups(encoded: list[bytes]) -> Iterator[list[bytes]]:
-    group: list[bytes] = []
+def _groups(encoded: list[Raw]) -> Iterator[list[Raw]]:
+    group: list[Raw] = []
     size = 0
     for event in encoded:
         if group and size + len(event) > MAX_EVENT_BYTES:

@@ -10,20 +10,27 @@ the threads that use it. If that outlasts the timeout, it goes on without the ca
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar
 
-from msgspec import Struct
-
 from logmem.engine import epochs, export
 from logmem.engine.appender import Appender
+from logmem.engine.backend import (
+    Backend,
+    History,
+    Position,
+    Stats,
+    Stream,
+    Watch,
+    Write,
+    no_such_projection,
+)
 from logmem.engine.folder import Folder
 from logmem.engine.follower import Follower
-from logmem.engine.history import History
+from logmem.engine.history import KeyHistories
 from logmem.engine.lifecycle import Lifecycle
 from logmem.engine.options import Consistency, Options, Progress
-from logmem.engine.quotas import Limited, Quotas
+from logmem.engine.quotas import Quotas
 from logmem.engine.reader import LANE_ROWS, Reader
 from logmem.engine.search import Indexes
 from logmem.engine.sweeper import Sweeper
@@ -35,12 +42,12 @@ from logmem.runtime.tasks import keep
 from logmem.runtime.timing import Clock, deadline_in, seconds_until
 from logmem.runtime.worker import Worker
 from logmem.search.folders import VECTORS
-from logmem_projections.errors import NotFound
 from logmem_projections.fold.projector import Projector
-from logmem_projections.format.conversion import redacted
-from logmem_projections.format.events import Scope
 from logmem_projections.query.base import Query
-from logmem_projections.query.export import Content
+from logmem_projections.query.changes import Decision
+from logmem_projections.query.search import Search
+from logmem_projections.query.store_items import SearchItems
+from logmem_projections.query.views import ViewItems, ViewRead, ViewValue
 from logmem_projections.rows.types import CORE
 from logmem_projections.storage.database import Database
 
@@ -50,18 +57,7 @@ _T = TypeVar("_T")
 _CLOSING_GRACE = 1.0
 
 
-class Stats(Struct):
-    """Counts since this handle was opened, and why it cannot follow the log, if it cannot."""
-
-    appended: int
-    commits: int
-    folded: int
-    reads: int
-    queued_bytes: int
-    following_error: str | None
-
-
-class Engine:
+class Engine(Backend):
     """The `Backend` that has its log and its projections in this process."""
 
     def __init__(
@@ -73,17 +69,11 @@ class Engine:
         clock: Clock,
         worker: Worker,
     ) -> None:
-        self.options, self.folder, self.log = options, folder, log
-        self.clock, self.worker = clock, worker
-        self.timeout = timeout = options.timeout
-        self.partitions = log.header.partitions
-        self.frozen_at = frozen_at = log.header.frozen_at
-        self.now: Callable[[], datetime] = (lambda: frozen_at) if frozen_at else clock.now
-        self.redact: Callable[[Any], Any] = (
-            partial(redacted, redactor=options.redactor) if options.redactor else lambda same: same
-        )
-        self.lifecycle = life = Lifecycle(timeout)
-        self.loop = life.loop
+        timeout, frozen_at = options.timeout, log.header.frozen_at
+        life = Lifecycle(timeout)
+        super().__init__(life, clock, options.redactor, frozen_at, projections.keys() - {CORE})
+        self.options, self.folder, self.log, self.worker = options, folder, log, worker
+        self.header, self.partitions = log.header, log.header.partitions
         self.followers = {
             name: Follower(
                 projector,
@@ -98,57 +88,51 @@ class Engine:
         self.follower = self.followers[CORE]
         self.appender = Appender(log, timeout, self.follower.offer)
         self._lanes = lanes = [FairQueue("logmem-read") for _ in LANE_ROWS]
-        self._readers = {
+        self.readers = {
             name: Reader(life, log, self.appender, follower, lanes, self.now, options.consistency)
             for name, follower in self.followers.items()
         }
-        self.reader = reader = self._readers[CORE]
-        history = History(life, log, reader, worker, folder.projection)
-        self.writer = Writer(life, log, self.appender, self.follower, reader, history)
+        self.reader = reader = self.readers[CORE]
+        histories = KeyHistories(life, log, reader, worker, folder.projection)
+        quotas = None if options.quota is None else Quotas(options.quota, reader, life.deadline)
+        self.writer = Writer(
+            life, clock, log, self.appender, self.follower, reader, histories, quotas
+        )
         self.sweeper = Sweeper(
             reader, self.writer, clock, runs=options.fold and options.sweeps and not frozen_at
         )
         self.indexes = Indexes(options, folder, self.follower, reader, self.now)
         reader.on_long_read = self.sweeper.hurry  # Expired rows may be what made it long.
         self.follower.recovery.before_rebuild = self._accept_loss
-        self.closes_first: list[Callable[[], Awaitable[object]]] = []
+        self.watches = Watches(life, log, self.appender, self.follower, reader, worker)
+        # The reads that the core projection cannot answer by itself.
+        self._answerers: dict[type, Callable[[Any, Consistency | None], Awaitable[Any]]] = {
+            Search: self.indexes.search,
+            SearchItems: self.indexes.search,
+            History: histories.of_key,
+            Position: self.watches.position,
+            ViewValue: self._read_view,
+            ViewItems: self._read_view,
+        }
         self._closing: asyncio.Task[None] | None = None
 
-        # Bound here, so that a handle's call reaches its part with no frame in between.
-        self.read = reader.read
-        self.search = self.indexes.search
-        self.search_items = self.indexes.search_items
-        self.history = history.of_key
-        self.watches = watches = Watches(life, log, self.appender, self.follower, reader, worker)
-        self.watch, self.position = watches.stream, watches.position
-        self.append = self.writer.append
-        self.append_one = self.writer.append_one
-        self.decide = self.writer.decide
-        self.repeat = self.writer.repeat
-        if options.quota is not None:
-            limited = Limited(self.writer, Quotas(options.quota, reader, self.lifecycle.deadline))
-            self.append, self.append_one = limited.append, limited.append_one
-            self.decide, self.repeat = limited.decide, limited.repeat
-        self.event_limit = self.writer.event_limit
-        self.log_format = self.writer.log_format
-        self.require_format_2 = self.writer.require_format_2
-        self.check_open = life.check_open
+    def read(self, query: Query[_T], consistency: Consistency | None) -> Awaitable[_T]:
+        if (answerer := self._answerers.get(type(query))) is None:
+            return self.reader.read(query, consistency)
+        return answerer(query, consistency)
 
-    @property
-    def local(self) -> "Engine":
-        return self
+    def write(self, write: Write) -> Awaitable[Decision]:
+        return self.writer.write(write)
 
-    def check_projection(self, name: str) -> None:
-        if not isinstance(name, str) or name == CORE or name not in self._readers:
-            raise NotFound(f"there is no projection {name!r}; pass it to open as projections=")
+    def stream(
+        self, stream: Stream[_T], turn: asyncio.Semaphore | None = None
+    ) -> AsyncIterator[Any]:
+        if isinstance(stream, Watch):
+            return self.watches.stream(stream, turn)
+        return export.contents(self.reader, self.worker, self.folder.projection, stream.scope)
 
-    async def read_projection(
-        self, name: str, read: Query[_T], consistency: Consistency | None
-    ) -> _T:
-        return await self._readers[name].read(read, consistency)
-
-    def export(self, scope: Scope) -> AsyncIterator[Content]:
-        return export.contents(self.reader, self.worker, self.folder.projection, scope)
+    def event_limit(self, limit: int) -> int:
+        return self.writer.event_limit(limit)
 
     def stats(self) -> Stats:
         appender, error = self.appender, self.follower.error
@@ -170,11 +154,16 @@ class Engine:
         if self._closing is None:
             self.lifecycle.check_usable()
             self.lifecycle.end()
-            self._closing = keep(self.loop.create_task(self._close()))
+            self._closing = keep(asyncio.create_task(self._close()))
         if not self._closing.done():
             await asyncio.wait([self._closing], timeout=self.timeout + _CLOSING_GRACE)
             if self._closing.done():
                 self._closing.result()
+
+    async def _read_view(self, read: ViewRead, consistency: Consistency | None) -> Any:
+        if read.projection not in self.projections:
+            raise no_such_projection(read.projection)
+        return await self.readers[read.projection].read(read, consistency)
 
     async def _accept_loss(self) -> None:
         """Before the core starts again. Other followers check for themselves."""
@@ -189,7 +178,7 @@ class Engine:
             return max(seconds_until(deadline), 0.2)
 
         try:
-            for close in self.closes_first:
+            for close in self.lifecycle.closes_first:
                 await close()
             await self.sweeper.close()
             await self.appender.close(left())

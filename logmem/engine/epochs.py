@@ -6,6 +6,7 @@ it, so one from a history that the log no longer has is refused.
 
 from typing import Any
 
+from logmem.engine.backend import Write
 from logmem.engine.reader import Reader
 from logmem.engine.writer import Writer
 from logmem.runtime.timing import Clock
@@ -36,4 +37,4 @@ async def begin_after_restore(
 async def begin(writer: Writer, clock: Clock, earlier: list[tuple[str, Any]]) -> None:
     time, intent = clock.stamp()
     value = {"name": clock.nonce()[:8], "earlier": earlier}
-    await writer.append([Set(1, time, _SCOPE, KEY, value, intent=intent)], None)
+    await writer.write(Write([Set(1, time, _SCOPE, KEY, value, intent=intent)]))

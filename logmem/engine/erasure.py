@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from logmem.engine.appender import size_of
+from logmem.engine.backend import Write
 from logmem.engine.job import Job
 from logmem.engine.search import INDEXES
 from logmem.runtime.timing import deadline_in
@@ -45,13 +46,13 @@ async def purge(age: timedelta | None, job: Job) -> tuple[Purged, dict[int, int]
     # Before the mark, which must follow every record that may be removed.
     for _ in range(0 if age is None else _RESTATING_ROUNDS):
         await _restate(job, plan, trimming=True)
-    await engine.append([Purging(1, engine.clock.now())], None)
+    await engine.write(Write([Purging(1, engine.clock.now())]))
     ends = await job.ends()
 
     await job.fold(plan.projector, ends)
     async for batch in job.batches((0,) * engine.partitions, ends):
         if links := await job.run(plan.mark_dead, batch):
-            await engine.append([replace(link, time=engine.clock.now()) for link in links], None)
+            await engine.write(Write([replace(link, time=engine.clock.now()) for link in links]))
     for partition, event in await job.run(plan.horizons, engine.clock.now()):
         await engine.appender.submit(partition, [codec.encode(event)], deadline_in(engine.timeout))
     for _ in range(_RESTATING_ROUNDS):
@@ -114,7 +115,7 @@ def _removable(
 
 async def _restate(job: Job, plan: Plan, *, trimming: bool) -> None:
     """A key that is written to meanwhile is left for the next round, or the next purge."""
-    engine, last, v = job.engine, None, await job.engine.log_format()
+    engine, last, v = job.engine, None, await job.engine.writer.log_format()
 
     def stamp() -> tuple[Format, datetime, str]:
         return v, engine.clock.now(), engine.clock.nonce()

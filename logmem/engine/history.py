@@ -4,16 +4,17 @@ import asyncio
 from functools import partial
 from pathlib import Path
 
+from logmem.engine.backend import History
 from logmem.engine.lifecycle import Lifecycle
 from logmem.engine.options import Consistency
 from logmem.engine.reader import Reader
 from logmem.logs.base import Log, scan
 from logmem.runtime.timing import one_deadline
 from logmem.runtime.worker import Worker
-from logmem_projections.errors import Unavailable
+from logmem_projections.errors import OutcomeUnknown, Unavailable
 from logmem_projections.fold.effects import Change
 from logmem_projections.fold.outcomes import Verdict
-from logmem_projections.format.events import Event, Intent, Scope
+from logmem_projections.format.events import Event, Intent
 from logmem_projections.format.routing import key_partition
 from logmem_projections.format.subjects import Subject, subject_of
 from logmem_projections.query.changes import BornAt, Decision
@@ -21,7 +22,11 @@ from logmem_projections.query.history import KeyHistory, Refold
 from logmem_projections.storage.generation import Generation
 
 
-class History:
+class OutcomeLost(OutcomeUnknown):
+    """An intent has landed, but it has been forgotten and purged, and its outcome with it."""
+
+
+class KeyHistories:
     def __init__(
         self, lifecycle: Lifecycle, log: Log, reader: Reader, worker: Worker, folder: Path
     ) -> None:
@@ -33,12 +38,11 @@ class History:
         self._folder = folder
 
     @one_deadline
-    async def of_key(
-        self, scope: Scope, key: str, limit: int | None, consistency: Consistency | None
-    ) -> list[Change]:
+    async def of_key(self, read: History, consistency: Consistency | None) -> list[Change]:
+        scope, key = read.scope, read.key
         partition = key_partition(scope, key, self._partitions)
         end = (await self._reader.catch_up(consistency))[partition]
-        history = KeyHistory(scope, key, self._partitions, limit)
+        history = KeyHistory(scope, key, self._partitions, read.limit)
         await self._refold(history, partition, end, self._lifecycle.deadline())
         # Asked last, so that a key forgotten during the scan is not shown either.
         born = await self._reader.read(BornAt(scope, key), "local")
@@ -58,7 +62,9 @@ class History:
             refold = KeyHistory(subject.scope, subject.name, self._partitions, 0, event.intent)
         await self._refold(refold, partition, offset + 1, deadline)
         if not refold.decisions:
-            raise Unavailable("it has been forgotten and purged since, so its outcome is lost")
+            raise OutcomeLost(
+                "the write landed, and has been forgotten and purged since, so its outcome is lost"
+            )
         return min(refold.decisions, key=lambda decision: decision[0].verdict == Verdict.TOO_LATE)
 
     async def _refold(self, refold: Refold, partition: int, end: int, deadline: float) -> None:

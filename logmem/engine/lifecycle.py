@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -23,6 +23,8 @@ class Lifecycle:
         self.is_inherited = False
         # Called once the engine can no longer be used, so that no fast path skips the check.
         self.on_end: list[Callable[[], None]] = []
+        # Awaited when closing begins, while the store's own parts are still there.
+        self.closes_first: list[Callable[[], Awaitable[object]]] = []
         self._jobs: set[asyncio.Task[Any]] = set()
         _lifecycles.add(self)
 

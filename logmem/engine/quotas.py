@@ -4,35 +4,49 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import TypeVar
+from typing import TypeAlias
 
 from logmem.engine.options import Quota
 from logmem.engine.reader import Reader
-from logmem.engine.writer import Interpret, Writer
-from logmem.runtime.timing import one_deadline, seconds_until
+from logmem.runtime.timing import seconds_until
 from logmem_projections.errors import InvalidInput, QuotaExceeded
-from logmem_projections.fold.projector import Cursors
 from logmem_projections.fold.usage import Usage
 from logmem_projections.format import codec
 from logmem_projections.format.events import (
     Cleared,
+    Edited,
     Event,
     Forgotten,
     Improved,
-    KeyWrite,
+    Patched,
     Remembered,
     Revised,
     Scope,
     Set,
 )
-from logmem_projections.format.values import MAX_EVENT_BYTES
-from logmem_projections.query.changes import Decision
+from logmem_projections.query.requests import Repeats
 from logmem_projections.query.usage import UsageOf
 from logmem_projections.rows import keys
 
-_T = TypeVar("_T")
-
 _RECHECK_SECONDS = 0.005
+
+
+_Adding: TypeAlias = Remembered | Revised | Improved | Set | Patched | Edited
+
+
+class _Claim:
+    """What one write adds for each user."""
+
+    def __init__(self, events: list[_Adding]) -> None:
+        self.memories, self.bytes = Counter[Scope](), Counter[Scope]()
+        for event in events:
+            user = Scope(event.scope.namespace, event.scope.user)
+            self.memories[user] += isinstance(event, Remembered)
+            self.bytes[user] += len(codec.encode_json(event))
+        # The row of the named value that this write replaces, whose bytes are then free.
+        self.replaced: tuple[bytes, ...] = ()
+        if len(events) == 1 and isinstance(only := events[0], Set):
+            self.replaced = (keys.named_key(keys.tokens(only.scope).named, only.key),)
 
 
 class Quotas:
@@ -51,84 +65,58 @@ class Quotas:
 
     @asynccontextmanager
     async def room_for(self, events: Sequence[Event]) -> AsyncIterator[None]:
-        memories, size = Counter[Scope](), Counter[Scope]()
-        replaced: list[bytes] = []
-        for event in events:
-            if isinstance(event, Remembered | Revised | Improved | KeyWrite) and event.scope.user:
-                user = Scope(event.scope.namespace, event.scope.user)
-                memories[user] += isinstance(event, Remembered)
-                size[user] += len(codec.encode_json(event))
-                if isinstance(event, Set) and len(events) == 1:
-                    replaced.append(keys.named_key(keys.tokens(event.scope).named, event.key))
+        """Hold room for a write while it is sent, or raise `QuotaExceeded`."""
         # A write that also forgets is how a full user makes room, so it may overdraw.
         frees = any(isinstance(event, Cleared | Forgotten) for event in events)
-
-        async def refusal() -> QuotaExceeded | None:
-            """Raises if the write cannot fit. Returns one that other writes' claims may lift."""
-            crowded = None
-            claims = [(u, (memories[u] and self._memories[u], self._bytes[u])) for u in size]
-            for user, claimed in claims:
-                quota = self._quota_for(str(user.user))
-                if not isinstance(quota, Quota | None):
-                    raise InvalidInput("the quota function must return a Quota, or None for none")
-                if quota is not None:
-                    used = await self._reader.read(UsageOf(user, tuple(replaced)), "local")
-                    if alone := _excess(quota, used, (memories[user], size[user]), frees):
-                        raise alone
-                    crowded = crowded or _excess(quota, used, claimed, frees)
-            return crowded
-
-        # Another's claim may fail, or be folded meanwhile and count twice. So wait and look again.
+        adding = [e for e in events if isinstance(e, _Adding) and e.scope.user is not None]
         while True:
-            self._memories += memories
-            self._bytes += size
+            claim = _Claim(adding)
+            self._memories += claim.memories
+            self._bytes += claim.bytes
             try:
-                if (crowded := await refusal()) is None:
+                refusal, is_final = await self._refusal(claim, frees)
+                if refusal is None:
                     yield
                     return
             finally:
-                self._memories -= memories
-                self._bytes -= size
-            if seconds_until(self._deadline()) <= _RECHECK_SECONDS:
-                raise crowded
-            await asyncio.sleep(_RECHECK_SECONDS)
+                self._memories -= claim.memories
+                self._bytes -= claim.bytes
+            # A repeat stores nothing, so it needs no room. Few writes get as far as this read.
+            new = adding if frees else await self._without_repeats(adding)
+            if len(new) < len(adding):
+                adding = new
+            elif is_final or seconds_until(self._deadline()) <= _RECHECK_SECONDS:
+                raise refusal
+            else:
+                # Another write's claim may fail, or be folded meanwhile and so count twice.
+                await asyncio.sleep(_RECHECK_SECONDS)
 
+    async def _refusal(self, claim: _Claim, frees: bool) -> tuple[QuotaExceeded | None, bool]:
+        """Why the write does not fit, and whether that is so even without other writes' claims."""
+        crowded = None
+        claimed = {
+            u: (claim.memories[u] and self._memories[u], self._bytes[u]) for u in claim.bytes
+        }
+        for user, with_others in claimed.items():
+            quota = self._quota_for(str(user.user))
+            if not isinstance(quota, Quota | None):
+                raise InvalidInput("the quota function must return a Quota, or None for none")
+            if quota is not None:
+                used = await self._reader.read(UsageOf(user, claim.replaced), "local")
+                if alone := _excess(quota, used, (claim.memories[user], claim.bytes[user]), frees):
+                    return alone, True
+                crowded = crowded or _excess(quota, used, with_others, frees)
+        return crowded, False
 
-class Limited:
-    """The writer's calls, each made only if its users have room."""
-
-    def __init__(self, writer: Writer, quotas: Quotas) -> None:
-        self._writer = writer
-        self._room_for = quotas.room_for
-
-    @one_deadline
-    async def append(
-        self,
-        events: Sequence[Event],
-        result: _T,
-        *,
-        atomic: bool = False,
-        limit: int = MAX_EVENT_BYTES,
-    ) -> _T:
-        async with self._room_for(events):
-            return await self._writer.append(events, result, atomic=atomic, limit=limit)
-
-    async def append_one(self, event: Event, result: _T) -> _T:
-        return await self.append([event], result)
-
-    @one_deadline
-    async def decide(
-        self, events: Sequence[Event], interpret: Interpret[_T], *, certain: bool = False
-    ) -> _T:
-        async with self._room_for(events):
-            return await self._writer.decide(events, interpret, certain=certain)
-
-    @one_deadline
-    async def repeat(
-        self, events: Sequence[Event], since: Cursors, *, atomic: bool, decides: bool
-    ) -> Decision | None:
-        async with self._room_for(events):
-            return await self._writer.repeat(events, since, atomic=atomic, decides=decides)
+    async def _without_repeats(self, events: list[_Adding]) -> list[_Adding]:
+        repeats = await self._reader.read(Repeats(events[0].scope, [*events]), "fresh")
+        new: dict[object, _Adding] = {}
+        for index, (event, is_repeat) in enumerate(zip(events, repeats, strict=True)):
+            if not is_repeat:  # One batch may also hold an id twice, and the first of them counts.
+                new.setdefault(
+                    (event.scope, event.id) if type(event) is Remembered else index, event
+                )
+        return [*new.values()]
 
 
 def _excess(
@@ -138,7 +126,7 @@ def _excess(
         ("memories", quota.memories, usage.memories, wanted[0]),
         ("bytes", quota.bytes, usage.bytes, wanted[1]),
     ):
-        # Only by one quota, since what it forgets may be nothing at all.
+        # A write that frees room may overdraw by one quota at most, since it may free nothing.
         if more and limit is not None and max(used - limit * frees, 0) + more > limit:
             return QuotaExceeded(
                 f"this user has {used:,} {unit}, and {more:,} more would pass the quota of "

@@ -14,7 +14,7 @@ from logmem_projections.errors import Damaged
 from logmem_projections.query.base import Now
 from logmem_projections.query.search import Search
 from logmem_projections.query.store_items import SearchItems
-from logmem_projections.rows.types import CORE, Entry, Item
+from logmem_projections.rows.types import CORE
 from logmem_projections.storage.generation import Generation
 
 if TYPE_CHECKING:
@@ -59,10 +59,9 @@ class Indexes:
             self._common = Common(self._options.embedder, self._options.timeout)
         return self._common
 
-    async def search(self, search: Search, consistency: Consistency | None) -> list[Item]:
-        return await self._caught_up(lambda end: self.searcher.recall(search, end), consistency)
-
-    async def search_items(self, search: SearchItems) -> list[tuple[Entry, float]]:
+    async def search(self, search: Search | SearchItems, consistency: Consistency | None) -> Any:
+        if isinstance(search, Search):
+            return await self._caught_up(lambda end: self.searcher.recall(search, end), consistency)
         return await self._caught_up(lambda end: self.searcher.search_items(search, end), None)
 
     async def refresh(self) -> None:

@@ -5,12 +5,13 @@ import logging
 import random
 from datetime import datetime
 
+from logmem.engine.backend import Write
 from logmem.engine.reader import Reader
 from logmem.engine.writer import Writer
 from logmem.runtime.timing import Clock, Pause
 from logmem_projections.errors import LogmemError
 from logmem_projections.fold.sources import WITHDRAWN, reference_to
-from logmem_projections.format.events import Cause, Event, Forgotten, Format, Source, Unset
+from logmem_projections.format.events import Cause, Event, Forgotten, Source, Unset
 from logmem_projections.query.expiry import Expired
 from logmem_projections.rows.types import Item, NamedRow
 
@@ -35,8 +36,7 @@ class Sweeper:
         """End everything that had expired when this call began."""
         expired = Expired(self._clock.now(), _PER_ROUND)
         while rows := await self._reader.read(expired, "fresh"):
-            v = await self._writer.log_format()
-            await self._writer.append([self._tombstone(row, v) for row in rows], None)
+            await self._writer.write(Write([*map(self._tombstone, rows)]))
 
     async def close(self) -> None:
         if self._task is not None:
@@ -53,15 +53,13 @@ class Sweeper:
             except LogmemError as error:
                 logger.debug("cannot remove what has expired: %s", error)
 
-    def _tombstone(self, row: Item | NamedRow, v: Format) -> Event:
+    def _tombstone(self, row: Item | NamedRow) -> Event:
         time, intent = self._clock.stamp()
         if isinstance(row, NamedRow):
-            return Unset(v, time, row.scope, row.key, row.version, intent=intent)
+            return Unset(2, time, row.scope, row.key, row.version, intent=intent)
         cause: Cause = "withdrawn" if row.expires == WITHDRAWN else "expired"
-        return tombstone_for(reference_to(row), cause, v, time, intent)
+        return tombstone_for(reference_to(row), cause, time, intent)
 
 
-def tombstone_for(ended: Source, cause: Cause, v: Format, time: datetime, intent: str) -> Forgotten:
-    """Format 1 has no place for the cause."""
-    said = cause if v == 2 else None
-    return Forgotten(v, time, ended.scope, ended.id, ended.kind, ended.offset, said, intent=intent)
+def tombstone_for(ended: Source, cause: Cause, time: datetime, intent: str) -> Forgotten:
+    return Forgotten(2, time, ended.scope, ended.id, ended.kind, ended.offset, cause, intent=intent)

@@ -13,8 +13,10 @@ from functools import partial
 
 from logmem.engine import epochs
 from logmem.engine.appender import Appender
+from logmem.engine.backend import Position, Watch
 from logmem.engine.follower import Follower
 from logmem.engine.lifecycle import Lifecycle
+from logmem.engine.options import Consistency
 from logmem.engine.reader import Reader
 from logmem.logs.base import Log, scan
 from logmem.runtime.timing import deadline_in
@@ -71,13 +73,9 @@ class Watches:
         self._losses = 0
         follower.recovery.on_rebuild.append(self._end_all)
 
-    def stream(
-        self, scope: Scope, after: str | None, follow: bool, turn: asyncio.Semaphore | None = None
-    ) -> AsyncIterator[Change]:
-        """The start is settled now, so that nothing written before the first step is missed.
-
-        Where streams are merged, each change takes a `turn`, so none is judged before it is wanted.
-        """
+    def stream(self, watch: Watch, turn: asyncio.Semaphore | None) -> AsyncIterator[Change]:
+        """The start is settled now, so that nothing written before the first step is missed."""
+        scope, after, follow = watch.scope, watch.after, watch.follow
         self._lifecycle.check_usable()
         start = self._start(after)
         name, colon, _ = (after or "").partition(":")
@@ -89,8 +87,7 @@ class Watches:
         known = map(max, self._follower.refresh_cursors(), self._appender.acknowledged)
         return self._log.known_ends() or tuple(known)
 
-    async def position(self, scope: Scope) -> str:
-        """Where a watch that began now would start."""
+    async def position(self, read: Position, consistency: Consistency | None) -> str:
         return await self._position(await self._reader.catch_up("fresh"))
 
     async def _position(self, cursors: Sequence[int]) -> str:

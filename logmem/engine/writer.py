@@ -1,23 +1,29 @@
-"""One call's events: routing and appending them, learning their outcome, and retrying.
+"""One call's events: checking them against the log, appending them, and learning their outcome.
 
 An error promises that nothing was written, unless it is `OutcomeUnknown`. That carries a retry,
 which sends the same events again. Their ids make the fold apply them once.
+
+Each event says which format it needs, and this is the one place that checks it against the log.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from itertools import zip_longest
-from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from logmem.engine.appender import QUEUE_BYTES, Appender, size_of
+from logmem.engine.backend import LANDED, Write
 from logmem.engine.follower import Follower
-from logmem.engine.history import History
+from logmem.engine.history import KeyHistories, OutcomeLost
 from logmem.engine.lifecycle import Lifecycle
+from logmem.engine.quotas import Quotas
 from logmem.engine.reader import Reader
 from logmem.logs.base import RECORD_OVERHEAD, Log
-from logmem.runtime.timing import one_deadline
-from logmem_projections.errors import InvalidInput, LogmemError, LogMismatch, OutcomeUnknown
+from logmem.runtime.timing import Clock, call_began, one_deadline
+from logmem_projections.errors import InvalidInput, LogmemError, NeedsUpgrade, OutcomeUnknown
 from logmem_projections.fold.horizon import is_generated
 from logmem_projections.fold.outcomes import Outcome, Verdict
 from logmem_projections.fold.projector import Cursors
@@ -28,37 +34,26 @@ from logmem_projections.format.events import (
     Event,
     Format,
     Intent,
+    NamedEvent,
     Remembered,
     Retired,
     Revised,
 )
 from logmem_projections.format.routing import owner, partitions_for
-from logmem_projections.format.values import MAX_EVENT_BYTES
-from logmem_projections.query.changes import DecidedAt, Decision, decision_of
+from logmem_projections.format.subjects import in_format
+from logmem_projections.query import requests
+from logmem_projections.query.changes import BornAt, DecidedAt, Decision, decision_of
 from logmem_projections.query.progress import ClearedAfter, LogFormat
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 
-_T = TypeVar("_T")
+# Each partition's events, in order.
 _Encoded = dict[int, list[bytes]]
 # The cursors and the acknowledged offsets before a first attempt, which lands past both.
 _Before = tuple[Cursors, Cursors]
-# Turns an outcome and its answer (a patched value, a new number) into the call's result.
-Interpret = Callable[[Outcome, Any], _T]
 
 # What `retry_since` adds to an event.
 _RETRY_BYTES = 40
 _HOW_TO_RETRY = "`await error.retry()` finishes the call, and applies it at most once"
-
-
-class NeedsUpgrade(LogMismatch, InvalidInput):
-    """Both a call that cannot be made and a log that is too old, so either `except` catches it."""
-
-
-def needs_upgrade(feature: str) -> NeedsUpgrade:
-    return NeedsUpgrade(
-        f"{feature} needs format 2, and this log is of format 1; replace every host that "
-        "runs an older logmem, then run `logmem upgrade` (admin.upgrade in Python)"
-    )
 
 
 class _TooLate(Exception):
@@ -69,107 +64,53 @@ class Writer:
     def __init__(
         self,
         lifecycle: Lifecycle,
+        clock: Clock,
         log: Log,
         appender: Appender,
         follower: Follower,
         reader: Reader,
-        history: History,
+        histories: KeyHistories,
+        quotas: Quotas | None,
     ) -> None:
         self._lifecycle = lifecycle
+        self._clock = clock
         self._log = log
         self._partitions = log.header.partitions
         self._appender = appender
         self._follower = follower
         self._reader = reader
-        self._history = history
+        self._histories = histories
+        self._quotas = quotas
         self._format = log.header.v
         self._deciding = 0
         self._quiet = asyncio.Event()
 
-    async def append(
-        self,
-        events: Sequence[Event],
-        result: _T,
-        *,
-        atomic: bool = False,
-        limit: int = MAX_EVENT_BYTES,
-    ) -> _T:
-        """For events that are safe to repeat as they are, and have no outcome to learn."""
-        deadline = self._deadline()
-        if self._appender.queued_bytes >= QUEUE_BYTES:
-            await self._appender.wait_for_room(deadline)
-        encoded = self._encode(events, atomic, limit)
-        before = self._follower.cursors, self._appender.acknowledged
-        try:
-            await self._append(encoded, deadline)
-        except OutcomeUnknown as unknown:
-            raise _resumable(
-                unknown, partial(self._append_again, encoded, before, result)
-            ) from None
-        return result
-
-    async def append_one(self, event: Event, result: _T) -> _T:
-        """As `append`, without its loops and second coroutine: a quarter less time on the loop."""
+    async def write(self, write: Write) -> Decision:
         deadline, appender = self._deadline(), self._appender
         if appender.queued_bytes >= QUEUE_BYTES:
             await appender.wait_for_room(deadline)
-        partition = owner(event, self._partitions) or 0
-        values = [codec.encode(event, self.event_limit(MAX_EVENT_BYTES))]
+        events = write.events
+        is_plain = not (write.decides or write.since or write.request or self._quotas)
+        if not (is_plain and len(events) == 1 and events[0].v <= self._format):
+            return await self._check_and_send(write)
+        # Most writes are one memory, and this short way takes a quarter less time on the loop.
+        partition = owner(events[0], self._partitions)
+        if partition is None:
+            return await self._check_and_send(write)
+        values = [codec.encode(events[0], self.event_limit(write.limit))]
         before = self._follower.cursors, appender.acknowledged
         try:
             await appender.submit(partition, values, deadline)
         except OutcomeUnknown as unknown:
-            again = partial(self._append_again, {partition: values}, before, result)
+            again = partial(self._send_again, write, {partition: values}, before, None)
             raise _resumable(unknown, again) from None
-        return result
-
-    async def decide(
-        self, events: Sequence[Event], interpret: Interpret[_T], *, certain: bool = False
-    ) -> _T:
-        """For an intent, which comes first, and the events that must land with it.
-
-        A `certain` one cannot be refused, so the call need not wait for the fold.
-        """
-        deadline = self._deadline()
-        if self._appender.queued_bytes >= QUEUE_BYTES:
-            await self._appender.wait_for_room(deadline)
-        encoded = self._encode(events, atomic=True, limit=MAX_EVENT_BYTES)
-        before = self._follower.cursors, self._appender.acknowledged
-        offsets = None
-        try:
-            offsets = await self._append(encoded, deadline)
-            if certain:
-                return interpret(Outcome(Verdict.APPLIED, max(offsets.values()) + 1), MISSING)
-            decision = await self._learn(events[0], offsets, deadline)
-        except OutcomeUnknown as unknown:
-            again = partial(self._decide_again, events, encoded, before, offsets)
-            raise _resumable(unknown, again, lambda decided: _told(interpret, *decided)) from None
-        return _told(interpret, *decision)
-
-    async def repeat(
-        self, events: Sequence[Event], since: Cursors, *, atomic: bool, decides: bool
-    ) -> Decision | None:
-        """Retry a write whose first attempt, perhaps on another host, began at `since`."""
-        if self._appender.queued_bytes >= QUEUE_BYTES:
-            await self._appender.wait_for_room(self._deadline())
-        encoded, before = self._encode(events, atomic, codec.MAX_RECORD_BYTES), (since, since)
-        cause = OutcomeUnknown("its answer was lost")
-        if decides:
-            again = partial(self._decide_again, events, encoded, before, None)
-            unknown = _resumable(cause, again, lambda decided: _told(lambda *_: decided, *decided))
-        else:
-            unknown = _resumable(cause, partial(self._append_again, encoded, before, None))
-        decision: Decision | None = await unknown.retry()
-        return decision
+        return LANDED
 
     async def log_format(self) -> Format:
+        """An older format is asked for each time, since another host may upgrade the log."""
         if self._format == 1:
             self._format = await self._reader.read(LogFormat(self._partitions), "fresh")
         return self._format
-
-    async def require_format_2(self, feature: str) -> None:
-        if await self.log_format() == 1:
-            raise needs_upgrade(feature)
 
     async def wait_for_calls(self, timeout: float) -> None:
         """Let calls whose intents have landed learn their outcomes."""
@@ -186,22 +127,98 @@ class Writer:
         return limit if limit < room else room
 
     @one_deadline
-    async def _append_again(self, encoded: _Encoded, before: _Before, result: _T) -> _T:
-        await self._append(await self._as_retry(encoded, before), self._deadline())
-        return result
+    async def _check_and_send(self, write: Write) -> Decision:
+        if max([write.format, *(event.v for event in write.events)]) > self._format:
+            write = await self._in_log_format(write)
+        if write.request is not None:
+            return await self._send_request(write, write.request)
+        async with self._room_for(write.events):
+            return await self._send(write, self._encode(write))
+
+    async def _in_log_format(self, write: Write) -> Write:
+        v = await self.log_format()
+        events = [kept for event in write.events if (kept := in_format(event, v))]
+        if write.format > v or len(events) < len(write.events):
+            raise NeedsUpgrade(
+                "keys, sources, revisions, receipts and feedback's givers need format 2, and this "
+                f"log is of format {v}; replace every host that runs an older logmem, then run "
+                "`logmem upgrade` (admin.upgrade in Python)"
+            )
+        return replace(write, events=events)
+
+    async def _send(self, write: Write, encoded: _Encoded) -> Decision:
+        if write.since is not None:
+            again = partial(self._send_again, write, encoded, (write.since, write.since), None)
+            return await _resumed(again)
+        before = self._follower.cursors, self._appender.acknowledged
+        offsets = None
+        try:
+            offsets = await self._append(encoded)
+            if not write.decides:
+                return LANDED
+            if write.certain:
+                return Outcome(Verdict.APPLIED, max(offsets.values()) + 1), MISSING
+            decision = await self._learn(write.events[0], offsets)
+        except OutcomeUnknown as unknown:
+            again = partial(self._send_again, write, encoded, before, offsets)
+            raise _resumable(unknown, again) from None
+        return _unless_too_late(decision)
+
+    async def _send_request(self, write: Write, request: requests.RequestRecord) -> Decision:
+        """Send the events, with the request's record, to each partition that lacks that record.
+
+        Two attempts at one request may both find no record. They have the same ids, so the fold
+        applies their events once. A clear frees ids, so memories also say since when they stand.
+        """
+        assert request.scope is not None
+        cursors = await self._reader.catch_up("fresh")
+        records = await self._reader.read(requests.Records(request.scope, request.key), "local")
+        events = await self._guarded(write.events, cursors)
+        encoded = self._encode(replace(write, events=events)) or {0: []}
+        # A record follows its partition's events, so the first of them stands that much earlier.
+        offsets = {
+            each.partition: each.offset - len(encoded.pop(each.partition))
+            for each in records
+            if each.partition in encoded
+        }
+        if encoded:
+            for partition, values in encoded.items():
+                stamp = self._clock.stamp()
+                record = requests.event_for(request, partition, self._partitions, *stamp)
+                values.append(codec.encode(record, self.event_limit(write.limit)))
+            self._check_atomic(write, encoded)
+            async with self._room_for(events):
+                try:
+                    offsets |= await self._append(encoded)
+                except OutcomeUnknown as unknown:
+                    again = partial(self._send_request, write, request)
+                    raise _resumable(unknown, again) from None
+        if not write.decides:
+            return LANDED
+        if records and isinstance(intent := events[0], NamedEvent):
+            return await self._recall_outcome(intent, offsets)
+        return await self._learn(events[0], offsets)
+
+    async def _recall_outcome(self, intent: NamedEvent, offsets: dict[int, int]) -> Decision:
+        """For a repeated request. Its answer is None if the key has been forgotten since."""
+        (offset,) = offsets.values()
+        try:
+            outcome, answer = await self._learn(intent, offsets)
+        except OutcomeLost:
+            if getattr(intent, "if_version", None) is not None:
+                raise
+            outcome, answer = Outcome(Verdict.APPLIED, offset + 1), None
+        born = await self._reader.read(BornAt(intent.scope, intent.key), "local")
+        return outcome, None if born is None or offset < born else answer
 
     @one_deadline
-    async def _decide_again(
-        self,
-        events: Sequence[Event],
-        encoded: _Encoded,
-        before: _Before,
-        offsets: dict[int, int] | None,
+    async def _send_again(
+        self, write: Write, encoded: _Encoded, before: _Before, offsets: dict[int, int] | None
     ) -> Decision:
-        landed = offsets or await self._landed_with_memories(events)
+        landed = offsets or await self._landed_with_memories(write)
         if not landed:
-            landed = await self._append(await self._as_retry(encoded, before), self._deadline())
-        return await self._learn(events[0], landed, self._deadline())
+            landed = await self._append(await self._as_retry(encoded, before))
+        return await self._learn(write.events[0], landed) if write.decides else LANDED
 
     async def _as_retry(self, encoded: _Encoded, before: _Before) -> _Encoded:
         """Each event with the offset from which its first attempt could have landed.
@@ -220,25 +237,39 @@ class Writer:
             cleared, checked = await self._reader.read(ClearedAfter([*memories], since), "fresh")
             if cleared:
                 raise _TooLate
-        # The batch's own clear must not void the memories that follow it.
-        guards = bool(memories) and await self.log_format() == 2
         for partition, group in events.items():
             for event in group:
                 if isinstance(event, Intent):
                     event.retry_since = since[partition]
-                    guards &= not isinstance(event, Cleared)
-                elif guards and isinstance(event, Remembered | Retired):
-                    event.v, event.retry_since = 2, checked[partition]
-        return {p: [*map(codec.encode_json, group)] for p, group in events.items()}
+        return {
+            partition: [*map(codec.encode_json, await self._guarded(group, checked))]
+            for partition, group in events.items()
+        }
 
-    async def _landed_with_memories(self, events: Sequence[Event]) -> dict[int, int]:
+    async def _guarded(self, events: Sequence[Event], cursors: Cursors) -> list[Event]:
+        """The events, with each memory marked to do nothing if a clear lands after `cursors`."""
+        guarded: list[Event] = []
+        for index, event in enumerate(events):
+            if isinstance(event, Cleared):  # The batch's own clear must not void what follows it.
+                return [*guarded, *events[index:]]
+            if isinstance(event, Remembered | Retired):
+                since = cursors[owner(event, self._partitions) or 0]
+                marked = replace(event, v=max(event.v, 2), retry_since=since)
+                event = in_format(marked, await self.log_format()) or event
+            guarded.append(event)
+        return guarded
+
+    async def _landed_with_memories(self, write: Write) -> dict[int, int]:
         """Where a clear and the memories that replace it landed, which they do together."""
-        intent, last = events[0], events[-1]
-        if not isinstance(intent, Intent) or not isinstance(last, Remembered):
+        intent, last = write.events[0], write.events[-1]
+        if not (write.decides and isinstance(intent, Intent) and isinstance(last, Remembered)):
             return {}
         partition = owner(last, self._partitions) or 0
         offset = await self._reader.read(DecidedAt(partition, intent.intent), "fresh")
         return {} if offset is None else {partition: offset}
+
+    def _room_for(self, events: Sequence[Event]) -> AbstractAsyncContextManager[None]:
+        return nullcontext() if self._quotas is None else self._quotas.room_for(events)
 
     def _deadline(self) -> float:
         deadline = self._lifecycle.deadline()
@@ -249,24 +280,28 @@ class Writer:
             )
         return deadline
 
-    def _encode(self, events: Sequence[Event], atomic: bool, limit: int) -> _Encoded:
-        room = self._log.batch_limit - _RETRY_BYTES
-        limit = self.event_limit(limit)
+    def _encode(self, write: Write) -> _Encoded:
+        limit = self.event_limit(write.limit)
         encoded: _Encoded = {}
-        for event in events:
+        for event in write.events:
             raw = codec.encode(event, limit)
             for partition in partitions_for(event, self._partitions):
                 encoded.setdefault(partition, []).append(raw)
-        for values in encoded.values() if atomic and len(events) > 1 else ():
-            if size_of(values) > room:
+        self._check_atomic(write, encoded)
+        return encoded
+
+    def _check_atomic(self, write: Write, encoded: _Encoded) -> None:
+        room = self._log.batch_limit - _RETRY_BYTES
+        for values in encoded.values() if write.atomic or write.decides else ():
+            if len(values) > 1 and size_of(values) > room:
                 raise InvalidInput(
                     f"these events are {size_of(values):,} bytes together, and one atomic write "
                     f"holds at most {room:,}; write them in smaller groups"
                 )
-        return encoded
 
-    async def _append(self, encoded: _Encoded, deadline: float) -> dict[int, int]:
+    async def _append(self, encoded: _Encoded) -> dict[int, int]:
         """Returns each partition's first offset."""
+        deadline = self._deadline()
         appender, limit = self._appender, self._log.batch_limit
         if len(encoded) == 1:
             ((partition, values),) = encoded.items()
@@ -291,9 +326,9 @@ class Writer:
                 raise OutcomeUnknown(f"only part has landed: {failure}") if offsets else failure
         return offsets
 
-    async def _learn(self, intent: Event, offsets: dict[int, int], deadline: float) -> Decision:
+    async def _learn(self, intent: Event, offsets: dict[int, int]) -> Decision:
         """The outcome of an intent that has landed. Of several partitions', the worst."""
-        target = [0] * self._partitions
+        deadline, target = call_began() + self._lifecycle.timeout, [0] * self._partitions
         for partition, offset in offsets.items():
             target[partition] = offset + 1
         self._deciding += 1
@@ -301,6 +336,8 @@ class Writer:
             await self._follower.reach(tuple(target), deadline)
             homes = partitions_for(intent, self._partitions)
             decisions = [await self._look_up(intent, p, offsets[p], deadline) for p in homes]
+        except OutcomeLost:
+            raise
         except LogmemError as error:
             raise OutcomeUnknown(f"the write is in the log, but {error}") from None
         except STORAGE_ERRORS as error:
@@ -318,37 +355,35 @@ class Writer:
         assert isinstance(intent, Intent)
         recorded = decision_of(self._follower.database, intent, partition, offset)
         # The records are bounded, and others may have pushed ours out. The log still has it.
-        return recorded or await self._history.decide_again(intent, partition, offset, deadline)
+        return recorded or await self._histories.decide_again(intent, partition, offset, deadline)
 
 
-def _told(interpret: Interpret[_T], outcome: Outcome, answer: Any) -> _T:
-    if outcome.verdict == Verdict.TOO_LATE:
+def _unless_too_late(decision: Decision) -> Decision:
+    if decision[0].verdict == Verdict.TOO_LATE:
         raise OutcomeUnknown(
             "the retry was not applied: a purge or too many writes have passed to tell whether "
             "the first attempt landed; read the state, and write again if need be"
         )
-    return interpret(outcome, answer)
+    return decision
 
 
-def _resumable(
-    cause: LogmemError,
-    again: Callable[[], Awaitable[Any]],
-    finish: Callable[[Any], Any] = lambda result: result,
-) -> OutcomeUnknown:
-    async def resume() -> Any:
-        try:
-            result = await again()
-        except _TooLate:
-            raise OutcomeUnknown(
-                "the retry was not applied: the scope has been cleared since, or purged twice, and "
-                "the first attempt may have landed before that; write again if it is still wanted"
-            ) from None
-        except LogmemError as error:
-            # Whatever became of the retry, the first attempt's outcome is still unknown.
-            raise _resumable(error, again, finish) from None
-        return finish(result)
+def _resumable(cause: LogmemError, again: Callable[[], Awaitable[Decision]]) -> OutcomeUnknown:
+    message = f"the write may or may not have landed: {cause}. {_HOW_TO_RETRY}"
+    return OutcomeUnknown(message, partial(_resumed, again))
 
-    return OutcomeUnknown(f"the write may or may not have landed: {cause}. {_HOW_TO_RETRY}", resume)
+
+async def _resumed(again: Callable[[], Awaitable[Decision]]) -> Decision:
+    try:
+        decision = await again()
+    except _TooLate:
+        raise OutcomeUnknown(
+            "the retry was not applied: the scope has been cleared since, or purged twice, and "
+            "the first attempt may have landed before that; write again if it is still wanted"
+        ) from None
+    except LogmemError as error:
+        # Whatever became of the retry, the first attempt's outcome is still unknown.
+        raise _resumable(error, again) from None
+    return _unless_too_late(decision)
 
 
 def _chunks(values: list[bytes], limit: int) -> list[list[bytes]]:

@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 
 import logmem
 import logmem.sync
-from logmem.api.backend import Backend
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.client.endpoint import Endpoint
+from logmem.engine.backend import Backend
 from logmem.sync import background
 from logmem.sync.connection import Connection
 from logmem.sync.wrappers import unwrapped
@@ -45,9 +45,9 @@ class Bridge:
 
     def run(self, work: Work[_P, _T], *arguments: _P.args, **options: _P.kwargs) -> Awaitable[_T]:
         memory = self._native
-        if memory is None or not background.is_running_here(backend_of(memory).loop):
+        if memory is None or not background.is_running_here(backend_of(memory).lifecycle.loop):
             memory = self._elsewhere()
-        loop = backend_of(memory).loop
+        loop = backend_of(memory).lifecycle.loop
         if background.is_running_here(loop):
             return work(memory, *arguments, **options)
         return background.visit(partial(work, memory, *arguments, **options), loop)
@@ -57,17 +57,19 @@ class Bridge:
         backend, job = backend_of(memory), partial(work, memory, *arguments, **options)
         if memory is not self._native:
             return background.block(job)
-        return background.block(job, backend.loop, start_within=backend.timeout)
+        return background.block(job, backend.lifecycle.loop, start_within=backend.timeout)
 
     def _elsewhere(self) -> logmem.Memory:
         """A handle whose loop runs in another thread."""
         if self._native is None:
             return cast(logmem.Memory, unwrapped(self._memory))
         backend = backend_of(self._native)
-        backend.check_open()
+        backend.lifecycle.check_open()
         # Once one call has blocked the loop, others may come from threads that it waits for.
         if backend not in _stand_ins:
-            if backend.loop.is_running() and not background.is_running_here(backend.loop):
+            if backend.lifecycle.loop.is_running() and not background.is_running_here(
+                backend.lifecycle.loop
+            ):
                 return self._native
             _add_stand_in(backend)
         _stand_ins[backend].connect()
@@ -87,4 +89,4 @@ def _add_stand_in(backend: Any) -> None:
         path = backend.folder.path
         connection = Connection(replace(backend.options, path=path, create=False, progress=None))
     if _stand_ins.setdefault(backend, connection) is connection:
-        backend.closes_first.append(partial(asyncio.to_thread, connection.shut))
+        backend.lifecycle.closes_first.append(partial(asyncio.to_thread, connection.shut))

@@ -16,6 +16,7 @@ from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
+from logmem.runtime.extras import require
 from logmem.runtime.tasks import to_its_end, until_stopped
 from logmem.runtime.timing import seconds_until
 from logmem.runtime.worker import Worker
@@ -125,8 +126,9 @@ class Searcher:
         """The best of a LangGraph store's items, with their scores."""
         text = search.query.strip()[:_QUERY_CHARACTERS]
         query = parse(text, analyzer_for(self._languages), self._now())
+        texts_at = require("langgraph.store.base", "langgraph").get_text_at_path
         corpus = StoreItems(
-            search.scope, self._languages, search.prefix, search.namespace, search.texts_at
+            search.scope, self._languages, search.prefix, search.namespace, texts_at
         )
         rank = partial(best_items, self._core, search, query)
         return await self._repairing(

@@ -44,6 +44,8 @@ class Caller:
         # When a check last failed to reach the log, and why.
         self.unchecked = 0.0, ""
         self.streams = 0
+        # The size of the answers that its clients have not read yet.
+        self.answer_bytes = 0
         self._limits = limits
         self._requests = 0
         self._bytes = 0
@@ -79,6 +81,11 @@ class Caller:
     def leave(self, size: int) -> None:
         self._requests -= 1
         self._bytes -= size
+
+    def check_room_for_answer(self, size: int) -> None:
+        """An answer that is past the limit by itself is sent when no other is waiting."""
+        if self.answer_bytes and self.answer_bytes + size > self._limits.bytes:
+            raise _too_busy()
 
     def check_room_for_stream(self) -> None:
         if self.streams >= self._limits.streams:
@@ -138,7 +145,8 @@ class Gate:
         async with caller.checking:
             if arrived < caller.trusted_until:
                 return
-            if arrived < caller.unchecked[0]:  # Or each would wait out a timeout in its turn.
+            # Requests that queued behind a failed check share its error, and not a timeout each.
+            if arrived < caller.unchecked[0]:
                 raise Unavailable(caller.unchecked[1])
             began = monotonic()
             try:

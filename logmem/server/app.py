@@ -16,7 +16,7 @@ from starlette.types import Receive, Send
 from logmem.client import protocol
 from logmem.client.errors import Forbidden, NotReady, WrongMethod
 from logmem.daemon.endpoints import Pages
-from logmem.server import calls, forwarded, idempotency, inspector, openapi, peers, problems, routes  # noqa: F401
+from logmem.server import calls, forwarded, inspector, openapi, peers, problems, routes  # noqa: F401
 from logmem.server.exchange import Exchange, Serving, respond, too_large
 from logmem.server.mcp import Mcp, check_origin
 from logmem.server.routes.state import versions_in
@@ -92,7 +92,8 @@ class _Path:
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
         app, began = self._app, monotonic()
-        handler, exchange = self._methods.get(scope["method"]), None
+        method = "GET" if scope["method"] == "HEAD" else scope["method"]
+        handler, exchange = self._methods.get(method), None
         name = handler.name if handler else "none"
         app.traffic.under_way += 1
         try:
@@ -113,10 +114,13 @@ class _Path:
             admitted = Exchange(serving, caller, scope, headers, receive, send)
             caller.enter(began)
             exchange = admitted
-            if scope["method"] != "GET":
+            if method != "GET":
                 if int(headers.get(b"content-length", 0)) > handler.body_limit:
                     raise too_large()
                 await exchange.read_body(handler.body_limit)
+                # The token may have been revoked while the body was on its way.
+                if monotonic() >= caller.trusted_until:
+                    await serving.gate.check(caller)
             status = await handler.answer(exchange)
         except Exception as error:
             problem = problems.problem_of(error, name)
@@ -141,25 +145,24 @@ class _Path:
 
 
 async def _rest(route: Route, exchange: Exchange) -> int:
-    key = None
     if route.needs != "read":
         grant = exchange.caller.grant
         if route.needs == "admin" and grant.rights != "admin":
             raise Forbidden("this needs a token that was created with --admin")
         check_may_write(grant)
-        key = None if route.method == "GET" else exchange.headers.get(b"idempotency-key")
-    answer = await (route.call(exchange) if key is None else idempotency.once(route, exchange, key))
+    answer = await route.call(exchange)
     if type(answer) is int:  # It has streamed its answer.
         return answer
+    wrote = route.needs != "read" and route.method != "GET"
     if type(answer) is not Entry:
-        return await respond(exchange.send, 200, _JSON, encode_json(answer))
+        return await exchange.respond(_JSON, encode_json(answer), wrote=wrote)
     tag = [(b"etag", b'"%d"' % answer.version)]
     known = exchange.headers.get(b"if-none-match")
     if known and route.method == "GET" and (known == b"*" or answer.version in versions_in(known)):
         await exchange.send({"type": "http.response.start", "status": 304, "headers": tag})
         await exchange.send({"type": "http.response.body"})
         return 304
-    return await respond(exchange.send, 200, _JSON, encode_json(answer), tag)
+    return await exchange.respond(_JSON, encode_json(answer), tag, wrote=wrote)
 
 
 async def _page(page: Callable[[], tuple[int, str]], request: Request) -> Response:

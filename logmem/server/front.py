@@ -1,18 +1,18 @@
 """The server as the daemon's front: it listens first, serves once the store is open, and drains."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 from logmem import Memory, OutcomeUnknown, Unavailable
-from logmem.api.backend import Served
 from logmem.api.scoped import backend_of
 from logmem.daemon.endpoints import Pages, pages_of
 from logmem.daemon.health import Health
 from logmem.daemon.metrics import Metrics
+from logmem.engine.backend import Backend, Position
 from logmem.server import tokens
 from logmem.server.access import Gate, Limits
 from logmem.server.app import App
@@ -32,16 +32,12 @@ class Server:
     def __init__(
         self,
         address: tuple[str, int],
-        options: Mapping[str, Any],
         *,
         limits: Limits = Limits(),  # noqa: B008
         origins: Collection[str] = (),
     ) -> None:
-        """`options` are those that the store is opened with."""
         self.is_serving = asyncio.Event()
         self._address = address
-        self._projections = [each.name for each in options.get("projections", ())]
-        self._redacts = options.get("redactor") is not None
         self._limits = limits
         self._origins = origins
         self._app: App
@@ -72,7 +68,7 @@ class Server:
             await self._listener.drain()
 
     async def attend(self, mem: Memory, sharded: "Sharded | None" = None) -> None:
-        store = cast(Served, backend_of(mem))
+        store = backend_of(mem)
         while True:
             try:
                 secret = await tokens.shared_secret(store)
@@ -98,8 +94,8 @@ class Server:
         grouped: Grouped | None = None,
     ) -> None:
         """Until it is cancelled, and then until the requests under way are answered."""
-        store, gate = cast(Served, backend_of(mem)), Gate(grant_of, self._limits)
-        serving = Serving(store, seals, gate, self._projections, self._redacts, grouped=grouped)
+        store, gate = backend_of(mem), Gate(grant_of, self._limits)
+        serving = Serving(store, store.local.header, seals, gate, grouped=grouped)
         async with self._app.mcp.running():
             self._app.serving = serving
             self.is_serving.set()
@@ -111,6 +107,7 @@ class Server:
                 await self._listener.drain()
 
 
-async def seals_of(store: Served, secret: bytes) -> Seals:
+async def seals_of(store: Backend, secret: bytes) -> Seals:
     """A position begins with its log's identity and epoch."""
-    return Seals(secret, (await store.position(tokens.SCOPE)).rpartition(":")[0])
+    position = await store.read(Position(tokens.SCOPE), "fresh")
+    return Seals(secret, position.rpartition(":")[0])

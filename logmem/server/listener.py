@@ -10,9 +10,11 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from logmem.daemon.endpoints import cannot_listen, spelt
+from logmem.server.exchange import LIVE
 
 MAX_HEAD_BYTES = 64 * 1024
 REQUEST_SECONDS = 60
+ANSWER_SECONDS = 60
 DRAIN_SECONDS = 20
 # Above that of common proxies, so that it is they who close an idle connection.
 _KEEP_ALIVE_SECONDS = 75
@@ -20,11 +22,12 @@ _HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-leng
 
 
 class _Bounded(HttpToolsProtocol):
-    """uvicorn would wait for ever for a request, and gather any amount of headers."""
+    """uvicorn would wait for ever for a request or a reader, and gather any amount of headers."""
 
     _head_bytes: int | None = 0
     _is_whole = False
     _timer: asyncio.TimerHandle | None = None
+    _answer_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -32,7 +35,16 @@ class _Bounded(HttpToolsProtocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._stop_timer()
+        self._stop_answer_timer()
         super().connection_lost(error)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._answer_timer = self.loop.call_later(ANSWER_SECONDS, self._drop_unless_live)
+
+    def resume_writing(self) -> None:
+        self._stop_answer_timer()
+        super().resume_writing()
 
     def data_received(self, data: bytes) -> None:
         self._is_whole = False
@@ -55,6 +67,17 @@ class _Bounded(HttpToolsProtocol):
         if self._timer is not None:
             self._stop_timer()
         super().on_message_complete()
+
+    def _drop_unless_live(self) -> None:
+        if self.cycle is not None and self.cycle.scope.get(LIVE):
+            self._answer_timer = self.loop.call_later(ANSWER_SECONDS, self._drop_unless_live)
+        else:
+            self.transport.abort()  # Closing would wait for the client to read what is buffered.
+
+    def _stop_answer_timer(self) -> None:
+        if self._answer_timer is not None:
+            self._answer_timer.cancel()
+            self._answer_timer = None
 
     def _stop_timer(self) -> None:
         if self._timer is not None:

@@ -9,10 +9,8 @@ import secrets
 import signal
 from collections.abc import Callable
 from hmac import compare_digest
-from typing import cast
 
 from logmem import Memory
-from logmem.api.backend import Served
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.daemon.service import until_one_ends
 from logmem.server.front import Server, seals_of
@@ -21,7 +19,7 @@ from logmem.server.tokens import LOCAL, Grant, Rights
 
 async def inspect(mem: Memory, port: int, rights: Rights, announce: Callable[[str], None]) -> None:
     """Until SIGINT or SIGTERM."""
-    store, stopping = cast(Served, backend_of(mem)), asyncio.Event()
+    store, stopping = backend_of(mem), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     token, unused = secrets.token_urlsafe(32), [secrets.token_urlsafe(32)]
@@ -41,7 +39,7 @@ async def inspect(mem: Memory, port: int, rights: Rights, announce: Callable[[st
         announce(f"http://{address}/ui#code={unused[0]}")
         await stopping.wait()
 
-    server = Server(("127.0.0.1", port), {})
+    server = Server(("127.0.0.1", port))
     async with server.listening_with({}, redeem) as address:
         seals = await seals_of(store, secrets.token_bytes(32))
         await until_one_ends(server.serve(mem, seals, grant_of), invite())

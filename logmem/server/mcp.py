@@ -56,6 +56,7 @@ class Mcp:
                 "/mcp takes only user, agent, conversation and all_users=true in its query"
             )
         msgspec.json.decode(exchange.body)  # The SDK's parser does not survive deep nesting.
+        exchange.caller.check_room_for_answer(0)  # Afterwards, a tool may have written.
         unread, status = [{"type": "http.request", "body": exchange.body}], 500
 
         async def receive() -> Any:
@@ -64,7 +65,11 @@ class Mcp:
         async def send(message: Any) -> None:
             nonlocal status
             status = message.get("status", status)
-            await exchange.send(message)
+            if "status" in message:
+                await exchange.send(message)
+            else:
+                body, more = message.get("body", b""), message.get("more_body", False)
+                await exchange.send_body(body, more=more)
 
         await self._manager.handle_request({**exchange.asgi, _EXCHANGE: exchange}, receive, send)
         return status

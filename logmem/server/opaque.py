@@ -3,19 +3,25 @@
 import os
 import re
 from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from logmem.engine.backend import Position
 from logmem.server.seals import Seals
 from logmem_projections.errors import InvalidInput, LogMismatch
 from logmem_projections.fold.effects import Change
+from logmem_projections.fold.outcomes import Outcome
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.events import (
     RESERVED,
+    Event,
     Forgotten,
     Improved,
+    Intent,
+    Keyed,
     KeyWrite,
     Remembered,
     Retired,
@@ -28,6 +34,7 @@ from logmem_projections.format.events import (
     Unset,
 )
 from logmem_projections.format.routing import memory_partition
+from logmem_projections.format.subjects import subject_of
 from logmem_projections.query import receipts
 from logmem_projections.query.base import Read
 from logmem_projections.query.entry_changes import EntriesSince, EntryChanges, row_of
@@ -35,6 +42,7 @@ from logmem_projections.query.export import Content
 from logmem_projections.query.filters import Filter
 from logmem_projections.query.lookups import Matching, Target
 from logmem_projections.query.progress import Bookmark, ClearedSince
+from logmem_projections.query.views import ViewRead
 from logmem_projections.rows.types import Entry, Item, scope_of
 
 _NONCE = 8
@@ -49,6 +57,10 @@ class Opaque:
     def answer(self, read: Read[Any], found: Any) -> Any:
         if isinstance(read, Bookmark):
             return self._bookmark(found)
+        if isinstance(read, Position):
+            return self.position(found)
+        if isinstance(read, ViewRead):
+            return found
         if isinstance(read, Matching) and (resume := found[1]):
             found = found[0], (resume[0], self._seals.wrap(b"resume", resume[1] + b"."))
         return self.value(read.scope, found)
@@ -60,6 +72,8 @@ class Opaque:
                 return replace(found, version=self._seals.version(scope, found.key, found.version))
             case Item():
                 return replace(found, offset=self._seals.offset(scope_of(found), found.offset))
+            case Change():
+                return self.change(found)
             case Source():
                 return replace(found, offset=self._seals.offset(found.scope, found.offset))
             case list() | tuple():
@@ -86,6 +100,12 @@ class Opaque:
         version = change.version and seals.version(scope, change.key or "", change.version)
         position = change.position and self.position(change.position)
         return replace(change, offset=offset, version=version, position=position)
+
+    def outcome(self, events: Sequence[Event], outcome: Outcome) -> Outcome:
+        version = 0
+        if events and isinstance(intent := events[0], Keyed):
+            version = self._seals.version(intent.scope, intent.key, outcome.version)
+        return Outcome(outcome.verdict, version, outcome.reason, outcome.expires)
 
     def position(self, real: str) -> str:
         """Padded, since its length would give away the number of digits."""
@@ -150,6 +170,11 @@ class Opaque:
             fields["target"] = seals.real_offset(scope, event.target)
         if isinstance(event, Set) and event.key.startswith(receipts.PREFIX):
             fields["value"] = self._real_receipt(event)
+        if isinstance(event, Intent):
+            # The fold knows an intent by its id alone, and would give one tenant's answer to
+            # another tenant who used the same id.
+            about = scope, subject_of(event), type(event).__name__
+            fields["intent"] = seals.digest(*about, event.intent)
         return replace(event, **fields)
 
     def _bookmark(self, real: Cursors) -> Cursors:

@@ -9,37 +9,25 @@ import asyncio
 import hmac
 import io
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import aiohttp
 import msgspec
-from msgspec import Raw
-from msgspec.structs import replace
 
 from logmem.client import protocol, streams
 from logmem.client.errors import Lost, NotReady, Problem, TooLateToRetry, error_of
-from logmem.client.remote import asked, ranking_items
 from logmem.client.transport import BROKEN, was_never_sent
+from logmem.engine.backend import Store, Stream, Write
 from logmem.runtime.timing import deadline_in, seconds_until
 from logmem.shards.group import Group
-from logmem.shards.parts import Part
 from logmem.shards.router import Router
 from logmem_projections.errors import OutcomeUnknown, Unavailable
-from logmem_projections.fold.effects import Change
-from logmem_projections.fold.outcomes import Outcome
-from logmem_projections.fold.projector import Cursors
 from logmem_projections.format import codec
-from logmem_projections.format.events import Event, Scope
-from logmem_projections.format.values import MAX_EVENT_BYTES
 from logmem_projections.query.base import Read
 from logmem_projections.query.changes import Decision
-from logmem_projections.query.export import Content
-from logmem_projections.query.search import Search
-from logmem_projections.query.store_items import SearchItems
-from logmem_projections.rows.types import Entry, Item
 
 _T = TypeVar("_T")
 
@@ -81,7 +69,7 @@ class Peers:
     def urls(self) -> list[str]:
         return self._group.placement.staying if self._group.placement else []
 
-    def elsewhere(self, number: int) -> Part | None:
+    def elsewhere(self, number: int) -> Store | None:
         return None if self.answers_here(number) else _Elsewhere(self, number)
 
     def answers_here(self, number: int) -> bool:
@@ -113,7 +101,7 @@ class Peers:
                 if not self._is_suspected(url):
                     logger.warning(_UNREACHABLE, url, type(error).__name__)
                 self._suspected[url] = deadline_in(_SUSPECTED_SECONDS)
-                if isinstance(call, protocol.Write) and not was_never_sent(error):
+                if isinstance(call, protocol.Send) and not was_never_sent(error):
                     raise Lost(
                         "the server that holds the shard did not answer, and the write may have "
                         "landed; retry with the same Idempotency-Key"
@@ -151,96 +139,30 @@ class Peers:
 
 
 class _Elsewhere:
-    """The `Part` for a shard that other servers hold. Their reads are always fresh."""
+    """The `Store` for a shard that other servers hold. Their reads are always fresh."""
 
     def __init__(self, peers: Peers, number: int) -> None:
         self._peers = peers
         self._number = number
 
     async def read(self, query: Read[_T], consistency: object) -> _T:
-        return cast(_T, await self._call(asked(query, None), protocol.answer_type(type(query))))
+        _, answer = await self._peers.send(self._number, protocol.asking(query))
+        return cast(_T, protocol.unpacker(protocol.answer_type(type(query)))(answer))
 
-    async def search(self, search: Search, consistency: object) -> list[Item]:
-        return cast(list[Item], await self._call(protocol.Rank(search), list[Item]))
+    async def write(self, write: Write) -> Decision:
+        call = protocol.sending(write, self._peers.event_limit(write.limit))
+        return protocol.unpack_decision((await self._peers.send(self._number, call))[1])
 
-    async def search_items(self, search: SearchItems) -> list[tuple[Entry, float]]:
-        found = await self._call(ranking_items(search), list[tuple[Entry, float]])
-        return cast(list[tuple[Entry, float]], found)
-
-    async def history(
-        self, scope: Scope, key: str, limit: int | None, consistency: object
-    ) -> list[Change]:
-        return cast(
-            list[Change], await self._call(protocol.History(scope, key, limit), list[Change])
-        )
-
-    async def position(self, scope: Scope) -> str:
-        return cast(str, await self._call(protocol.Position(scope), str))
-
-    async def watch(
-        self, scope: Scope, after: str | None, follow: bool, turn: asyncio.Semaphore | None = None
-    ) -> AsyncIterator[Change]:
-        async with aclosing(self._stream(protocol.Watch(scope, str(after), follow))) as values:
-            async for value in values:
-                if turn is not None:
-                    await turn.acquire()
-                yield protocol.unpacker(Change)(value)
-
-    async def export(self, scope: Scope) -> AsyncIterator[Content]:
-        async with aclosing(self._stream(protocol.Export(scope))) as values:
-            async for value in values:
-                yield cast(Content, codec.decode(value))
-
-    async def read_projection(self, name: str, read: Read[_T], consistency: object) -> _T:
-        return cast(_T, await self._call(asked(read, name), protocol.answer_type(type(read))))
-
-    async def append(
-        self,
-        events: Sequence[Event],
-        result: _T,
-        *,
-        atomic: bool = False,
-        limit: int = MAX_EVENT_BYTES,
-    ) -> _T:
-        await self._write(events, protocol.Write([], atomic), limit)
-        return result
-
-    async def append_one(self, event: Event, result: _T) -> _T:
-        return await self.append([event], result)
-
-    async def decide(
-        self,
-        events: Sequence[Event],
-        interpret: Callable[[Outcome, Any], _T],
-        *,
-        certain: bool = False,
-    ) -> _T:
-        how = protocol.Write([], atomic=True, decides=True, certain=certain)
-        decision = await self._write(events, how, MAX_EVENT_BYTES)
-        assert decision is not None
-        return interpret(*decision)
-
-    async def repeat(
-        self, events: Sequence[Event], since: Cursors, *, atomic: bool, decides: bool
-    ) -> Decision | None:
-        how = protocol.Write([], atomic, decides, since=since)
-        return await self._write(events, how, codec.MAX_RECORD_BYTES)
-
-    async def _write(
-        self, events: Sequence[Event], how: protocol.Write, limit: int
-    ) -> Decision | None:
-        limit = self._peers.event_limit(limit)
-        call = replace(how, events=[Raw(codec.encode(event, limit)) for event in events])
-        return cast(Decision | None, await self._call(call, tuple[Outcome, Any] | None))
-
-    async def _call(self, call: protocol.Call, answer: Any) -> Any:
-        return protocol.unpacker(answer)((await self._peers.send(self._number, call))[1])
-
-    async def _stream(self, call: protocol.Call) -> AsyncGenerator[bytes, None]:
+    async def stream(
+        self, stream: Stream[_T], turn: asyncio.Semaphore | None = None
+    ) -> AsyncIterator[_T]:
+        call, decode = protocol.Follow(cast(Any, stream)), protocol.stream_codec(stream)[1]
         response, _ = await self._peers.send(self._number, call, is_stream=True)
         try:
             async with aclosing(streams.values_in(response)) as values:
                 async for value in values:
-                    yield value
+                    if turn is not None:
+                        await turn.acquire()
+                    yield decode(value)
         except BROKEN:
             raise NotReady("the shard's server went away; resume from the last position") from None

@@ -64,7 +64,7 @@ def route(
 ) -> Callable[[_F], _F]:
     """All but `GET` need the right to write, unless they say otherwise.
 
-    `notes` are what annotations cannot tell `openapi` or `idempotency`.
+    `notes` are what annotations cannot tell `openapi`.
     """
 
     def declared(function: _F) -> _F:

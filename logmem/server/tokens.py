@@ -7,10 +7,9 @@ So every host agrees on them, and no scope, export, watch or `forget_all` reache
 import asyncio
 import re
 import secrets
-from collections.abc import Callable
 from datetime import datetime
 from hashlib import sha256
-from hmac import compare_digest
+from hmac import compare_digest, digest
 from operator import attrgetter
 from typing import Literal, TypeAlias
 
@@ -18,12 +17,12 @@ import msgspec
 from msgspec import Struct
 
 from logmem.api import arguments
-from logmem.api.backend import Backend
 from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of, scope_of_handle
+from logmem.engine.backend import Backend, Write
 from logmem_projections.errors import Conflict, InvalidInput
 from logmem_projections.format.conversion import Verbatim, redacted
-from logmem_projections.format.events import RESERVED, Scope
+from logmem_projections.format.events import RESERVED, Scope, Unset
 from logmem_projections.format.values import check_name
 from logmem_projections.query.entries import ListReserved
 
@@ -63,14 +62,21 @@ async def create(
     ttl: arguments.Duration | None = None,
     not_after: datetime | None = None,
     name: str | None = None,
-    entropy: Callable[[int], bytes] = secrets.token_bytes,
+    derive_from: str | None = None,
 ) -> tuple[str, Grant]:
-    """A token for the handle's scope. Nothing can give it again."""
+    """A token for the handle's scope. Nothing can give it again.
+
+    A repeat of an idempotent request must give the same token, which the log must not be enough to
+    work out. So there it is derived from the request's ids and a secret, `derive_from`.
+    """
     if mem.namespace == RESERVED:
         raise InvalidInput("that namespace is logmem's own; choose another")
-    backend, random = backend_of(mem), entropy(30).hex()
-    id, now = random[:12], backend.now()
-    token = f"lm_{id}_{random[12:]}"
+    backend = backend_of(mem)
+    now, stamp = backend.clock.stamp()
+    secret = (derive_from or secrets.token_hex()).encode()
+    random = digest(secret, f"{stamp} {now.date()}".encode(), "sha256").hex()
+    id = random[:12]
+    token = f"lm_{id}_{random[12:60]}"
     name = None if name is None else check_name(name, "name")
     scope, expires = scope_of_handle(mem), arguments.expiry(now, ttl)
     if not_after and (expires is None or expires > not_after):
@@ -100,7 +106,9 @@ async def revoke(mem: Handle, id: str) -> bool:
     stored = await _fetch(backend, shaped[1] if shaped else id[:64])
     if stored is None or not scope_of_handle(mem).covers(stored.scope):
         return False
-    await _keys(backend).forget_named(_TOKENS + stored.id)
+    time, intent = backend.clock.stamp()
+    event = Unset(2, time, SCOPE, _TOKENS + stored.id, None, intent=intent)
+    await backend.write(Write([event], True, decides=True, certain=True))
     await asyncio.sleep(LEASE_SECONDS)
     return True
 

@@ -161,11 +161,12 @@ def _vector32(value: bytes, what: str) -> None:
 
 
 _GROUPS: dict[Callable[[Any, str], object], str] = {
-    _decoded: "v binary op weight cause field default bookmark partition offset revision "
+    _decoded: "v binary op weight cause field bookmark partition offset revision "
     "if_version oldest_first reverse distinct by_feedback explain keyed intent note "
     "content metadata value patch operand wide",
     _refused: "retry_since",
-    check_name: "user agent conversation id own_id key kind feedback_id revision_id giver",
+    check_name: "user agent conversation id own_id key kind feedback_id revision_id giver "
+    "projection",
     _namespace: "namespace",
     _reference: "scope target",
     _each(_reference): "targets sources foreign shared ids kinds except_kinds",

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from logmem.engine.backend import Write
 from logmem.engine.engine import Engine
 from logmem.engine.options import Consistency
 from logmem_projections.format.events import RESERVED, Scope, Set
@@ -64,4 +65,4 @@ async def announce_purge(control: Engine, number: int, lasts: dict[int, int]) ->
 async def _set(control: Engine, key: str, value: Any, if_version: int | None) -> None:
     time, intent = control.clock.stamp()
     event = Set(1, time, _SCOPE, key, value, intent=intent, if_version=if_version)
-    await control.decide([event], lambda *_: None)
+    await control.write(Write([event], decides=True))

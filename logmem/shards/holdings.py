@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from logmem.engine import opening
-from logmem.engine.engine import Engine, Stats
+from logmem.engine.backend import Stats
+from logmem.engine.engine import Engine
 from logmem.engine.options import Options
 from logmem.runtime.tasks import keep, on_own_thread
 from logmem.runtime.timing import deadline_in, seconds_until

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from logmem.engine.backend import History
 from logmem.engine.options import Consistency
 from logmem.logs.kafka.cluster import all_of
-from logmem.shards import recalling
+from logmem.shards import recalling, views
 from logmem.shards.parts import Parts
 from logmem_projections.errors import InvalidInput, NotFound, ScopeError
 from logmem_projections.fold.usage import Usage
@@ -27,7 +28,6 @@ from logmem_projections.query.lookups import (
     Assertions,
     Get,
     GetExact,
-    LastRevision,
     ListFeedback,
     Matching,
     Relinked,
@@ -39,9 +39,12 @@ from logmem_projections.query.lookups import (
 from logmem_projections.query.progress import Bookmark, ClearedSince
 from logmem_projections.query.recall import Count, Recent, Resume
 from logmem_projections.query.receipts import GetReceipt, Receipt, ReceiptEntries
+from logmem_projections.query.requests import Records, Repeats
 from logmem_projections.query.scopes import ListScopes, Owners
-from logmem_projections.query.store_items import FindItems
+from logmem_projections.query.search import Search
+from logmem_projections.query.store_items import FindItems, SearchItems
 from logmem_projections.query.usage import LargestUsers, UsageOf
+from logmem_projections.query.views import ViewRead
 from logmem_projections.rows.types import Item
 
 _T = TypeVar("_T")
@@ -50,7 +53,7 @@ _T = TypeVar("_T")
 EXACT = frozenset(
     (
         *(FetchEntry, ListEntries, ListReserved, EntriesSince, FindItems),
-        *(Versions, VersionAt, GetExact, LastRevision, ClearedSince),
+        *(Versions, VersionAt, GetExact, ClearedSince, History, SearchItems, Repeats),
     )
 )
 # A walk goes through two tables in each shard.
@@ -86,7 +89,11 @@ class Reads:
     async def answer(self, read: Read[Any]) -> Any:
         parts = self._parts
         numbers = shards_for(parts, read.scope, getattr(read, "shared", ()))
+        if isinstance(read, Recent) and (read.filter.before or read.filter.after):
+            read = await recalling.with_own_bounds(parts, read, self._consistency)
         match read:
+            case ViewRead():
+                return await views.read(parts, read, self._consistency)
             case Bookmark(wide=True):
                 return tuple(chain.from_iterable(await self._each(range(parts.count), read)))
             case Bookmark():
@@ -100,6 +107,10 @@ class Reads:
                 return await self._one(numbers[0], read)
             case Recent():
                 return await recalling.recent(parts, numbers, read, self._consistency)
+            case Search():
+                return await recalling.ranked(parts, numbers, read, self._consistency)
+            case Records():
+                return [*chain.from_iterable(await self._each(numbers, read))]
             case Count() | KeyCount():
                 return sum(await self._each(numbers, read))
             case Get() | Assertions() | ListFeedback():

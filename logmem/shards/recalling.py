@@ -9,15 +9,22 @@ from datetime import datetime
 from heapq import merge
 from itertools import chain, islice
 from operator import attrgetter
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from logmem.engine.options import Consistency
 from logmem.shards.parts import Parts
+from logmem_projections.errors import LogMismatch
+from logmem_projections.format.routing import memory_partition
+from logmem_projections.query.base import Read
 from logmem_projections.query.filters import Filter
+from logmem_projections.query.lookups import GetExact
 from logmem_projections.query.recall import Recent, Selection, first_of_each
 from logmem_projections.query.search import Search
 from logmem_projections.rows.types import Item, scope_of
+
+_T = TypeVar("_T")
 
 _LAST_PARTITION, _LAST_OFFSET = 1023, 2**63 - 1
 
@@ -80,9 +87,43 @@ async def ranked(
     parts: Parts, numbers: Sequence[int], search: Search, consistency: Consistency | None
 ) -> list[Item]:
     """Each shard scores its own memories, by how rare the words are among those."""
-    pages = await parts.on_each(numbers, lambda _, part: part.search(search, consistency))
+    pages = await parts.on_each(numbers, lambda _, part: part.read(search, consistency))
     items = merge(*pages, key=lambda item: (item.score or 0.0, item.at), reverse=True)
     return list(islice(first_of_each(items) if search.distinct else items, search.limit))
+
+
+async def with_own_bounds(parts: Parts, read: Recent, consistency: Consistency | None) -> Recent:
+    """A reshard moves every memory, so a page's bounds are looked up again by their ids."""
+
+    async def own(bound: Item | None) -> Item | None:
+        if bound is None or not bound.id:  # A server's cursor has no id, and names its own log.
+            return bound
+        scope = scope_of(bound)
+
+        async def ask(query: Read[_T]) -> _T:
+            return await parts.on(parts.home_of(scope), lambda s: s.read(query, consistency))
+
+        stored = (await ask(GetExact(scope, [bound.id]))).get(bound.id)
+        if stored is not None and stored.at == bound.at:
+            return replace(bound, partition=stored.partition, offset=stored.offset)
+        # It has been forgotten since. Its place stands if the memories beside it agree on its time.
+        earlier = await ask(Recent(scope, Filter(before=bound), 1))
+        later = await ask(Recent(scope, Filter(after=bound), 1, oldest_first=True))
+        is_in_order = all(i.at <= bound.at for i in earlier) and all(
+            i.at >= bound.at for i in later
+        )
+        if is_in_order and bound.partition == memory_partition(
+            scope, parts.holdings.control.partitions
+        ):
+            return bound
+        raise LogMismatch(
+            f"the memory {bound.id!r:.80} is gone, and its place is not one in this log, as after "
+            "a reshard; page from one that recall returns now"
+        )
+
+    wanted = read.filter
+    bounds = {"before": await own(wanted.before), "after": await own(wanted.after)}
+    return replace(read, filter=replace(wanted, **bounds))
 
 
 def _seen_from(parts: Parts, number: int, wanted: Filter) -> Filter:

@@ -4,18 +4,19 @@ from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
 
-from msgspec.structs import replace
-
+from logmem.engine.backend import no_such_projection
 from logmem.engine.options import Consistency
 from logmem.shards.parts import Parts
 from logmem_projections.errors import InvalidInput
-from logmem_projections.query.base import Read
-from logmem_projections.query.views import ViewValue
+from logmem_projections.query.views import ViewRead
 
 
-async def read(parts: Parts, name: str, query: Read[Any], consistency: Consistency | None) -> Any:
-    control = parts.holdings.control
-    declared = next(each for each in control.options.projections if each.name == name)
+async def read(
+    parts: Parts, query: ViewRead, consistency: Consistency | None
+) -> list[tuple[str, Any]]:
+    name, projections = query.projection, parts.holdings.control.options.projections
+    if (declared := next((each for each in projections if each.name == name), None)) is None:
+        raise no_such_projection(name)
 
     def merged(key: str, values: list[Any]) -> Any:
         if len(values) == 1:
@@ -27,14 +28,6 @@ async def read(parts: Parts, name: str, query: Read[Any], consistency: Consisten
             )
         return merge(key, values)
 
-    # The default may be any object, so a text that no row holds stands for it.
-    absent = control.clock.nonce()
-    asked = replace(query, default=absent) if isinstance(query, ViewValue) else query
-    found = await parts.on_each(
-        parts.shown, lambda _, part: part.read_projection(name, asked, consistency)
-    )
-    if isinstance(query, ViewValue):
-        values = [value for value in found if value != absent]
-        return merged(query.key, values) if values else query.default
+    found = await parts.on_each(parts.shown, lambda _, shard: shard.read(query, consistency))
     rows = groupby(sorted(chain.from_iterable(found), key=itemgetter(0)), itemgetter(0))
     return [(key, merged(key, [value for _, value in run])) for key, run in rows]

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import cast
 
+from logmem.engine.backend import Position, Watch
 from logmem.logs.kafka.cluster import all_of
 from logmem.runtime.tasks import keep
 from logmem.runtime.timing import call_begun_at, deadline_in
@@ -30,10 +31,11 @@ class Watching:
 
     async def position(self, scope: Scope) -> str:
         numbers = self._parts.covered_by(scope)
-        found = await self._parts.on_each(numbers, lambda _, part: part.position(scope))
+        found = await self._parts.on_each(numbers, lambda _, part: part.read(Position(scope), None))
         return self._positions.joined(dict(zip(numbers, map(Place.of, found), strict=True)))
 
-    def stream(self, scope: Scope, after: str | None, follow: bool) -> AsyncIterator[Change]:
+    def stream(self, watch: Watch) -> AsyncIterator[Change]:
+        scope, after, follow = watch.scope, watch.after, watch.follow
         self._lifecycle.check_usable()
         numbers = [*self._parts.covered_by(scope)]
         if after is None:
@@ -71,7 +73,8 @@ class Watching:
 
         async def place_of(number: int) -> Place:
             async with self._parts.streaming(number) as part:
-                return Place.of(await part.position(scope))._replace(cursors=starts[number])
+                now = Place.of(await part.read(Position(scope), None))
+                return now._replace(cursors=starts[number])
 
         return dict(zip(starts, await all_of([*map(place_of, starts)]), strict=True))
 
@@ -96,7 +99,7 @@ class Watching:
         self, scope: Scope, number: int, place: Place, follow: bool, turn: asyncio.Semaphore | None
     ) -> AsyncGenerator[tuple[int, Change], None]:
         async with self._parts.streaming(number) as part:
-            changes = part.watch(scope, self._positions.within_shard(place), follow, turn)
+            changes = part.stream(Watch(scope, self._positions.within_shard(place), follow), turn)
             async with aclosing(cast(AsyncGenerator[Change, None], changes)) as each:
                 async for change in each:
                     yield number, change

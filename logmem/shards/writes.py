@@ -1,47 +1,64 @@
 """Sending a call's events to their shards. Each shard's part lands whole, but on its own."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
 
-from logmem.shards.parts import Part, Parts
+from msgspec.structs import replace
+
+from logmem.engine.backend import Store, Write
+from logmem.shards.parts import Parts
 from logmem.shards.reads import check_sources
 from logmem_projections.errors import InvalidInput, OutcomeUnknown
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format import codec
 from logmem_projections.format.events import Event, Scoped
 from logmem_projections.format.routing import reaches_every_shard
-
-# Given a shard's number, the shard, and its events.
-Send = Callable[[int, Part, list[Event]], Awaitable[Any]]
+from logmem_projections.query.changes import Decision
 
 
-def home_of(parts: Parts, event: Event) -> int:
+def _home_of(parts: Parts, event: Event) -> int:
     assert isinstance(event, Scoped)
     if sources := getattr(event, "sources", None):
         check_sources(event.scope, sources)
     return parts.home_of(event.scope)
 
 
-async def send_all(parts: Parts, events: Sequence[Event], limit: int, send: Send) -> Any:
-    """Returns the result from the first event's own shard."""
-    home = home_of(parts, events[0])
+async def send(parts: Parts, write: Write) -> Decision:
+    """Returns the outcome from the first event's own shard."""
+    events, control = write.events, parts.holdings.control
+    if events:
+        home = _home_of(parts, events[0])
+    elif write.request and write.request.scope:
+        home = parts.home_of(write.request.scope)
+    else:
+        return await control.write(write)
     split: dict[int, list[Event]] = {home: []}
     for event in events:
         every = reaches_every_shard(event)
-        for number in range(parts.count) if every else (home_of(parts, event),):
+        for number in range(parts.count) if every else (_home_of(parts, event),):
             split.setdefault(number, []).append(event)
+
+    def part_for(number: int) -> Write:
+        own = split[number]
+        return replace(
+            write,
+            events=own,
+            atomic=write.atomic or write.decides,
+            decides=write.decides and own[0] is events[0],
+            since=write.since and _bookmark_for(parts, number, write.since, home),
+        )
+
     if len(split) == 1:
-        return await parts.on(home, lambda part: send(home, part, split[home]))
+        return await parts.on(home, lambda shard: shard.write(part_for(home)))
     for event in events:  # One shard must not refuse what the others have taken.
-        codec.encode(event, limit)
-    results: dict[int, Any] = {}
-    resumes: dict[int, Callable[[], Awaitable[Any]]] = {}
+        codec.encode(event, control.event_limit(write.limit))
+    results: dict[int, Decision] = {}
+    resumes: dict[int, Callable[[], Awaitable[Decision]]] = {}
 
-    def attempt(number: int, part: Part) -> Awaitable[Any]:
-        return resumes[number]() if number in resumes else send(number, part, split[number])
+    def attempt(number: int, shard: Store) -> Awaitable[Decision]:
+        return resumes[number]() if number in resumes else shard.write(part_for(number))
 
-    async def finish(*, is_retry: bool) -> Any:
+    async def finish(*, is_retry: bool) -> Decision:
         left = [number for number in split if number not in results]
         errors: list[BaseException] = []
         for number, result in zip(left, await parts.outcomes_on_each(left, attempt), strict=True):
@@ -65,7 +82,7 @@ async def send_all(parts: Parts, events: Sequence[Event], limit: int, send: Send
     return await finish(is_retry=False)
 
 
-def bookmark_for(parts: Parts, number: int, since: Cursors, home: int) -> Cursors:
+def _bookmark_for(parts: Parts, number: int, since: Cursors, home: int) -> Cursors:
     """A shard's part of a wide bookmark, or the whole of its own."""
     size = parts.holdings.control.partitions
     if len(since) == size * parts.count:

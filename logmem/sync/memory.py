@@ -8,10 +8,10 @@ import logmem
 from logmem import agents
 from logmem.api import projected
 from logmem.api.arguments import Duration
-from logmem.api.backend import Backend
 from logmem.api.opening import Opening
 from logmem.api.scoped import ScopedHandle, scope_of_handle
 from logmem.client.connecting import Connecting
+from logmem.engine.backend import Backend
 from logmem.runtime.callbacks import call_hook
 from logmem.sync.connection import Connection
 from logmem.sync.wrappers import (

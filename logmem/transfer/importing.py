@@ -13,6 +13,7 @@ from logmem.admin.dump import load
 from logmem.agents.task_records import TASK_PREFIX
 from logmem.api import calls
 from logmem.api.scoped import backend_of, scope_of_handle
+from logmem.engine.backend import Write
 from logmem.engine.options import Progress
 from logmem.runtime.tasks import on_own_thread
 from logmem.transfer.notes import NOTE_KIND, Folder
@@ -49,8 +50,7 @@ async def import_file(
 
 async def write_checked(memory: Memory, checked: CheckedFile, progress: Progress | None) -> None:
     checked.check_fits(backend_of(memory).event_limit(MAX_RECORD_BYTES))
-    if checked.needs_format_2:
-        await backend_of(memory).require_format_2("a file with keys, sources or givers")
+    await backend_of(memory).write(Write([], format=checked.log_format))
     reading, done = checked.reading, 0
     stale = await _stored_notes(memory, checked.folder) if checked.folder else {}
     before, batches = await memory.count(), checked.batches()

@@ -22,7 +22,7 @@ from logmem.transfer.notes import MARKDOWN, Folder, NoteRows
 from logmem.transfer.source import Source, conversations_at, open_sources
 from logmem.transfer.times import AmbiguousDate, Dates, Times
 from logmem_projections.errors import InvalidInput, Unavailable
-from logmem_projections.format import codec
+from logmem_projections.format import codec, events
 from logmem_projections.format.events import Improved, Remembered, Retired, Scope
 from logmem_projections.format.values import MAX_EVENT_BYTES
 from logmem_projections.pacing import give_way
@@ -107,7 +107,8 @@ class CheckedFile:
     def __init__(self, spool: IO[bytes]) -> None:
         self.reading = Reading("", "")
         self.folder: Folder | None = None
-        self.is_chat_export = self.needs_format_2 = False
+        self.is_chat_export = False
+        self.log_format: events.Format = 1
         self._spool = spool
         self._largest = _Largest()
         spool.seek(0)
@@ -128,7 +129,7 @@ class CheckedFile:
             self.reading.retirements += 1
         else:
             self.reading.keys += 1
-        self.needs_format_2 |= event.v == 2
+        self.log_format = max(self.log_format, event.v)
 
     def check_fits(self, limit: int) -> None:
         """A topic's own limit is known only once the store is open."""

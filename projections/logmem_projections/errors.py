@@ -57,6 +57,10 @@ class LogMismatch(LogmemError):
     """The log is not the one that this folder follows, or needs a newer logmem."""
 
 
+class NeedsUpgrade(LogMismatch):
+    """The write needs a newer format than the log has."""
+
+
 class Corrupt(LogmemError):
     """Stored bytes are damaged."""
 

@@ -279,14 +279,27 @@ async def test_a_write_under_way_counts_once_against_a_quota(site, monkeypatch):
     async with site.open(quota=Quota(memories=2)) as mem:
         ana, writer, landed = mem.scope(user="ana"), mem._backend.writer, asyncio.Event()
 
-        async def lingering(*arguments, append=writer.append, **options):
+        async def lingering(*arguments, append=writer._append, **options):
             result = await append(*arguments, **options)
             landed.set()
             await asyncio.sleep(0.05)
             return result
 
-        monkeypatch.setattr(writer, "append", lingering)
+        monkeypatch.setattr(writer, "_append", lingering)
         first = asyncio.create_task(ana.remember("first"))
         await landed.wait()
         await asyncio.gather(first, ana.remember("second"))
         assert await ana.count() == 2
+
+
+@pytest.mark.local
+async def test_a_repeat_needs_no_room_in_a_quota(site):
+    async with site.open(quota=Quota(memories=1)) as mem:
+        ana, bo = mem.scope(user="ana"), mem.scope(user="bo")
+        assert [await ana.remember("tea", id="tea") for _ in range(2)] == ["tea", "tea"]
+        with raw.doubtful_appends(mem, land=True), pytest.raises(logmem.OutcomeUnknown) as unknown:
+            await bo.remember("coffee")
+        await unknown.value.retry()
+        assert (await ana.count(), await bo.count()) == (1, 1)
+        with pytest.raises(logmem.QuotaExceeded):
+            await ana.remember("more")

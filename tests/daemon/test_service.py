@@ -116,7 +116,7 @@ async def test_it_folds_for_workers_and_reports_without_content(site, start, tmp
         assert await ana.increment("walnut-key") == 1
         assert [item.content for item in await ana.recall()] == ["allergic to walnuts"]
         assert mem.stats().folded == 0
-        await mem._backend.log.append({0: [b"walnut junk"]}, mem._backend.loop.time() + 10)
+        await mem._backend.log.append({0: [b"walnut junk"]}, asyncio.get_running_loop().time() + 10)
         partitions = mem._backend.partitions
 
     await daemon.logs("records set aside")

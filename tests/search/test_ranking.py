@@ -180,12 +180,12 @@ async def test_one_ranking_covers_a_scope_and_exactly_the_shared_ones(either):
     first, second = repo.scope(agent="w1"), repo.scope(agent="w2")
     search = Search(first._scope, "deploy friday", Filter(), 10, shared=(repo._scope,))
     await first.remember("deploy script")
-    assert len(await either._backend.search(search, None)) == 1
+    assert len(await either._backend.read(search, None)) == 1
     await repo.remember("never deploy on friday")
     for private in (second, repo.scope(conversation="c"), either.scope(user="other")):
         await private.remember("deploy friday")
     for _ in ("followed", "built anew"):
-        found = await either._backend.search(search, None)
+        found = await either._backend.read(search, None)
         assert [item.content for item in found] == ["never deploy on friday", "deploy script"]
         search = replace(search, shared=search.shared * 2)
 
@@ -194,7 +194,7 @@ async def test_a_distinct_search_gives_the_newest_of_each_content(either):
     await either.remember("likes jasmine tea")
     ids = await either.remember_many(["likes coffee"] * 300)
     search = Search(either._scope, "likes", Filter(), 5, distinct=True)
-    coffee, tea = await either._backend.search(search, None)
+    coffee, tea = await either._backend.read(search, None)
     assert (coffee.id, tea.content) == (ids[-1], "likes jasmine tea")
 
 

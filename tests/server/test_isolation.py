@@ -17,6 +17,7 @@ from msgspec.structs import replace
 import logmem
 from logmem.api.scoped import backend_of
 from logmem.client import protocol
+from logmem.engine.backend import Export, Write
 from logmem.server.routing import ROUTES
 from logmem_projections.format.events import Forgotten, Revised, Scope
 from tests.support import raw
@@ -205,7 +206,7 @@ async def test_a_changed_client_cannot_leave_its_scope(server):
                 *(forged.fetch_named("k"), forged.list_named(), forged.history("k")),
                 *(forged.remember("x"), forged.forget("m"), forged.increment("k")),
                 *(forged.usage(), forged.list_scopes("user"), forged.list_sessions()),
-                *(anext(forged.watch("start")), anext(remote.export(scope))),
+                *(anext(forged.watch("start")), anext(remote.stream(Export(scope)))),
                 forged.forget_all(everything=True),
             ):
                 with pytest.raises(logmem.ScopeError):
@@ -223,8 +224,8 @@ async def test_a_changed_client_cannot_leave_its_scope(server):
 
         now, own = remote.now(), Scope("default", "ana")
         revision = Revised(2, now, own, "m", his.offset, 1, "r", now, "taken")
-        await remote.append(
-            [revision, Forgotten(2, now, own, "x", intent="i", target=his.offset)], None
+        await remote.write(
+            Write([revision, Forgotten(2, now, own, "x", intent="i", target=his.offset)])
         )
         found = await ana.recall(before=replace(his, user="ana"))
         assert [item.content for item in found] in ([], ["hers"])

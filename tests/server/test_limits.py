@@ -1,11 +1,11 @@
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
 import logmem
 from logmem.client import protocol
-from logmem.server import listener, untrusted
+from logmem.server import listener, tokens, untrusted
 from logmem.server.access import Limits
 from logmem_projections.format.events import Scope, Source
 from logmem_projections.query.filters import Filter
@@ -15,10 +15,10 @@ from tests.support.servers import served
 
 
 @asynccontextmanager
-async def begun(http, *lines):
+async def begun(http, *lines, start="POST /v1/memories"):
     """A request that the test writes itself."""
     reader, writer = await asyncio.open_connection("127.0.0.1", int(http.url.rpartition(":")[2]))
-    head = ["POST /v1/memories HTTP/1.1", "Host: a", f"Authorization: Bearer {http.token}", *lines]
+    head = [f"{start} HTTP/1.1", "Host: a", f"Authorization: Bearer {http.token}", *lines]
     writer.write("\r\n".join(head).encode())
     try:
         yield reader, writer
@@ -42,6 +42,58 @@ async def test_a_request_that_never_ends_is_cut_off(ana, monkeypatch):
     for rest in (["X-Slow: a"], ["Content-Length: 9", "", "{"]):
         async with begun(ana, *rest) as (reader, _):
             assert await reader.read() == b""
+
+
+async def test_a_token_revoked_before_the_body_arrives_writes_nothing(server, ana):
+    body = b'{"content": "late"}'
+    async with begun(ana, f"Content-Length: {len(body)}", "Expect: 100-continue", "", "") as pair:
+        reader, writer = pair
+        assert b" 100 " in await reader.readuntil(b"\r\n\r\n")
+        await tokens.revoke(server.mem, ana.token)
+        writer.write(body)
+        assert b" 401 " in await reader.readline()
+    assert await server.mem.count() == 0
+
+
+async def test_answers_that_are_not_read_are_bounded_and_then_dropped(tmp_path, monkeypatch):
+    async def statuses_of_three(stack):
+        asking = [begun(ana, "", "", start="GET /v1/state") for _ in range(3)]
+        readers = [(await stack.enter_async_context(each))[0] for each in asking]
+        return sorted([int((await reader.readline()).split()[1]) for reader in readers])
+
+    async def has_room():
+        return (await ana("GET", "/v1/state")).status == 200
+
+    async with served(logmem.open(tmp_path), limits=Limits(bytes=30 * 2**20)) as server:
+        ana, bo = await server.http(user="ana"), await server.http(user="bo")
+        for key in "abcd":
+            await server.mem.scope(user="ana").set_named(key, "x" * 6 * 2**20)
+        async with AsyncExitStack() as stack:
+            assert await statuses_of_three(stack) == [200, 429, 429]
+            await bo.ok("GET", "/v1/state")
+        await raw.eventually(has_room)
+        monkeypatch.setattr(listener, "ANSWER_SECONDS", 0.05)
+        async with begun(ana, "", "", start="GET /v1/state") as (reader, _):
+            assert b" 200 " in await reader.readline()
+            await asyncio.sleep(0.2)  # The server fills the socket, and starts its timer.
+            monkeypatch.setattr(listener, "ANSWER_SECONDS", 60)
+            await raw.eventually(has_room, 30)
+
+
+async def test_head_answers_as_get_does_with_no_body(ana):
+    await ana.ok("PUT", "/v1/state/k", 1)
+    for path in ("/v1/state/k", "/v1/state/none", "/v1/me", "/healthz"):
+        head, got = await ana("HEAD", path), await ana("GET", path)
+        assert (head.status, head.text) == (got.status, ""), path
+        for name in ("Content-Length", "ETag"):
+            assert head.headers.get(name) == got.headers.get(name)
+    assert (await ana("HEAD", "/v1/watch")).headers["Content-Type"] == "text/event-stream"
+
+
+@pytest.mark.parametrize("tag", ['"0"', '"00"', 'W/"0"', '"0", "0"'])
+async def test_no_entity_tag_matches_an_absent_key(ana, tag):
+    assert (await ana("PUT", "/v1/state/k", 1, If_Match=tag)).status == 412
+    assert (await ana("GET", "/v1/state/k")).status == 404
 
 
 @pytest.mark.parametrize("depth", [101, 100_000])
@@ -96,6 +148,5 @@ async def test_a_quota_holds_over_http(tmp_path):
 
 
 def test_every_field_that_a_client_can_send_has_a_check():
-    calls = Search, protocol.RankItems, protocol.History
-    kinds = [*protocol.READS.values(), *untrusted._EVENTS, *calls, Filter, Scope, Source]
+    kinds = [*protocol.READS.values(), *untrusted._EVENTS, Filter, Scope, Source]
     assert {field for kind in kinds for field in kind.__struct_fields__} <= set(untrusted.RULES)

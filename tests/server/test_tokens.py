@@ -4,6 +4,7 @@ import pytest
 
 import logmem
 from logmem import admin
+from logmem.engine.backend import Export
 from logmem.server import access, tokens
 from logmem.server.routing import ROUTES
 from logmem_projections.format.events import RESERVED
@@ -124,7 +125,7 @@ async def test_only_a_hash_is_stored_and_no_scope_reaches_it(server, tmp_path):
     async with logmem.connect(server.url, token=boss.token) as remote:
         for mem in (server.mem, remote):
             assert [change async for change in mem.watch(after="start", follow=False)] == []
-            assert [event async for event in mem._backend.export(mem._scope)] == []
+            assert [event async for event in mem._backend.stream(Export(mem._scope))] == []
             assert await mem.list_named() == await mem.usage() == []
         with pytest.raises(logmem.InvalidInput, match="no such read"):
             await tokens.within(remote)

@@ -87,6 +87,19 @@ async def test_a_copy_keeps_what_is_live_and_all_that_hangs_on_it(tmp_path, kafk
         await admin.reshard(tmp_path / "3", log=three, to_log=two, shards=2)
 
 
+async def test_an_item_read_before_a_reshard_gives_the_right_page(tmp_path, kafka_url):
+    async with logmem.open(tmp_path / "old") as mem:
+        ana = mem.scope(user="ana")
+        await ana.remember_many(["padding"] * 9, kind="padding")
+        await ana.remember_many([logmem.NewMemory(n, at=THEN) for n in range(6)])
+        await ana.forget_all(kind="padding")
+        third = (await ana.recall(limit=3))[-1]
+    await admin.reshard(tmp_path / "old", to_log=kafka_url, shards=2)
+    async with logmem.open(log=kafka_url) as mem:
+        for handle in (mem, mem.scope(user="ana")):
+            assert [item.content for item in await handle.recall(before=third)] == [2, 1, 0]
+
+
 async def test_the_first_releases_store_is_copied_and_left_of_format_1(tmp_path, kafka_url):
     shutil.copytree(Path(__file__).parents[1] / "format-1/store", tmp_path / "old")
     assert (await admin.reshard(tmp_path / "old", to_log=kafka_url, shards=2)).memories

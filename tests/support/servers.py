@@ -108,7 +108,7 @@ class Served:
 async def served(opening, port=0, **settings):
     health = Health()
     async with opening as mem, aiohttp.ClientSession() as session:
-        server = Server(("127.0.0.1", port), vars(opening.options), **settings)
+        server = Server(("127.0.0.1", port), **settings)
         async with server.listening(health, Metrics(health)) as address:
             attending = asyncio.create_task(server.attend(mem))
             await server.is_serving.wait()
@@ -131,7 +131,7 @@ class _WithItsServer(Remote):
 
     async def close(self):
         await super().close()
-        if not self._lifecycle.is_inherited:
+        if not self.lifecycle.is_inherited:
             await self.stack.aclose()
 
 
@@ -169,7 +169,7 @@ async def grouped(opening, copies=1, snapshot=None, group=None, **settings):
     """One server of the log's group, which holds its shards by the time it is given out."""
     health = Health()
     async with opening as mem, aiohttp.ClientSession() as session:
-        server = Server(("127.0.0.1", 0), vars(opening.options), **settings)
+        server = Server(("127.0.0.1", 0), **settings)
         async with server.listening(health, Metrics(health)) as address:
             url = f"http://{address}"
             joining = Joining(group or opening.options.address.topic, url, copies)

@@ -20,6 +20,7 @@ from logmem.api.arguments import Duration
 from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of
 from logmem.api.sessions.messages import MESSAGE_KIND, Message
+from logmem.engine.backend import Write
 from logmem.runtime.callbacks import call_hook
 from logmem_projections.errors import (
     Corrupt,
@@ -81,7 +82,8 @@ class Consolidator:
     async def run(self) -> Consolidated:
         """Work through all that is logged so far. What the model fails on waits for later."""
         async with self._running:
-            await backend_of(self._mem).require_format_2("consolidation")
+            # A log that cannot hold facts says so before any model is paid for.
+            await backend_of(self._mem).write(Write([], format=2))
             await self._find_new_messages()
             done, users, self._failures = Consolidated(), [*self._pending], 0
             log = str(self._position).rpartition(":")[0]

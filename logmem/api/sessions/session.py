@@ -12,6 +12,7 @@ from typing import Any
 
 from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
+from logmem.api.forgetting import forget_kinds
 from logmem.api.handle import Handle
 from logmem.api.memory_writes import NewMemory
 from logmem.api.sessions import message_ids, replacing, windows
@@ -175,13 +176,7 @@ class Session:
     async def delete(self) -> bool:
         """Forget the session and its messages. Returns whether it was there."""
         own = await self._of_one_user()
-        existed = await self._limits.exists(own)
-
-        async def deleted(_: int) -> bool:
-            return existed
-
-        forgetting = calls.for_each(lambda kind: own.forget_all(kind=kind), KINDS)
-        return await calls.then(forgetting, deleted)
+        return await forget_kinds(own, KINDS, await self._limits.exists(own))
 
     @one_deadline
     async def exists(self) -> bool:

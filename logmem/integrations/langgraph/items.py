@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from langgraph.store.base import ListNamespacesOp, MatchCondition, get_text_at_path
+from langgraph.store.base import ListNamespacesOp, MatchCondition
 
 from logmem import Conflict, Entry, InvalidInput, Memory
 from logmem.api.scoped import backend_of, scope_of_handle
@@ -56,9 +56,10 @@ async def search(
     """The best `most` items. Those that do not match follow with no score, as LangGraph's do."""
     check_json(list(namespace), "namespace")
     scope, prefix = scope_of_handle(mem), _prefix(namespace)
-    asked = SearchItems(scope, prefix, namespace, wanted, most, query, vector, get_text_at_path)
+    numbers = None if vector is None else [*map(float, vector)]
+    asked = SearchItems(scope, prefix, namespace, wanted, most, query, numbers)
     found: list[tuple[Entry, float | None]] = []
-    found += await backend_of(mem).search_items(asked) if most else []
+    found += await backend_of(mem).read(asked, None) if most else []
     if len(found) < most:
         ranked = {entry.key for entry, _ in found}
         others = await find(mem, namespace, wanted, most)

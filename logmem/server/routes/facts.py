@@ -1,5 +1,6 @@
 """Facts' versions, feedback and receipts."""
 
+from collections.abc import Awaitable
 from datetime import datetime
 from typing import Annotated
 
@@ -72,15 +73,23 @@ async def versions(exchange: Exchange, key: Name) -> Versions:
 @route("POST", "/v1/facts/{key}/retire")
 async def retire(exchange: Exchange, key: Name, body: Retirement) -> Retired:
     """Say that the key is no longer true. Its versions stay."""
-    return Retired(await exchange.mem.retire(key, at=body.at, id=body.id, sources=body.sources))
+    return Retired(
+        await exchange.once(
+            lambda: exchange.mem.retire(key, at=body.at, id=body.id, sources=body.sources)
+        )
+    )
 
 
 @route("POST", "/v1/memories/{id}/feedback")
 async def improve(exchange: Exchange, id: Name, body: NewFeedback) -> Id:
     """Move a memory up or down in ranked recall."""
-    mem = exchange.mem
-    shared = shared_handles(exchange, mem, body.shared)
-    return Id(await mem.improve(id, body.weight, body.note, by=body.by, shared=shared))
+
+    def give() -> Awaitable[str]:
+        mem = exchange.mem
+        shared = shared_handles(exchange, mem, body.shared)
+        return mem.improve(id, body.weight, body.note, by=body.by, shared=shared)
+
+    return Id(await exchange.once(give))
 
 
 @route("GET", "/v1/memories/{id}/feedback")
@@ -92,7 +101,7 @@ async def list_feedback(exchange: Exchange, id: Name) -> Feedbacks:
 @route("DELETE", "/v1/memories/{id}/feedback/{feedback_id}")
 async def withdraw_feedback(exchange: Exchange, id: Name, feedback_id: Name) -> Forgotten:
     """Take back one piece of feedback."""
-    if not await exchange.mem.withdraw_feedback(id, feedback_id):
+    if not await exchange.once(lambda: exchange.mem.withdraw_feedback(id, feedback_id)):
         raise NotFound("this scope has no such feedback; check both ids and the scope")
     return Forgotten(True)
 

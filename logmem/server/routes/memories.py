@@ -164,16 +164,18 @@ async def recall(exchange: Exchange, body: Recall) -> Page:
 async def remember(exchange: Exchange, body: NewMemory) -> Id:
     """Durably store text, bytes or a JSON value."""
     return Id(
-        await exchange.mem.remember(
-            body.payload(),
-            id=body.id,
-            kind=body.kind,
-            metadata=body.metadata,
-            at=body.at,
-            ttl=body.ttl,
-            vector=body.vector,
-            key=body.key,
-            sources=body.sources,
+        await exchange.once(
+            lambda: exchange.mem.remember(
+                body.payload(),
+                id=body.id,
+                kind=body.kind,
+                metadata=body.metadata,
+                at=body.at,
+                ttl=body.ttl,
+                vector=body.vector,
+                key=body.key,
+                sources=body.sources,
+            )
         )
     )
 
@@ -190,14 +192,16 @@ async def get_memory(exchange: Exchange, id: Name) -> Item:
 async def revise(exchange: Exchange, id: Name, body: Revision) -> Id:
     """Correct a memory. It keeps its id, place and feedback."""
     given: dict[str, Any] = {} if body.metadata is UNSET else {"metadata": body.metadata}
-    await exchange.mem.revise(id, body.payload(), vector=body.vector, **given)
+    await exchange.once(
+        lambda: exchange.mem.revise(id, body.payload(), vector=body.vector, **given)
+    )
     return Id(id)
 
 
 @route("DELETE", "/v1/memories/{id}")
 async def forget(exchange: Exchange, id: Name, query: Keeping) -> Forgotten:
     """Forget a memory, and unless `keep_derived`, those that have it as a source."""
-    if not await exchange.mem.forget(id, keep_derived=query.keep_derived):
+    if not await exchange.once(lambda: exchange.mem.forget(id, keep_derived=query.keep_derived)):
         raise _missing()
     return Forgotten(True)
 
@@ -212,13 +216,15 @@ async def remember_many(exchange: Exchange, body: Batch) -> Ids:
         for n in body.items
     ]
     return Ids(
-        await exchange.mem.remember_many(
-            items,
-            kind=body.kind,
-            metadata=body.metadata,
-            ttl=body.ttl,
-            atomic=body.atomic,
-            replace=body.replace,
+        await exchange.once(
+            lambda: exchange.mem.remember_many(
+                items,
+                kind=body.kind,
+                metadata=body.metadata,
+                ttl=body.ttl,
+                atomic=body.atomic,
+                replace=body.replace,
+            )
         )
     )
 
@@ -242,13 +248,17 @@ async def count(exchange: Exchange, body: Filters) -> Count:
 async def forget_where(exchange: Exchange, body: ForgetWhere) -> Count:
     """Forget the memories whose metadata match, old versions too."""
     kind = {"$nin": body.kind.kinds} if isinstance(body.kind, ExceptKinds) else body.kind
-    return Count(await exchange.mem.forget_where(body.where, kind=kind, everything=body.everything))
+    return Count(
+        await exchange.once(
+            lambda: exchange.mem.forget_where(body.where, kind=kind, everything=body.everything)
+        )
+    )
 
 
 @route("POST", "/v1/forget-all")
 async def forget_all(exchange: Exchange, body: ForgetAll) -> Forgotten:
     """Forget the memories and named keys in the scope and below, or the memories of one `kind`."""
-    await exchange.mem.forget_all(kind=body.kind, everything=body.everything)
+    await exchange.once(lambda: exchange.mem.forget_all(kind=body.kind, everything=body.everything))
     return Forgotten(True)
 
 

@@ -1,7 +1,6 @@
 """Watching, listing scopes, usage, projections, tokens and the store's state."""
 
-import hmac
-import secrets
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import datetime
@@ -13,6 +12,7 @@ from msgspec.structs import astuple
 import logmem
 from logmem import admin
 from logmem.client.errors import Forbidden
+from logmem.engine.backend import Position, Watch
 from logmem.server import tokens
 from logmem.server.exchange import Exchange, Framing
 from logmem.server.routing import route
@@ -135,8 +135,8 @@ async def watch(exchange: Exchange, query: Watching) -> int:
     """The scope's changes as server-sent events, each with its position as `id`."""
     tenant, resumed = exchange.tenant, exchange.headers.get(b"last-event-id", b"")
     after = resumed.decode("latin-1") or query.after
-    start = after or await tenant.position(exchange.scope)
-    changes = tenant.watch(exchange.scope, start, query.follow)
+    start = after or await tenant.read(Position(exchange.scope))
+    changes = tenant.stream(Watch(exchange.scope, start, query.follow))
 
     async def events() -> AsyncGenerator[bytes, None]:
         # An id alone is no event, but a client that reconnects before the first goes on from it.
@@ -165,8 +165,6 @@ async def usage(exchange: Exchange, query: Largest) -> Usages:
 @route("GET", "/v1/projections/{name}")
 async def read_projection(exchange: Exchange, name: Name, query: Prefixed) -> Rows:
     """The rows of one of the server's `--projection`s. It needs a whole namespace's token."""
-    if exchange.scope.is_whole_namespace() and name not in exchange.serving.projections:
-        raise NotFound("there is no such projection; pass it to serve as --projection")
     return Rows(dict(await exchange.mem.projection(name).items(query.prefix)))
 
 
@@ -182,21 +180,20 @@ async def list_tokens(exchange: Exchange) -> Tokens:
     return Tokens([Token(*_fields(each)) for each in await tokens.within(_unsealed(exchange))])
 
 
-@route("POST", "/v1/tokens", "admin", secret=True)
+@route("POST", "/v1/tokens", "admin")
 async def create_token(exchange: Exchange, body: NewToken) -> MadeToken:
     """A token for the scope, or a narrower one."""
-    mem, entropy = _unsealed(exchange).scope(**body.given()), secrets.token_bytes(32)
-    if exchange.clock:
-        # A repeat must give the same token, which the log must not be enough to work out.
-        repeatable = exchange.clock.stamp()[1].encode()
-        entropy = hmac.digest(exchange.caller.token.encode(), repeatable, "sha256")
-    token, grant = await tokens.create(
-        mem,
-        rights=body.rights,
-        ttl=body.ttl,
-        not_after=exchange.caller.grant.expires,
-        name=body.name,
-        entropy=lambda size: entropy[:size],
+    is_repeatable = b"idempotency-key" in exchange.headers
+    token, grant = await exchange.once(
+        lambda: tokens.create(
+            _unsealed(exchange).scope(**body.given()),
+            rights=body.rights,
+            ttl=body.ttl,
+            not_after=exchange.caller.grant.expires,
+            name=body.name,
+            derive_from=exchange.caller.token if is_repeatable else None,
+        ),
+        tokens.SCOPE,
     )
     return MadeToken(*_fields(grant), token)  # type: ignore[call-arg]
 
@@ -204,8 +201,10 @@ async def create_token(exchange: Exchange, body: NewToken) -> MadeToken:
 @route("DELETE", "/v1/tokens/{id}", "admin")
 async def revoke_token(exchange: Exchange, id: Name) -> Forgotten:
     """End a token and its streams, on every server."""
-    if not await tokens.revoke(_unsealed(exchange), id):
+    if not await exchange.once(lambda: tokens.revoke(_unsealed(exchange), id), tokens.SCOPE):
         raise NotFound("this scope has no such token; list them for their ids")
+    if b"idempotency-key" in exchange.headers and exchange.attempt is None:
+        await asyncio.sleep(tokens.LEASE_SECONDS)  # The first attempt may still be waiting for it.
     return Forgotten(True)
 
 
@@ -247,7 +246,7 @@ async def status(exchange: Exchange) -> Status:
 
 def _unsealed(exchange: Exchange) -> logmem.Memory:
     """Tokens lie outside every tenant's scope."""
-    return logmem.Memory(exchange.serving.store, exchange.scope)
+    return logmem.Memory(exchange.store, exchange.scope)
 
 
 def _fields(grant: tokens.Grant) -> tuple[Any, ...]:

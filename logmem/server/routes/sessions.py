@@ -53,9 +53,13 @@ async def list_sessions(exchange: Exchange, query: Newest) -> Sessions:
 @route("POST", "/v1/sessions")
 async def create_session(exchange: Exchange, body: NewSession) -> Session:
     """A new, empty session. If one has this `id` already, it is left as it is."""
-    mem = exchange.mem
-    repeatable = exchange.clock.stamp()[1] if exchange.clock else None
-    return _shown(await mem.create_session(body.id or mem.conversation or repeatable))
+    id = body.id or exchange.scope.conversation or exchange.new_id()
+
+    async def create() -> None:
+        await exchange.mem.create_session(id)
+
+    await exchange.once(create)
+    return _shown(exchange.mem.session(id))
 
 
 @route("GET", "/v1/sessions/{id}")
@@ -67,7 +71,7 @@ async def get_session(exchange: Exchange, id: Name) -> Session:
 @route("DELETE", "/v1/sessions/{id}")
 async def delete_session(exchange: Exchange, id: Name) -> Forgotten:
     """Forget the session and its messages."""
-    if not await exchange.mem.session(id).delete():
+    if not await exchange.once(lambda: exchange.mem.session(id).delete()):
         raise NotFound("this scope has no such session; check the id and the scope")
     return Forgotten(True)
 
@@ -84,13 +88,14 @@ async def list_messages(exchange: Exchange, id: Name, query: Window) -> Messages
 @route("POST", "/v1/sessions/{id}/messages")
 async def add_messages(exchange: Exchange, id: Name, body: Messages) -> Ids:
     """Store all of them or none. The first message creates the session."""
-    return Ids(await exchange.mem.session(id).add_messages(body.messages))
+    return Ids(await exchange.once(lambda: exchange.mem.session(id).add_messages(body.messages)))
 
 
 @route("PUT", "/v1/sessions/{id}/messages")
 async def replace_messages(exchange: Exchange, id: Name, body: Messages) -> Ids:
     """Swap the whole history for these, in one step. With none, the session stays and is empty."""
-    return Ids(await exchange.mem.session(id).replace(body.messages))
+    ids = await exchange.once(lambda: exchange.mem.session(id).replace(body.messages))
+    return Ids(ids[: len(body.messages)])  # An empty session's placeholder is no message.
 
 
 def _shown(session: logmem.Session) -> Session:

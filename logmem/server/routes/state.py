@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from logmem.api.memory import Memory
 from logmem.client.errors import PreconditionFailed, UnsupportedType
 from logmem.server.exchange import Exchange
 from logmem.server.routing import route
@@ -65,9 +66,12 @@ class Edit(Given):
 
 
 class Edited(Struct):
-    """The new number, the list's new length, or for `set` the entry's new version."""
+    """The new number, the list's new length, or for `set` the entry's new version.
 
-    result: int | float
+    The first two are null in the answer to a repeat, if the key has been forgotten since.
+    """
+
+    result: int | float | None
 
 
 class Last(Given):
@@ -89,11 +93,11 @@ async def fetch_entry(exchange: Exchange, key: Name) -> Entry:
 @route("PUT", "/v1/state/{key:path}", media_types=(JSON, BYTES), conditional=True)
 async def set_named(exchange: Exchange, key: Name, query: Expiring) -> Entry:
     """Replace the value and its ttl. `If-None-Match: *` writes only if the key is absent."""
-    body, mem = exchange.body, exchange.sealed
+    body = exchange.body
     value = body if _media_type(exchange) == BYTES else msgspec.json.decode(body)
     return entry_of(
         await _if_matched(
-            exchange, key, lambda v: mem.set_named(key, value, if_version=v, ttl=query.ttl)
+            exchange, key, lambda mem, v: mem.set_named(key, value, if_version=v, ttl=query.ttl)
         )
     )
 
@@ -103,10 +107,10 @@ async def update_named(exchange: Exchange, key: Name, query: Expiring) -> Entry:
     """Apply an RFC 7386 merge patch. Gives the entry as it stood right after it."""
     if _media_type(exchange) not in (MERGE_PATCH, JSON):
         raise UnsupportedType(f"send the patch with `Content-Type: {MERGE_PATCH}`")
-    patch, mem = msgspec.json.decode(exchange.body), exchange.sealed
+    patch = msgspec.json.decode(exchange.body)
     return entry_of(
         await _if_matched(
-            exchange, key, lambda v: mem.update_named(key, patch, if_version=v, ttl=query.ttl)
+            exchange, key, lambda mem, v: mem.update_named(key, patch, if_version=v, ttl=query.ttl)
         )
     )
 
@@ -114,8 +118,7 @@ async def update_named(exchange: Exchange, key: Name, query: Expiring) -> Entry:
 @route("DELETE", "/v1/state/{key:path}", conditional=True)
 async def forget_named(exchange: Exchange, key: Name) -> Forgotten:
     """Remove the key."""
-    mem = exchange.sealed
-    if not await _if_matched(exchange, key, lambda v: mem.forget_named(key, if_version=v)):
+    if not await _if_matched(exchange, key, lambda mem, v: mem.forget_named(key, if_version=v)):
         raise _missing()
     return Forgotten(True)
 
@@ -123,16 +126,16 @@ async def forget_named(exchange: Exchange, key: Name) -> Forgotten:
 @route("POST", "/v1/state/{key:path}", conditional=True)
 async def edit_named(exchange: Exchange, key: Name, body: Edit) -> Edited:
     """Change one place inside the value. `increment` and `append` never conflict."""
-    mem, path, value, ttl = exchange.sealed, body.path, body.value, body.ttl
+    path, value, ttl = body.path, body.value, body.ttl
     if body.op == "set":
         entry = await _if_matched(
-            exchange, key, lambda v: mem.set_at(key, path, value, if_version=v, ttl=ttl)
+            exchange, key, lambda mem, v: mem.set_at(key, path, value, if_version=v, ttl=ttl)
         )
         return Edited(entry.version)
     if b"if-match" in exchange.headers or b"if-none-match" in exchange.headers:
         raise InvalidInput(f"{body.op} takes no condition; use the op set")
-    change = mem.increment if body.op == "increment" else mem.append_at
-    return Edited(await change(key, path, value, ttl=ttl))
+    change = Memory.increment if body.op == "increment" else Memory.append_at
+    return Edited(await exchange.once(lambda: change(exchange.sealed, key, path, value, ttl=ttl)))
 
 
 @route("GET", "/v1/state")
@@ -166,34 +169,42 @@ async def history(exchange: Exchange, key: Name, query: Last) -> Changes:
 def versions_in(header: bytes) -> list[int]:
     """A tag that this server did not make stands for a version that no key has."""
     tags = (tag.strip().removeprefix(b"W/").strip(b'"') for tag in header.split(b","))
-    return [int(tag) if tag.isdigit() and len(tag) < 19 else _NO_VERSION for tag in tags]
+    return [(tag.isdigit() and len(tag) < 19 and int(tag)) or _NO_VERSION for tag in tags]
 
 
 async def _if_matched(
-    exchange: Exchange, key: str, write: Callable[[int | None], Awaitable[_T]]
+    exchange: Exchange, key: str, write: Callable[[Memory, int | None], Awaitable[_T]]
 ) -> _T:
     wanted, unwanted = exchange.headers.get(b"if-match"), exchange.headers.get(b"if-none-match")
     if unwanted is not None and (unwanted != b"*" or wanted is not None):
         raise InvalidInput("a write takes `If-Match`, or else `If-None-Match: *`")
     if wanted is None and unwanted is None:
-        return await write(None)
+        return await exchange.once(lambda: write(exchange.sealed, None))
     versions = [0] if wanted is None else versions_in(wanted)
-    failure = Conflict("the key is absent; fetch it and try again")
     # `*` and a list leave the version open, so it is read, and may be stale by the write.
     is_open = wanted == b"*" or len(versions) > 1
-    for _ in range(_TRIES if is_open and exchange.clock is None else 1):
-        version = versions[0]
-        if is_open and (entry := await exchange.sealed.fetch_entry(key)):
-            version = entry.version if wanted == b"*" or entry.version in versions else version
-        elif wanted == b"*":
-            break
-        try:
-            return await write(version)
-        except Conflict as conflict:
-            failure = conflict
-            if version == versions[0]:
-                break
-    raise PreconditionFailed(*failure.args)
+
+    async def conditionally() -> _T:
+        mem, attempt = exchange.sealed, exchange.attempt
+        failure = Conflict("the key is absent; fetch it and try again")
+        # A request with an `Idempotency-Key` has one write, and its repeats learn that outcome.
+        for _ in range(_TRIES if is_open and attempt is None else 1):
+            version = versions[0]
+            if is_open and not (attempt and attempt.is_repeat):
+                if entry := await mem.fetch_entry(key):
+                    matches = wanted == b"*" or entry.version in versions
+                    version = entry.version if matches else version
+                elif wanted == b"*":
+                    break
+            try:
+                return await write(mem, version)
+            except Conflict as conflict:
+                failure = conflict
+                if version == versions[0]:
+                    break
+        raise PreconditionFailed(*failure.args)
+
+    return await exchange.once(conditionally)
 
 
 def _media_type(exchange: Exchange) -> str:

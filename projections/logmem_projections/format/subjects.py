@@ -4,7 +4,10 @@ Routing, limits, history and erasure ask here. Each function ends in `assert_nev
 refuses a new event type until it has said where its content is.
 """
 
+from array import array
 from typing import Literal, NamedTuple, assert_never
+
+from msgspec.structs import replace
 
 from logmem_projections.format.events import (
     Cited,
@@ -89,3 +92,18 @@ def format_needed(event: Event) -> Format:
             return 1
         case _:
             assert_never(event)
+
+
+def in_format(event: Event, v: Format) -> Event | None:
+    """The event as a log of format `v` can hold it, or None if that would lose its meaning.
+
+    Forgetting works on every format, so a tombstone gives up its cause and its right to lapse.
+    """
+    if event.v <= v:
+        return event
+    if isinstance(event, Forgotten | Cleared):
+        event = replace(event, cause=None)
+    elif isinstance(event, Remembered):
+        vector = array("f", event.vector32).tolist() if event.vector32 else event.vector
+        event = replace(event, vector=vector, vector32=None, retry_since=None)
+    return replace(event, v=v) if format_needed(event) <= v else None

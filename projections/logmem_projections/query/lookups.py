@@ -5,7 +5,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from logmem_projections.errors import InvalidInput, NotFound, ScopeError
-from logmem_projections.fold import assertions, feedback, memories, projector, sources
+from logmem_projections.fold import feedback, memories, projector, sources
 from logmem_projections.format.events import Scope, Source
 from logmem_projections.format.results import Result
 from logmem_projections.format.routing import memory_partition
@@ -61,17 +61,6 @@ class Assertions(Read[list[tuple[Item, list[Source]]]]):
     def run(self, txn: Transaction, now: Now, budget: Budget) -> list[tuple[Item, list[Source]]]:
         found = _keys_of(txn, find(txn, self.scope, self.target, now, budget), now, budget)
         return [(memories.item_at(txn, key), sources.sources_at(txn, key)) for key in found]
-
-
-class LastRevision(Read[str | None]):
-    """The `revision_id` of the event that a memory now stands by, if it has been revised."""
-
-    id: str
-
-    def run(self, txn: Transaction, now: Now, budget: Budget) -> str | None:
-        item = memories.by_exact_id(txn, self.scope, self.id)[1]
-        revision = item and assertions.revision_of(txn, item)
-        return revision.id if revision else None
 
 
 class ToForget(Read[tuple[list[Source], list[Source]]]):

@@ -2,16 +2,15 @@
 
 from datetime import timedelta
 
-from msgspec import Struct
-
 from logmem_projections.format.events import Scope
+from logmem_projections.query.base import Read
 from logmem_projections.query.filters import Filter
+from logmem_projections.rows.types import Item
 
 
-class Search(Struct):
+class Search(Read[list[Item]]):
     """`shared` scopes add their own memories to the ranking, and not those of scopes below."""
 
-    scope: Scope
     query: str | None
     filter: Filter
     limit: int | None

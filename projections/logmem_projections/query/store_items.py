@@ -5,11 +5,11 @@
 Anyone may set a key under that prefix, so a value of another shape is passed over.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypedDict
 
-from msgspec import DecodeError, Raw, Struct, defstruct
+from msgspec import DecodeError, Raw, defstruct
 
 from logmem_projections.format.events import Scope
 from logmem_projections.query.base import Now, Read
@@ -22,17 +22,15 @@ from logmem_projections.storage.scans import Budget, Transaction, rows_under
 TextsAt = Callable[[Any, str], list[str]]
 
 
-class SearchItems(Struct):
+class SearchItems(Read[list[tuple[Entry, float]]]):
     """A ranked search, which search/ answers. With a `vector`, it goes by the items' own."""
 
-    scope: Scope
     prefix: str
     namespace: tuple[str, ...]
     filter: dict[str, Any] | None
     limit: int
     query: str
-    vector: Sequence[float] | None
-    texts_at: TextsAt
+    vector: list[float] | None
 
 
 def is_item(entry: Entry, namespace: tuple[str, ...] = ()) -> bool:

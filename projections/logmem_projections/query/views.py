@@ -3,21 +3,28 @@
 from typing import Any
 
 from logmem_projections.fold.custom import View
+from logmem_projections.format.edits import MISSING
 from logmem_projections.query.base import Now, Read
 from logmem_projections.storage.scans import Budget, OverBudget, Transaction
 
 _MANY_ROWS = 2**32
 
 
-class ViewValue(Read[Any]):
+class ViewRead(Read[list[tuple[str, Any]]]):
+    """Rows of the projection of this name, each as its key and its value."""
+
+    projection: str
+
+
+class ViewValue(ViewRead):
     key: str
-    default: Any
 
-    def run(self, txn: Transaction, now: Now, budget: Budget) -> Any:
-        return View(txn, self.scope.namespace).get(self.key, self.default)
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> list[tuple[str, Any]]:
+        value = View(txn, self.scope.namespace).get(self.key, MISSING)
+        return [] if value is MISSING else [(self.key, value)]
 
 
-class ViewItems(Read[list[tuple[str, Any]]]):
+class ViewItems(ViewRead):
     prefix: str
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> list[tuple[str, Any]]:
