@@ -27,7 +27,7 @@ from msgspec import MsgspecError, Struct, msgpack
 from msgspec.structs import replace
 
 from logmem.api.calls import for_each, verbatim
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem.api.scoped import backend_of
 from logmem.runtime.timing import one_deadline
 from logmem_projections.rows.types import Entry
@@ -93,7 +93,7 @@ class Loaded(NamedTuple):
 
 
 @one_deadline
-async def put(mem: Handle, row: Row, values: dict[str, Typed]) -> None:
+async def put(mem: Memory, row: Row, values: dict[str, Typed]) -> None:
     chunks = _Chunks(mem, _key(_CHUNKS, row.place.thread))
     if row.parent and any(len(data) >= _CHUNK_SIZES[-1] for _, data in values.values()):
         parent = await _row_at(mem, row.place._replace(id=row.parent))
@@ -109,7 +109,7 @@ async def put(mem: Handle, row: Row, values: dict[str, Typed]) -> None:
 
 @one_deadline
 async def put_writes(
-    mem: Handle, place: Place, task: str, path: str, values: Sequence[tuple[int, str, Typed]]
+    mem: Memory, place: Place, task: str, path: str, values: Sequence[tuple[int, str, Typed]]
 ) -> None:
     chunks = _Chunks(mem, _key(_CHUNKS, place.thread))
     call = _Writes(task, path, [(n, channel, chunks.split(value)) for n, channel, value in values])
@@ -120,7 +120,7 @@ async def put_writes(
 
 
 @one_deadline
-async def get(mem: Handle, place: Place) -> Loaded | None:
+async def get(mem: Memory, place: Place) -> Loaded | None:
     """With no id, the latest."""
     if place.id:
         row = await _row_at(mem, place)
@@ -139,7 +139,7 @@ async def get(mem: Handle, place: Place) -> Loaded | None:
         deleted.add(row.place)
 
 
-async def load(mem: Handle, row: Row) -> Loaded | None:
+async def load(mem: Memory, row: Row) -> Loaded | None:
     """`row` was read at the handle's consistency, so the rest is read without asking the log."""
     chunks = _Chunks(mem, _key(_CHUNKS, row.place.thread))
     writes: dict[tuple[str, int], Write] = {}
@@ -157,7 +157,7 @@ async def load(mem: Handle, row: Row) -> Loaded | None:
 
 
 async def select(
-    mem: Handle,
+    mem: Memory,
     thread: str | None,
     namespace: str | None,
     admits: Callable[[Row], bool],
@@ -175,7 +175,7 @@ async def select(
     return sorted(found, key=lambda row: row.place.id, reverse=True)[:limit]
 
 
-async def behind(mem: Handle, key: str, value: Any) -> tuple[Place | None, list[tuple[str, Typed]]]:
+async def behind(mem: Memory, key: str, value: Any) -> tuple[Place | None, list[tuple[str, Typed]]]:
     """What a named key stands for: a task's writes, or the state of a thread's latest checkpoint.
 
     Earlier checkpoints give nothing, since they are made of those writes.
@@ -196,13 +196,13 @@ async def behind(mem: Handle, key: str, value: Any) -> tuple[Place | None, list[
     return None, []
 
 
-async def delete_thread(mem: Handle, thread: str) -> None:
+async def delete_thread(mem: Memory, thread: str) -> None:
     for root in (_ROWS, _WRITES, _CHUNKS):
         async for page in _pages(mem, _key(root, thread)):
             await for_each(mem.forget_named, [entry.key for entry in page])
 
 
-async def delete(mem: Handle, thread: str, choose: Callable[[list[Row]], list[Row]]) -> None:
+async def delete(mem: Memory, thread: str, choose: Callable[[list[Row]], list[Row]]) -> None:
     """Delete the rows that `choose` picks. They go last, so that a repeat finishes the job."""
     rows = await select(mem, thread, None, lambda _: True)
     doomed = {row.place for row in choose(rows)}
@@ -220,7 +220,7 @@ async def delete(mem: Handle, thread: str, choose: Callable[[list[Row]], list[Ro
         await for_each(mem.forget_named, keys)
 
 
-async def copy_thread(mem: Handle, source: str, target: str) -> None:
+async def copy_thread(mem: Memory, source: str, target: str) -> None:
     """The rows are read first and written last, so each finds all that it needs."""
     rows = await select(mem, source, None, lambda _: True)
     for root in (_CHUNKS, _WRITES):
@@ -232,7 +232,7 @@ async def copy_thread(mem: Handle, source: str, target: str) -> None:
 
 
 @contextmanager
-def _noted_as_writing(mem: Handle, place: Place) -> Iterator[None]:
+def _noted_as_writing(mem: Memory, place: Place) -> Iterator[None]:
     """LangGraph saves a step's writes and its checkpoint at once, and they hold the same values."""
     done, key = asyncio.get_running_loop().create_future(), (backend_of(mem), place)
     _writing.setdefault(key, set()).add(done)
@@ -250,7 +250,7 @@ class _Deleted(Exception):
 
 
 class _Chunks:
-    def __init__(self, mem: Handle, prefix: str) -> None:
+    def __init__(self, mem: Memory, prefix: str) -> None:
         self._mem = mem
         self._prefix = prefix
         self._nonce = os.urandom(_NONCE_BYTES)
@@ -297,7 +297,7 @@ class _Chunks:
         return chunk
 
 
-async def _set_all(mem: Handle, values: list[tuple[str, object]]) -> None:
+async def _set_all(mem: Memory, values: list[tuple[str, object]]) -> None:
     await for_each(lambda pair: mem.set_named(pair[0], verbatim(pair[1])), values)
 
 
@@ -339,22 +339,22 @@ def _written(entries: list[Entry]) -> list[_Value]:
     return [value for call in _calls(e.value for e in entries) for *_, value in call.values]
 
 
-async def _write_entries(mem: Handle, place: Place) -> list[Entry]:
+async def _write_entries(mem: Memory, place: Place) -> list[Entry]:
     return await mem.list_named(_key(_WRITES, *place), consistency="local")
 
 
-async def _row_at(mem: Handle, place: Place) -> Row | None:
+async def _row_at(mem: Memory, place: Place) -> Row | None:
     packed = await mem.fetch_named(_row_key(place))
     return None if packed is None else _unpack_row(packed)
 
 
-async def _rows(mem: Handle, prefix: str, page: int) -> AsyncIterator[Row]:
+async def _rows(mem: Memory, prefix: str, page: int) -> AsyncIterator[Row]:
     async for entries in _pages(mem, prefix, page):
         for entry in entries:
             yield _unpack_row(entry.value)
 
 
-async def _pages(mem: Handle, prefix: str, size: int = _PAGE) -> AsyncIterator[list[Entry]]:
+async def _pages(mem: Memory, prefix: str, size: int = _PAGE) -> AsyncIterator[list[Entry]]:
     """From the last key to the first."""
     after = None
     while page := await mem.list_named(prefix, limit=size, after=after, reverse=True):

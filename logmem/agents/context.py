@@ -11,7 +11,7 @@ from logmem.agents.profile import current_facts, profile_of
 from logmem.agents.retrieval import Retriever, Snippet
 from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem.api.scoped import ScopedHandle, backend_of
 from logmem.api.sessions import windows
 from logmem.api.sessions.clipping import clipped
@@ -73,7 +73,7 @@ class PromptContext:
 
     def __init__(
         self,
-        mem: Handle,
+        mem: Memory,
         *,
         system: str | None = None,
         max_tokens: int = 4096,
@@ -209,7 +209,7 @@ class PromptContext:
         others = await one_user.users_of_session(session.memory) - {user}
         return part_of(session, user) if others else session
 
-    async def _owner(self, session: Session | None) -> Handle:
+    async def _owner(self, session: Session | None) -> Memory:
         """The scope whose memories and facts the prompt may show."""
         mem = self._mem
         if self._all_users:
@@ -263,7 +263,7 @@ class PromptContext:
         return messages
 
     async def _retrieve(
-        self, mem: Handle, asked: Message, shown: list[Message], facts: list[Item]
+        self, mem: Memory, asked: Message, shown: list[Message], facts: list[Item]
     ) -> list[Snippet]:
         retrievers = list(self._retrievers)
         if self._search_memory:

@@ -6,7 +6,7 @@ from logmem.agents.key_prefix import KeyPrefix
 from logmem.agents.schemas import schema_of
 from logmem.api import arguments
 from logmem.api.arguments import Duration
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem_projections.errors import InvalidInput, NotFound
 from logmem_projections.format.conversion import jsonable
 from logmem_projections.query.filters import matches
@@ -18,7 +18,7 @@ _Document = TypeVar("_Document")
 class DocumentStore(Generic[_Document]):
     """`schema` is a dataclass, a msgspec struct or a Pydantic model, and the default `name`."""
 
-    def __init__(self, mem: Handle, schema: type[_Document], name: str | None = None) -> None:
+    def __init__(self, mem: Memory, schema: type[_Document], name: str | None = None) -> None:
         self._schema = schema_of(schema)
         self._keys = KeyPrefix(mem, "doc/").within(
             schema.__name__ if name is None else name, "name"

@@ -8,7 +8,7 @@ from typing import Any
 
 from logmem.agents.task_records import Task
 from logmem.api import calls
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.api.sessions.messages import as_text
 from logmem.runtime.callbacks import call_hook
@@ -37,7 +37,7 @@ class Experience(Result):
 
 
 class Experiences:
-    def __init__(self, mem: Handle, distiller: Callable[[Task], Any], most: int | None) -> None:
+    def __init__(self, mem: Memory, distiller: Callable[[Task], Any], most: int | None) -> None:
         self._mem = mem
         self._distiller = calls.checked_function(distiller, "distiller")
         self._max_experiences = calls.checked_cap(most, "max_experiences")

@@ -5,14 +5,14 @@ from functools import partial
 from typing import Any
 
 from logmem.api import calls
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.values import MAX_NAME_BYTES, check_name
 from logmem_projections.rows.types import Entry
 
 
 class KeyPrefix:
-    def __init__(self, mem: Handle, prefix: str) -> None:
+    def __init__(self, mem: Memory, prefix: str) -> None:
         self.mem = calls.checked_memory(mem)
         self.prefix = prefix
 

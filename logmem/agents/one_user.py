@@ -5,7 +5,7 @@ A handle that names no user reads the memories of every user below it. That suit
 adapters make one of these checks whenever their handle names no user.
 """
 
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem.api.sessions.listing import KINDS, newest_of_each
 from logmem.engine.options import Consistency
 from logmem_projections.errors import InvalidInput, ScopeError
@@ -19,7 +19,7 @@ def checked_flag(all_users: bool) -> bool:
 
 
 async def users_of_session(
-    chat: Handle, kinds: tuple[str, ...] = KINDS, consistency: Consistency | None = None
+    chat: Memory, kinds: tuple[str, ...] = KINDS, consistency: Consistency | None = None
 ) -> set[str]:
     """The users who have written to a conversation, or at least two of them if there are more."""
     if chat.user is not None:
@@ -29,7 +29,7 @@ async def users_of_session(
     return {item.user for item in newest if item.user is not None}
 
 
-def shared_session_error(chat: Handle, remedy: str) -> ScopeError:
+def shared_session_error(chat: Memory, remedy: str) -> ScopeError:
     return ScopeError(
         f"more than one user has messages in the session {chat.conversation!r:.80}, and each "
         f"would see the others'; {remedy}"
@@ -44,12 +44,12 @@ def no_owner_error() -> ScopeError:
     )
 
 
-async def check_no_users(mem: Handle) -> None:
+async def check_no_users(mem: Memory) -> None:
     """For a prompt that could be anyone's, and so may draw on no user's memories."""
     if await mem.list_scopes("user", limit=1):
         raise no_owner_error()
 
 
-async def check_one_user(mem: Handle, remedy: str) -> None:
+async def check_one_user(mem: Memory, remedy: str) -> None:
     if mem.user is None and len(await mem.list_scopes("user", limit=2)) > 1:
         raise ScopeError(f"this scope names no user, and holds several users' data; {remedy}")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from logmem.agents import one_user, profile
 from logmem.api import calls
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem.api.scoped import ScopedHandle
 from logmem.api.sessions.listing import PLACEHOLDER_KIND
 from logmem.api.sessions.messages import (
@@ -61,7 +61,7 @@ class _Found(Snippet):
 
 
 def memory_retriever(
-    mem: Handle,
+    mem: Memory,
     shared: Sequence[ScopedHandle],
     min_score: float,
     shown: list[Message],

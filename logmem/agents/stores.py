@@ -6,14 +6,14 @@ from typing import Any
 from logmem.agents.key_prefix import KeyPrefix
 from logmem.api import arguments
 from logmem.api.arguments import NOT_GIVEN, Duration
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem_projections.rows.types import Entry
 
 
 class KeyValueStore:
     """JSON values or bytes, apart from every store of another `name`. A `ttl` of 0 means none."""
 
-    def __init__(self, mem: Handle, name: str = "default", *, ttl: Duration | None = None) -> None:
+    def __init__(self, mem: Memory, name: str = "default", *, ttl: Duration | None = None) -> None:
         self._keys = KeyPrefix(mem, "kv/").within(name, "name")
         self._mem = mem
         self._ttl = _lifetime(ttl)
@@ -52,7 +52,7 @@ class KeyValueStore:
 class StateStore:
     """One value for each agent and session. It lasts `ttl` from its last save; 0 means for good."""
 
-    def __init__(self, mem: Handle, *, ttl: Duration | None = None) -> None:
+    def __init__(self, mem: Memory, *, ttl: Duration | None = None) -> None:
         self._keys = KeyPrefix(mem, "state/")
         self._mem = mem
         self._ttl = _lifetime(ttl)

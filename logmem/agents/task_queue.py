@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 from logmem.agents.task_records import TASK_PREFIX, task_of
 from logmem.api import calls
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.runtime.timing import call_begun_at
 from logmem_projections.fold.projector import Cursors
@@ -47,7 +47,7 @@ class TaskQueue:
         self._put_back: list[Any] = []
         self._held: list[Any] = []
 
-    async def refresh(self, mem: Handle) -> None:
+    async def refresh(self, mem: Memory) -> None:
         async with self._refreshing:
             read = EntriesSince(scope_of_handle(mem), TASK_PREFIX, self._bookmark)
             changes = await backend_of(mem).read(read, "fresh")
@@ -75,7 +75,7 @@ class TaskQueue:
         if (place := self._places.get(row := row_of(key))) and place[1][1].version == version:
             self._remove(row)
 
-    async def _read_all(self, mem: Handle) -> None:
+    async def _read_all(self, mem: Memory) -> None:
         for kept in (self._places, self._new, self._put_back, self._held):
             kept.clear()
         how: dict[str, Any] = {"prefix": TASK_PREFIX, "limit": calls.PAGE, "consistency": "local"}
@@ -114,7 +114,7 @@ class TaskQueue:
 _queues: WeakKeyDictionary[Any, dict[Scope, TaskQueue]] = WeakKeyDictionary()
 
 
-def queue_of(mem: Handle) -> TaskQueue:
+def queue_of(mem: Memory) -> TaskQueue:
     """Shared, so that making a `Tasks` for each call does not read every task again."""
     # The clock is the open engine's own, so a store that is reopened after a fork starts afresh.
     queues, scope = _queues.setdefault(backend_of(mem).clock, {}), scope_of_handle(mem)

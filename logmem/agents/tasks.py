@@ -24,7 +24,7 @@ from logmem.agents.task_records import (
 )
 from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.runtime.timing import deadline_in, one_deadline, seconds_until
 from logmem_projections.errors import Conflict, InvalidInput, NotFound, Unavailable
@@ -51,7 +51,7 @@ class Tasks:
 
     def __init__(
         self,
-        mem: Handle,
+        mem: Memory,
         *,
         distiller: Callable[[Task], Any] = experiences.summarise,
         max_tasks: int | None = None,

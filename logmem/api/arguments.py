@@ -1,8 +1,8 @@
-"""Checks that several calls share."""
+"""The types of argument that calls take, and the checks that several calls share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 from zoneinfo import ZoneInfo
 
 from logmem_projections.errors import InvalidInput
@@ -18,6 +18,23 @@ from logmem_projections.query.filters import check_where
 from logmem_projections.query.lookups import Target
 from logmem_projections.rows.types import Item
 
+# REST, MCP and the command line each have a table that says how they spell these types. A label
+# tells apart those that are one type to Python. See `declarations.py`.
+Name: TypeAlias = Annotated[str, "name"]
+Content: TypeAlias = Annotated[Any, "content"]
+Metadata: TypeAlias = Annotated[dict[str, Any], "metadata"]
+Where: TypeAlias = Annotated[dict[str, Any], "where"]
+Limit: TypeAlias = Annotated[int, "limit"]
+Version: TypeAlias = Annotated[int, "version"]
+Score: TypeAlias = Annotated[float, "score"]
+Weight: TypeAlias = Annotated[float, "weight"]
+Vector: TypeAlias = Annotated[Any, "vector"]
+Messages: TypeAlias = Annotated[Iterable[Any], "messages"]
+Contents: TypeAlias = Annotated[Iterable[Any], "contents"]
+MemoryId: TypeAlias = str | Item
+Sources: TypeAlias = Sequence[str | Item]
+Replace: TypeAlias = bool | Sequence[Item]
+Zone: TypeAlias = str | ZoneInfo
 Duration: TypeAlias = float | timedelta
 Kinds: TypeAlias = str | Sequence[str] | dict[str, list[str]]
 Redact: TypeAlias = Callable[[Any], Any]

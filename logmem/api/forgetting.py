@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from logmem.api import arguments
-from logmem.api.arguments import Kinds
+from logmem.api.arguments import Kinds, MemoryId, Name, Where
 from logmem.api.memory_reads import MemoryReads
 from logmem.engine.backend import Write, result_of
 from logmem.engine.sweeper import tombstone_for
@@ -18,7 +18,6 @@ from logmem_projections.format.events import Cause, Cleared, Forgotten, Source
 from logmem_projections.format.values import check_name
 from logmem_projections.query.lookups import Matching, Target, ToForget
 from logmem_projections.query.scopes import Owners
-from logmem_projections.rows.types import Item
 
 _T = TypeVar("_T")
 
@@ -28,10 +27,11 @@ _START = (0, b"")
 
 class Forgetting(MemoryReads):
     @one_deadline
-    async def forget(self, id: str | Item, *, keep_derived: bool = False) -> bool:
-        """Return whether it was there. Of callers that race, exactly one gets True.
+    async def forget(self, id: MemoryId, *, keep_derived: bool = False) -> bool:
+        """Forget a memory, and return whether it was there. Of callers that race, one gets True.
 
-        What has it as a source is withdrawn too, unless `keep_derived`.
+        Args:
+            keep_derived: Keep the memories that have it as a source.
         """
         read = ToForget(self._scope, [arguments.target(id)])
         alive, cited = await self._backend.read(read, "fresh")
@@ -51,7 +51,7 @@ class Forgetting(MemoryReads):
         return await result_of(writing, lambda outcome, _: outcome.verdict == Verdict.APPLIED)
 
     async def forget_where(
-        self, where: dict[str, Any], *, kind: Kinds | None = None, everything: bool = False
+        self, where: Where, *, kind: Kinds | None = None, everything: bool = False
     ) -> int:
         """Forget the memories whose metadata match, old versions too, and return how many."""
         if not arguments.where_of(where):
@@ -60,7 +60,7 @@ class Forgetting(MemoryReads):
         return await self._forget_from(read, [], 0, everything is True or self.user is not None)
 
     @one_deadline
-    async def forget_all(self, *, kind: str | None = None, everything: bool = False) -> None:
+    async def forget_all(self, *, kind: Name | None = None, everything: bool = False) -> None:
         """Forget the memories and named keys in this scope and below, or memories of one `kind`."""
         event = self._cleared(kind, "forgotten")
         if self.user is None and everything is not True:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import Any, Literal
-from zoneinfo import ZoneInfo
 
 from logmem.api import arguments
-from logmem.api.arguments import Duration, Kinds
-from logmem.api.scoped import ScopedHandle, backend_of, scope_of_handle
+from logmem.api.arguments import Duration, Kinds, Limit, MemoryId, Name, Score, Vector, Where, Zone
+from logmem.api.scoped import ScopedHandle, Shared, backend_of, scope_of_handle
 from logmem.engine.options import Consistency
 from logmem.runtime.timing import call_began, call_begun_at
 from logmem_projections.errors import InvalidInput, NotFound, ScopeError
@@ -33,9 +32,9 @@ class MemoryReads(ScopedHandle):
         self,
         query: str | None = None,
         *,
-        limit: int | None = 10,
+        limit: Limit | None = 10,
         kind: Kinds | None = None,
-        where: dict[str, Any] | None = None,
+        where: Where | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         before: Item | None = None,
@@ -44,20 +43,32 @@ class MemoryReads(ScopedHandle):
         as_of: datetime | None = None,
         keyed: bool | None = None,
         distinct: bool = False,
-        shared: Sequence[ScopedHandle] = (),
+        shared: Shared = (),
         order: Literal["feedback"] | None = None,
-        vector: Any = None,
-        min_score: float | None = None,
+        vector: Vector = None,
+        min_score: Score | None = None,
         half_life: Duration | None = None,
         explain: bool = False,
-        timezone: str | ZoneInfo | None = None,
-        receipt: str | None = None,
+        timezone: Zone | None = None,
+        receipt: Name | None = None,
         receipt_ttl: Duration = _RECEIPT_TTL,
         consistency: Consistency | None = None,
     ) -> list[Item]:
         """Newest first, or best first for a `query` or a `vector`. Filters precede the limit.
 
         Of a key's versions it sees the current one, or the one that was valid at `as_of`.
+
+        Args:
+            query: Plain words or a question.
+            oldest_first: Reverse the order, without a query.
+            distinct: One result for each content, the newest.
+            order: The best rated first.
+            min_score: Leave out matches that score less, from 0 to 1.
+            half_life: Halve a memory's evidence for each such span of its age.
+            explain: Give the parts of each score.
+            timezone: The user's, such as Europe/Lisbon, for "yesterday" in a query. Else UTC.
+            receipt: Record what is returned, under this id.
+            receipt_ttl: How long to keep that receipt.
         """
         began = None if receipt is None else call_began()
         if type(limit) is not int or limit < 0:
@@ -109,41 +120,42 @@ class MemoryReads(ScopedHandle):
         with call_begun_at(began):
             return await self._record(receipt, receipt_ttl, query, items)
 
-    async def get(self, id: str | Item, *, consistency: Consistency | None = None) -> Item | None:
-        """None if it is absent, expired or outside this scope."""
+    async def get(self, id: MemoryId, *, consistency: Consistency | None = None) -> Item | None:
+        """One memory, unless it is absent, expired or outside this scope."""
         return await self._backend.read(Get(self._scope, arguments.target(id)), consistency)
 
     async def count(
         self,
         *,
         kind: Kinds | None = None,
-        where: dict[str, Any] | None = None,
+        where: Where | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         as_of: datetime | None = None,
         keyed: bool | None = None,
         consistency: Consistency | None = None,
     ) -> int:
+        """How many memories match."""
         wanted = self._filter(kind, where, since, until, None, None, as_of, keyed)
         return await self._backend.read(Count(self._scope, wanted), consistency)
 
-    async def versions(self, key: str, *, consistency: Consistency | None = None) -> list[Item]:
+    async def versions(self, key: Name, *, consistency: Consistency | None = None) -> list[Item]:
         """What has been true of this exact scope's `key`, oldest first."""
         return await self._backend.read(Versions(self._scope, check_name(key, "key")), consistency)
 
     async def receipt(
         self,
-        id: str,
+        id: Name,
         *,
-        shared: Sequence[ScopedHandle] = (),
+        shared: Shared = (),
         consistency: Consistency | None = None,
     ) -> Receipt | None:
-        """What `recall(receipt=id)` returned, less what is now forgotten. None once it expires."""
+        """What a recall with this `receipt` returned, less what is now forgotten."""
         read = GetReceipt(self._scope, check_name(id, "the receipt's id"), self._shared(shared))
         return await self._backend.read(read, consistency)
 
     async def list_feedback(
-        self, id: str | Item, *, consistency: Consistency | None = None
+        self, id: MemoryId, *, consistency: Consistency | None = None
     ) -> list[Feedback]:
         """The feedback that a memory has, oldest first, with who gave it."""
         read = ListFeedback(self._scope, arguments.target(id))
@@ -155,8 +167,8 @@ class MemoryReads(ScopedHandle):
         self,
         field: Field,
         *,
-        limit: int | None = 100,
-        after: str | None = None,
+        limit: Limit | None = 100,
+        after: Name | None = None,
         consistency: Consistency | None = None,
     ) -> list[str]:
         """The users, agents or conversations that have data in this scope, in order of name."""

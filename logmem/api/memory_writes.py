@@ -9,10 +9,22 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from logmem.api import arguments
-from logmem.api.arguments import NOT_GIVEN, Duration
+from logmem.api.arguments import (
+    NOT_GIVEN,
+    Content,
+    Contents,
+    Duration,
+    MemoryId,
+    Metadata,
+    Name,
+    Replace,
+    Sources,
+    Vector,
+    Weight,
+)
 from logmem.api.forgetting import Forgetting
 from logmem.api.memory_reads import no_such_memory
-from logmem.api.scoped import ScopedHandle
+from logmem.api.scoped import ScopedHandle, Shared
 from logmem.runtime.timing import call_began, call_begun_at, one_deadline
 from logmem_projections.errors import InvalidInput, NeedsUpgrade
 from logmem_projections.format.codec import pack_vector
@@ -44,43 +56,52 @@ class NewMemory(Struct):
 class MemoryWrites(Forgetting):
     async def remember(
         self,
-        content: Any,
+        content: Content,
         *,
-        id: str | None = None,
-        kind: str | None = None,
-        metadata: dict[str, Any] | None = None,
+        id: Name | None = None,
+        kind: Name | None = None,
+        metadata: Metadata | None = None,
         at: datetime | None = None,
         ttl: Duration | None = None,
-        vector: Any = None,
-        key: str | None = None,
-        sources: Sequence[str | Item] | None = None,
+        vector: Vector = None,
+        key: Name | None = None,
+        sources: Sources | None = None,
     ) -> str:
         """Durably store text, bytes or a JSON value, and return its id.
 
-        With a `key` it supersedes that key's earlier versions. It is withdrawn if any of its
-        `sources` is forgotten. Repeating an `id` in this exact scope does nothing.
+        Args:
+            id: Your own id. Repeating it in this exact scope does nothing.
+            kind: A label to recall by, such as 'fact'.
+            at: When it happened, if not now.
+            key: For a fact that can change, its subject, such as 'home'. It supersedes the fact
+                that had this key.
         """
         event = self._remembered(content, id, kind, metadata, at, ttl, vector)
         if key is not None or sources is not None or vector is not None:
             with call_begun_at(call_began()):
-                await self._add_format_2(event, key, sources)
+                await self._add_links(event, key, sources)
                 return await self._append([event], event.id)
         return await self._append([event], event.id)
 
     async def remember_many(
         self,
-        items: Iterable[Any],
+        items: Contents,
         *,
-        kind: str | None = None,
-        metadata: dict[str, Any] | None = None,
+        kind: Name | None = None,
+        metadata: Metadata | None = None,
         ttl: Duration | None = None,
         atomic: bool = False,
-        replace: bool | Sequence[Item] = False,
+        replace: Replace = False,
     ) -> list[str]:
         """Store contents or `NewMemory` objects in order, and return their ids.
 
-        Up to 8 MiB land together or not at all; `atomic` refuses more. `replace` also forgets, in
-        the same step, this conversation's earlier memories of this `kind`, or just those given.
+        Up to 8 MiB land together or not at all.
+
+        Args:
+            kind: The label of each item that has none of its own.
+            atomic: Refuse more than 8 MiB, which would be split.
+            replace: In the same step, forget this conversation's earlier memories of this `kind`,
+                or just those given.
         """
         if isinstance(items, _NOT_A_LIST) or not isinstance(items, Iterable):
             raise InvalidInput(
@@ -123,7 +144,7 @@ class MemoryWrites(Forgetting):
                     new.vector,
                 )
                 if new.key is not None or new.sources is not None or new.vector is not None:
-                    await self._add_format_2(event, new.key, new.sources)
+                    await self._add_links(event, new.key, new.sources)
             except InvalidInput as error:
                 raise InvalidInput(f"item {index}: {error}") from None
             events.append(event)
@@ -135,13 +156,18 @@ class MemoryWrites(Forgetting):
     @one_deadline
     async def retire(
         self,
-        key: str,
+        key: Name,
         *,
         at: datetime | None = None,
-        id: str | None = None,
-        sources: Sequence[str | Item] | None = None,
+        id: Name | None = None,
+        sources: Sources | None = None,
     ) -> bool:
-        """Say that `key` is no longer true, from `at`. Returns whether a version was valid then."""
+        """Say that `key` is no longer true. Its versions stay. Returns whether one was valid.
+
+        Args:
+            at: When it stopped being true, if not now.
+            id: Your own id for the retirement. Repeating it does nothing.
+        """
         key = check_name(key, "key")
         at = None if at is None else arguments.moment(at, "at")
         ended = await self._backend.read(VersionAt(self._scope, key, at), "fresh")
@@ -154,13 +180,17 @@ class MemoryWrites(Forgetting):
     @one_deadline
     async def revise(
         self,
-        id: str | Item,
-        content: Any,
+        id: MemoryId,
+        content: Content,
         *,
-        metadata: dict[str, Any] | None = NOT_GIVEN,
-        vector: Any = None,
+        metadata: Metadata | None = NOT_GIVEN,
+        vector: Vector = None,
     ) -> None:
-        """Correct a memory. It keeps its id, place and feedback, and purge erases the old text."""
+        """Correct a memory. It keeps its id, place and feedback, and purge erases the old text.
+
+        Args:
+            metadata: New fields. Without this, the memory keeps its own.
+        """
         backend = self._backend
         json, binary = arguments.payload(content, "content", backend.redact)
         if metadata is not NOT_GIVEN and metadata is not None:
@@ -183,16 +213,19 @@ class MemoryWrites(Forgetting):
     @one_deadline
     async def improve(
         self,
-        id: str | Item,
-        weight: float = 1.0,
+        id: MemoryId,
+        weight: Weight = 1.0,
         note: str | None = None,
         *,
-        by: str | None = None,
-        shared: Sequence[ScopedHandle] = (),
+        by: Name | None = None,
+        shared: Shared = (),
     ) -> str:
         """Add feedback, which moves the memory up or down in ranked recall. Returns its id.
 
-        Its giver is `by`, or else this scope's agent.
+        Args:
+            weight: Above zero lifts the memory, and below zero sinks it.
+            note: Why.
+            by: Who gives it, if not the scope's agent.
         """
         backend, weight = self._backend, arguments.plain_number(weight)
         if not is_number(weight) or not abs(weight) <= MAX_WEIGHT:
@@ -221,7 +254,7 @@ class MemoryWrites(Forgetting):
 
     @one_deadline
     async def withdraw_feedback(
-        self, id: str | Item, feedback_id: str, *, shared: Sequence[ScopedHandle] = ()
+        self, id: MemoryId, feedback_id: Name, *, shared: Shared = ()
     ) -> bool:
         """Take back feedback that `improve` gave. Returns whether the memory had it."""
         backend, name = self._backend, check_name(feedback_id, "feedback_id")
@@ -245,7 +278,7 @@ class MemoryWrites(Forgetting):
                 return item
         return found
 
-    async def _add_format_2(
+    async def _add_links(
         self, event: Remembered, key: str | None, sources: Sequence[str | Item] | None
     ) -> None:
         if key is not None:

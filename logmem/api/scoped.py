@@ -9,16 +9,12 @@ from msgspec.structs import replace
 
 from logmem.api.arguments import NOT_GIVEN
 from logmem.engine.backend import Backend, Write, interpreting, result_of
-from logmem_projections.errors import InvalidInput, OutcomeUnknown, ScopeError
+from logmem_projections.errors import OutcomeUnknown, ScopeError
 from logmem_projections.format.events import Event, Scope
 from logmem_projections.format.values import check_name
 
 _T = TypeVar("_T")
 Name: TypeAlias = str | int | UUID
-
-
-class BadScopeName(ScopeError, InvalidInput):
-    """Both a bad argument and a would-be wider scope, so either `except` catches it."""
 
 
 class ScopedHandle:
@@ -50,10 +46,7 @@ class ScopedHandle:
         for field, given in (("user", user), ("agent", agent), ("conversation", conversation)):
             if given is NOT_GIVEN:
                 continue
-            try:
-                name = names[field] = check_name(_spelt(given), field)
-            except InvalidInput as error:
-                raise BadScopeName(*error.args) from None
+            name = names[field] = check_name(_spelt(given), field)
             if getattr(self._scope, field) not in (None, name):
                 raise ScopeError(
                     f"this scope's {field} is already set, and a scope can only narrow; "
@@ -78,6 +71,10 @@ class ScopedHandle:
         fields = ((name, getattr(self._scope, name)) for name in Scope.__struct_fields__)
         shown = " ".join(f"{name}={value!r}" for name, value in fields if value is not None)
         return f"<logmem.{type(self).__name__} {shown}>"
+
+
+# Other scopes that a read also draws on.
+Shared: TypeAlias = Sequence[ScopedHandle]
 
 
 def _spelt(name: object) -> object:

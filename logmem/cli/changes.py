@@ -1,10 +1,8 @@
 """tail, and how a change is shown."""
 
 import sys
-from typing import Any
 
 import click
-from msgspec.structs import asdict
 
 from logmem import Change
 from logmem.cli import output
@@ -45,7 +43,7 @@ async def tail(
         try:
             async for change in scope.watch(after=after, follow=follow):
                 if as_json:
-                    output.say_json(for_programs(change))
+                    output.say_json(change)
                 else:
                     output.say(_for_people(change, target))
                 sys.stdout.flush()
@@ -55,10 +53,6 @@ async def tail(
         finally:
             if position and not as_json and sys.stderr.isatty():
                 output.remark(f"Carry on with --after {position}")
-
-
-def for_programs(change: Change) -> dict[str, Any]:
-    return {name: field for name, field in asdict(change).items() if name != "value"}
 
 
 def _for_people(change: Change, target: Target) -> str:

@@ -6,11 +6,12 @@ from typing import Any
 import click
 import msgspec
 
-from logmem import NotFound, Unavailable
+from logmem import Memory, NotFound, Unavailable
 from logmem.agents import Consolidator, PromptContext
 from logmem.cli import arguments, models, output
 from logmem.cli.command import command, json_option
-from logmem.cli.memories import for_people, for_programs, form_option, source_option
+from logmem.cli.declared import options_of
+from logmem.cli.memories import for_people, form_option
 from logmem.cli.target import CONSISTENCY, EMBEDDER, SCOPE, SHARED, Target
 
 _key = click.argument("key", type=arguments.name)
@@ -20,8 +21,9 @@ _key = click.argument("key", type=arguments.name)
 @click.argument("id", type=arguments.name)
 @click.argument("text")
 @form_option
+@options_of(Memory.revise)
 @json_option
-async def revise(target: Target, id: str, text: str, form: str, as_json: bool) -> None:
+async def revise(target: Target, id: str, text: str, form: str, as_json: bool, **how: Any) -> None:
     """Correct a memory in place. `logmem purge` erases the old text.
 
     Examples:
@@ -29,7 +31,7 @@ async def revise(target: Target, id: str, text: str, form: str, as_json: bool) -
     """
     content = arguments.payload(text, form)
     async with target.open() as scope:
-        await scope.revise(id, content)
+        await scope.revise(id, content, **how)
     output.result(as_json, {"id": id, "revised": True}, f"Revised {output.cell(id)}.")
 
 
@@ -46,7 +48,7 @@ async def versions(target: Target, key: str, as_json: bool) -> None:
         found = await scope.versions(key)
     if as_json:
         for item in found:
-            output.say_json(for_programs(item))
+            output.say_json(item)
     else:
         rows = [
             {"id": i.id, "from": i.at, "until": i.valid_until or "now", "content": i.content}
@@ -57,8 +59,7 @@ async def versions(target: Target, key: str, as_json: bool) -> None:
 
 @command(*SCOPE)
 @_key
-@click.option("--at", type=arguments.time, help="When it stopped being true, if not now.")
-@source_option
+@options_of(Memory.retire)
 @json_option
 async def retire(target: Target, key: str, as_json: bool, **how: Any) -> None:
     """Say that a key's fact is no longer true. Its versions stay.
@@ -102,12 +103,10 @@ async def receipt(target: Target, id: str, as_json: bool) -> None:
     async with target.open() as scope:
         if (found := await scope.receipt(id, shared=target.shared_with(scope))) is None:
             raise NotFound(f"this scope has no receipt {id!r}; it may have expired")
-    about = {"id": found.id, "query": found.query, "at": found.at}
     if as_json:
-        items = [for_programs(item) | {"revised": item.revised} for item in found.items]
-        output.say_json(about | {"items": items})
+        output.say_json(found)
     else:
-        output.fields(about)
+        output.fields({"id": found.id, "query": found.query, "at": found.at})
         rows = [{"revised": i.revised or None} | for_people(i, target) for i in found.items]
         output.table(rows, "It holds no memory that is still there.")
 

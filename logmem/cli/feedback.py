@@ -1,28 +1,21 @@
 """improve and feedback."""
 
+from typing import Any
+
 import click
 
-from logmem import NotFound
+from logmem import Memory, NotFound
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
+from logmem.cli.declared import options_of
 from logmem.cli.target import SCOPE, SHARED, Target
 
 
 @command(*SCOPE, SHARED)
 @click.argument("id", type=arguments.name)
-@click.option(
-    "--weight",
-    type=arguments.weight,
-    default="1",
-    show_default=True,
-    help="Above zero lifts the memory in searches, and below sinks it.",
-)
-@click.option("--note", type=arguments.text, help="Why.")
-@click.option("--by", type=arguments.name, help="Who gives it, if not the scope's agent.")
+@options_of(Memory.improve)
 @json_option
-async def improve(
-    target: Target, id: str, weight: float, note: str | None, by: str | None, as_json: bool
-) -> None:
+async def improve(target: Target, id: str, as_json: bool, **how: Any) -> None:
     """Give feedback on a memory, and print the feedback's id.
 
     For a memory that is wrong or out of date, use `revise` or `retire`.
@@ -31,9 +24,7 @@ async def improve(
       logmem improve ana-seat --user ana --weight -1 --note "beside the point"
     """
     async with target.open() as scope:
-        feedback_id = await scope.improve(
-            id, weight=weight, note=note, by=by, shared=target.shared_with(scope)
-        )
+        feedback_id = await scope.improve(id, shared=target.shared_with(scope), **how)
     output.result(as_json, {"id": id, "feedback_id": feedback_id}, feedback_id)
 
 

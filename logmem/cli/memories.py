@@ -1,7 +1,6 @@
 """remember, recall, get, count, scopes and forget."""
 
 import asyncio
-from collections.abc import Callable
 from typing import Any
 
 import click
@@ -10,29 +9,16 @@ from logmem import Item, Memory, NotFound
 from logmem.api.scoped import backend_of
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
+from logmem.cli.declared import option_of, options_of
 from logmem.cli.target import CONSISTENCY, EMBEDDER, QUOTAS, SCOPE, SHARED, Target
 from logmem.transfer.columns import SCOPE_FIELDS
-from logmem.transfer.exporting import payload_cell
 from logmem_projections.query.key_count import KeyCount
 from logmem_projections.query.scopes import Field
 
 _SHOWN = ("kind", "metadata", "at", "user", "agent", "conversation", "feedback", "score", "expires")
 _OF_FACTS = ("key", "valid_until", "sources")
 
-where_option = click.option(
-    "--where",
-    type=arguments.fields,
-    multiple=True,
-    callback=arguments.merged,
-    help="Only those with these fields: NAME=VALUE, or a JSON filter. May be repeated.",
-)
-metadata_option = click.option(
-    "--metadata",
-    type=arguments.fields,
-    multiple=True,
-    callback=arguments.merged,
-    help="NAME=VALUE or a JSON object. May be repeated.",
-)
+where_option = option_of(Memory.forget_where, "where")
 form_option = click.option(
     "--as",
     "form",
@@ -40,46 +26,11 @@ form_option = click.option(
     default="text",
     help="How to store TEXT.",
 )
-source_option = click.option(
-    "--source",
-    "sources",
-    type=arguments.name,
-    multiple=True,
-    metavar="ID",
-    help="A memory that this is drawn from, and is withdrawn with. May be repeated.",
-)
-_kind_option = click.option(
-    "--kind",
-    type=arguments.name,
-    multiple=True,
-    callback=lambda _, __, kinds: list(kinds) or None,
-    help="Only memories of this kind. May be repeated.",
-)
-ttl_option = click.option("--ttl", type=arguments.duration, help="Expire after this long.")
-
-
-def _filters(function: Callable[..., Any]) -> Callable[..., Any]:
-    for option in (
-        click.option("--keyed", is_flag=True, default=None, help="Only facts that have a key."),
-        click.option("--as-of", type=arguments.time, help="What was true then, and not now."),
-        click.option("--until", type=arguments.time, help="Only memories from before this time."),
-        click.option("--since", type=arguments.time, help="Only memories from this time on."),
-        where_option,
-        _kind_option,
-    ):
-        function = option(function)
-    return function
 
 
 @command(*SCOPE, *QUOTAS)
 @click.argument("text")
-@click.option("--id", type=arguments.name, help="Your own id. Repeating it changes nothing.")
-@click.option("--kind", type=arguments.name, help="A label to recall by, such as 'fact'.")
-@click.option("--key", type=arguments.name, help="It supersedes the fact that has this key.")
-@source_option
-@metadata_option
-@click.option("--at", type=arguments.time, help="When it happened, if not now.")
-@ttl_option
+@options_of(Memory.remember)
 @form_option
 @json_option
 def remember(target: Target, text: str, form: str, as_json: bool, **details: Any) -> None:
@@ -104,30 +55,15 @@ def remember(target: Target, text: str, form: str, as_json: bool, **details: Any
 
 @command(*SCOPE, SHARED, CONSISTENCY, EMBEDDER)
 @click.argument("query", type=arguments.text, required=False)
-@click.option(
-    "--limit", "-n", type=click.IntRange(min=0), metavar="N", help="At most this many (10)."
-)
+@options_of(Memory.recall, without="query")
 @click.option("--all", "unlimited", is_flag=True, help="No limit.")
-@_filters
 @click.option(
     "--before", type=arguments.name, metavar="ID", help="The page older than this memory."
 )
 @click.option("--after", type=arguments.name, metavar="ID", help="The page newer than this memory.")
-@click.option("--oldest-first", is_flag=True, help="Reverse the order, without a query.")
-@click.option("--distinct", is_flag=True, help="One result for each content, the newest.")
-@click.option("--order", type=click.Choice(["feedback"]), help="The best rated first.")
-@click.option("--timezone", metavar="ZONE", help='Of "yesterday" in a query. The default is UTC.')
-@click.option("--receipt", type=arguments.name, metavar="ID", help="Record what is returned.")
-@click.option("--min-score", type=float, help="Leave out weaker matches.")
-@click.option(
-    "--half-life",
-    type=arguments.duration,
-    help="Halve a memory's evidence for each such span of its age. Its score falls by less.",
-)
-@click.option("--explain", is_flag=True, help="Show the parts of each score.")
 @json_option
 async def recall(
-    target: Target, query: str | None, limit: int | None, unlimited: bool, as_json: bool, **how: Any
+    target: Target, query: str | None, unlimited: bool, as_json: bool, **how: Any
 ) -> None:
     """List memories: the newest, or the best for a query.
 
@@ -136,18 +72,16 @@ async def recall(
       logmem recall "seat preference" --user ana --limit 3
       logmem recall --kind fact --where source=chat --since 7d --json
     """
-    if unlimited and limit is not None:
+    if unlimited and how.setdefault("limit", None) is not None:
         raise click.UsageError("give --limit or --all, not both")
-    if limit is None and not unlimited:
-        limit = 10
     async with target.open() as scope:
         for edge in ("before", "after"):
             if how[edge] is not None:
                 how[edge] = await _existing(scope, how[edge])
-        items = await scope.recall(query, limit=limit, shared=target.shared_with(scope), **how)
+        items = await scope.recall(query, shared=target.shared_with(scope), **how)
     if as_json:
         for item in items:
-            output.say_json(for_programs(item))
+            output.say_json(item)
     else:
         output.table([for_people(item, target) for item in items], "No memories match.")
 
@@ -168,14 +102,14 @@ async def get(target: Target, id: str, raw: bool, as_json: bool) -> None:
     if raw:
         output.raw(item.content)
     elif as_json:
-        output.say_json(for_programs(item))
+        output.say_json(item)
     else:
         details = {name: getattr(item, name) or None for name in (*_SHOWN, *_OF_FACTS)}
         output.fields({"id": item.id, **details, "content": item.content})
 
 
 @command(*SCOPE, CONSISTENCY)
-@_filters
+@options_of(Memory.count)
 @json_option
 async def count(target: Target, as_json: bool, **filters: Any) -> None:
     """Count memories.
@@ -190,8 +124,8 @@ async def count(target: Target, as_json: bool, **filters: Any) -> None:
 
 @command(*SCOPE, CONSISTENCY)
 @click.argument("field", type=click.Choice(SCOPE_FIELDS))
-@click.option("--limit", "-n", type=click.IntRange(min=0), metavar="N", help="At most this many.")
-@click.option("--after", type=arguments.name, help="The page after this name.")
+@option_of(Memory.list_named, "limit")
+@option_of(Memory.list_scopes, "after")
 @json_option
 async def scopes(target: Target, field: Field, as_json: bool, **page: Any) -> None:
     """List the users, agents or conversations that have data.
@@ -209,7 +143,7 @@ async def scopes(target: Target, field: Field, as_json: bool, **page: Any) -> No
 @click.argument("id", type=arguments.name, required=False)
 @where_option
 @click.option("--all", "whole", is_flag=True, help="Every memory and named key in the scope.")
-@click.option("--everything", is_flag=True, help="Allow it to reach more than one user.")
+@option_of(Memory.forget_all, "everything")
 @json_option
 async def forget(
     target: Target, id: str | None, where: Any, whole: bool, everything: bool, as_json: bool
@@ -235,7 +169,7 @@ async def forget(
     async with target.open() as scope:
         if whole:
             size = await scope.count(), await backend_of(scope).read(KeyCount(target.scope), None)
-            await scope.forget_all(everything=everything)
+            await scope.forget_all(everything=bool(everything))
             amounts = (
                 output.counted(size[0], "memory", "memories"),
                 output.counted(size[1], "named key"),
@@ -243,7 +177,7 @@ async def forget(
             said = f"Forgot {' and '.join(amounts)}." if any(size) else "The scope held nothing."
             output.result(as_json, {"forgotten": True, "memories": size[0], "keys": size[1]}, said)
         elif id is None:
-            number = await scope.forget_where(where, everything=everything)
+            number = await scope.forget_where(where, everything=bool(everything))
             said = f"Forgot {output.counted(number, 'memory', 'memories')}."
             output.result(as_json, {"forgotten": True, "memories": number}, said)
         elif await scope.forget(id):
@@ -260,14 +194,6 @@ async def _existing(scope: Memory, id: str) -> Item:
 
 def _absent(id: str) -> NotFound:
     return NotFound(f"this scope has no memory {id!r}; `logmem recall` lists those that it has")
-
-
-def for_programs(item: Item) -> dict[str, Any]:
-    """In a form that `import` reads."""
-    row = {"id": item.id, **payload_cell("content", item.content)}
-    row |= {name: getattr(item, name) for name in _SHOWN}
-    row |= {name: value for name in _OF_FACTS if (value := getattr(item, name))}
-    return row if item.explanation is None else row | {"explanation": item.explanation}
 
 
 def for_people(item: Item, target: Target) -> dict[str, Any]:

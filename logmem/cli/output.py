@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from logmem.transfer.escapes import json_text, visible
+from logmem_projections.format.results import json_form
 
 _NARROWEST_LAST_COLUMN = 30
 _REDRAW_SECONDS = 0.1
@@ -24,7 +25,7 @@ def remark(text: str) -> None:
 
 
 def say_json(value: object) -> None:
-    print(json_text(value))
+    print(json_text(json_form(value)))
 
 
 def raw(value: object) -> None:

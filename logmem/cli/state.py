@@ -9,17 +9,11 @@ import click
 from logmem import Entry, Memory, NotFound
 from logmem.cli import arguments, changes, output
 from logmem.cli.command import command, json_option
-from logmem.cli.memories import ttl_option, where_option
+from logmem.cli.declared import options_of
+from logmem.cli.memories import where_option
 from logmem.cli.target import CONSISTENCY, SCOPE, Target
-from logmem.transfer.exporting import payload_cell
 
 _key = click.argument("key", type=arguments.name)
-_if_version = click.option(
-    "--if-version",
-    type=click.IntRange(min=0),
-    metavar="N",
-    help="Only if the key is at this version; 0 means absent.",
-)
 
 
 @command(*SCOPE, CONSISTENCY)
@@ -37,7 +31,7 @@ async def get(target: Target, key: str, raw: bool, as_json: bool) -> None:
     if entry is None:
         raise _absent(key)
     if as_json and not raw:
-        output.say_json(_for_programs(entry))
+        output.say_json(entry)
     elif raw or isinstance(entry.value, bytes):
         output.raw(entry.value)
     else:
@@ -53,8 +47,7 @@ async def get(target: Target, key: str, raw: bool, as_json: bool) -> None:
     type=click.Choice(["text", "json", "bytes"]),
     help="How to store VALUE. Without it: JSON if it is JSON, else text.",
 )
-@_if_version
-@ttl_option
+@options_of(Memory.set_named)
 @json_option
 def set_(target: Target, key: str, value: str, form: str | None, as_json: bool, **how: Any) -> None:
     """Replace a key's value.
@@ -72,8 +65,7 @@ def set_(target: Target, key: str, value: str, form: str | None, as_json: bool, 
 @command(*SCOPE)
 @_key
 @click.argument("patch")
-@_if_version
-@ttl_option
+@options_of(Memory.update_named)
 @json_option
 def patch(target: Target, key: str, patch: str, as_json: bool, **how: Any) -> None:
     """Apply a JSON merge patch (RFC 7386), in which null removes a field.
@@ -89,25 +81,23 @@ def patch(target: Target, key: str, patch: str, as_json: bool, **how: Any) -> No
 
 @command(*SCOPE)
 @_key
-@_if_version
+@options_of(Memory.forget_named)
 @json_option
-async def forget(target: Target, key: str, if_version: int | None, as_json: bool) -> None:
+async def forget(target: Target, key: str, as_json: bool, **how: Any) -> None:
     """Forget a key, and its history.
 
     Examples:
       logmem state forget profile --user ana
     """
     async with target.open() as scope:
-        if not await scope.forget_named(key, if_version=if_version):
+        if not await scope.forget_named(key, **how):
             raise _absent(key)
     output.result(as_json, {"key": key, "forgotten": True}, f"Forgot {output.cell(key)}.")
 
 
 @command(*SCOPE, CONSISTENCY, name="list")
-@click.option("--prefix", type=arguments.text, default="", help="Only keys that begin with this.")
 @where_option
-@click.option("--limit", "-n", type=click.IntRange(min=0), metavar="N", help="At most this many.")
-@click.option("--after", type=arguments.name, metavar="KEY", help="The page after this key.")
+@options_of(Memory.list_named)
 @json_option
 async def list_(target: Target, where: dict[str, Any] | None, as_json: bool, **how: Any) -> None:
     """List the keys of exactly this scope.
@@ -120,25 +110,26 @@ async def list_(target: Target, where: dict[str, Any] | None, as_json: bool, **h
         entries = await (scope.find_named(where, **how) if where else scope.list_named(**how))
     if as_json:
         for entry in entries:
-            output.say_json(_for_programs(entry))
+            output.say_json(entry)
     else:
         output.table([_for_people(entry) for entry in entries], "No keys match in this scope.")
 
 
 @command(*SCOPE)
 @_key
+@options_of(Memory.history)
 @json_option
-async def history(target: Target, key: str, as_json: bool) -> None:
+async def history(target: Target, key: str, as_json: bool, **how: Any) -> None:
     """List a key's changes, oldest first.
 
     Examples:
       logmem state history profile --user ana
     """
     async with target.open() as scope:
-        found = await scope.history(key)
+        found = await scope.history(key, **how)
     if as_json:
         for change in found:
-            output.say_json(changes.for_programs(change) | _value_cell(change.value))
+            output.say_json(change)
     else:
         rows = [
             {
@@ -173,7 +164,7 @@ async def _change(
     async with target.open(create=True) as scope:
         entry = await write(scope)
     if as_json:
-        output.say_json(_for_programs(entry))
+        output.say_json(entry)
     else:
         output.fields(_for_people(entry))
 
@@ -183,15 +174,6 @@ def _absent(key: str) -> NotFound:
         f"this scope has no key {key!r}; give the same --user, --agent and --conversation "
         "as when it was written"
     )
-
-
-def _value_cell(value: Any) -> dict[str, Any]:
-    return payload_cell("value", value) if isinstance(value, bytes) else {"value": value}
-
-
-def _for_programs(entry: Entry) -> dict[str, Any]:
-    details = {"version": entry.version, "at": entry.at, "expires": entry.expires}
-    return {"key": entry.key, **_value_cell(entry.value), **details}
 
 
 def _for_people(entry: Entry) -> dict[str, Any]:

@@ -5,12 +5,13 @@ from typing import Any, get_args
 import click
 import msgspec
 
-from logmem import Conflict, NotFound
+from logmem import Conflict, Memory, NotFound
 from logmem.agents import Task, Tasks
 from logmem.agents.task_records import Status
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
-from logmem.cli.memories import metadata_option, where_option
+from logmem.cli.declared import option_of
+from logmem.cli.memories import where_option
 from logmem.cli.target import CONSISTENCY, SCOPE, Target
 
 _id = click.argument("id", type=arguments.name)
@@ -43,7 +44,7 @@ _form = click.option(
 @click.option("--id", type=arguments.name, help="Your own id. Repeating it adds nothing.")
 @click.option("--priority", type=int, default=0, help="Higher ones are claimed first.")
 @_delay
-@metadata_option
+@option_of(Memory.remember, "metadata")
 @json_option
 async def add(target: Target, input: str, form: str | None, as_json: bool, **how: Any) -> None:
     """Add a task, and print its id.

@@ -154,11 +154,15 @@ async def _rest(route: Route, exchange: Exchange) -> int:
     if type(answer) is int:  # It has streamed its answer.
         return answer
     wrote = route.needs != "read" and route.method != "GET"
-    if type(answer) is not Entry:
+    if route.answer is not Entry:
         return await exchange.respond(_JSON, encode_json(answer), wrote=wrote)
-    tag = [(b"etag", b'"%d"' % answer.version)]
+    tag = [(b"etag", b'"%d"' % answer["version"])]
     known = exchange.headers.get(b"if-none-match")
-    if known and route.method == "GET" and (known == b"*" or answer.version in versions_in(known)):
+    if (
+        known
+        and route.method == "GET"
+        and (known == b"*" or answer["version"] in versions_in(known))
+    ):
         await exchange.send({"type": "http.response.start", "status": 304, "headers": tag})
         await exchange.send({"type": "http.response.body"})
         return 304

@@ -63,7 +63,9 @@ def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]
     for name, schema in (
         queried["properties"] | dict.fromkeys(SCOPE_FIELDS, schemas[Name])
     ).items():
-        parameters.append({"name": name, "in": "query", "schema": schema.get("anyOf", [schema])[0]})
+        about = {"description": schema["description"]} if "description" in schema else {}
+        plain = schema.get("anyOf", [schema])[0]
+        parameters.append({"name": name, "in": "query", "schema": plain, **about})
     headers: dict[str, dict[str, Any]] = {}
     if route.needs != "read" and route.method != "GET":
         headers["Idempotency-Key"] = {"minLength": 1, "maxLength": MAX_KEY_BYTES}

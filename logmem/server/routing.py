@@ -1,7 +1,8 @@
 """Declaring a route. Its function's annotations say what it takes and gives, once.
 
 They drive the decoding of each request, and the OpenAPI document. A parameter named `body` is the
-JSON body, `query` is the query string, and the others are parts of the path.
+JSON body, `query` is the query string, and the others are parts of the path. Most routes make one
+call of a handle and nothing else, and `declared.py` writes those functions.
 """
 
 import inspect
@@ -31,7 +32,7 @@ class Route:
         needs: Rights,
         notes: dict[str, Any],
     ) -> None:
-        hints = get_type_hints(function, include_extras=True)
+        hints = get_type_hints(function, include_extras=True) | notes.get("types", {})
         self.method, self.path, self.function, self.needs = method, path, function, needs
         self.notes = notes
         self.name = function.__name__.removesuffix("_")
@@ -64,7 +65,8 @@ def route(
 ) -> Callable[[_F], _F]:
     """All but `GET` need the right to write, unless they say otherwise.
 
-    `notes` are what annotations cannot tell `openapi`.
+    `notes` are what annotations cannot tell `openapi`. Of these, `types` replaces annotations with
+    types that are made at run time.
     """
 
     def declared(function: _F) -> _F:

@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from logmem.api import arguments
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.engine.backend import Backend, Write
 from logmem_projections.errors import Conflict, InvalidInput
@@ -56,7 +56,7 @@ class _Stored(Grant, frozen=True):
 
 
 async def create(
-    mem: Handle,
+    mem: Memory,
     *,
     rights: Rights = "write",
     ttl: arguments.Duration | None = None,
@@ -93,14 +93,14 @@ async def grant_of(backend: Backend, token: str) -> Grant | None:
     return stored if stored and compare_digest(stored.hash, _hash(token)) else None
 
 
-async def within(mem: Handle) -> list[Grant]:
+async def within(mem: Memory) -> list[Grant]:
     """The live tokens of the handle's scope and those below it, oldest first."""
     found = await backend_of(mem).read(ListReserved(SCOPE, _TOKENS), "fresh")
     grants = sorted((msgspec.convert(e.value, Grant) for e in found), key=attrgetter("created"))
     return [grant for grant in grants if scope_of_handle(mem).covers(grant.scope)]
 
 
-async def revoke(mem: Handle, id: str) -> bool:
+async def revoke(mem: Memory, id: str) -> bool:
     """`id` may be the whole token. Returns whether the handle's scope had it."""
     backend, shaped = backend_of(mem), _TOKEN.fullmatch(id)
     stored = await _fetch(backend, shaped[1] if shaped else id[:64])
@@ -134,8 +134,8 @@ async def _fetch(backend: Backend, id: str) -> _Stored | None:
     return None if has_expired else stored
 
 
-def _keys(backend: Backend) -> Handle:
-    return Handle(backend, SCOPE)
+def _keys(backend: Backend) -> Memory:
+    return Memory(backend, SCOPE)
 
 
 def _hash(token: str) -> str:

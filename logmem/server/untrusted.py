@@ -1,8 +1,8 @@
 """Checks on what `connect` sends, since anyone with a token can send anything.
 
 A handle checks its arguments before it makes a read or an event, and none of that can be relied on
-here. Both go by allow-lists: a type or a field that is not listed is refused. Scopes and rights
-are `tenant`'s to check.
+here. Both go by allow-lists: a struct, or a type of field, that is not listed is refused. Scopes
+and rights are `tenant`'s to check.
 """
 
 from collections.abc import Callable, Collection
@@ -55,7 +55,7 @@ _TEXTS = ("content", "metadata", "note", "value", "patch", "operand")
 def checked(value: _S) -> _S:
     for field in value.__struct_fields__:
         if (member := getattr(value, field)) is not None:
-            RULES[field](member, field)
+            (RULES.get(field) or _BY_TYPE[type(member)])(member, field)
     if getattr(value, "filter", None) == EVERYTHING:
         value.filter = EVERYTHING  # type: ignore[attr-defined]  # Reads know it by identity.
     return value
@@ -161,27 +161,28 @@ def _vector32(value: bytes, what: str) -> None:
 
 
 _GROUPS: dict[Callable[[Any, str], object], str] = {
-    _decoded: "v binary op weight cause field bookmark partition offset revision "
-    "if_version oldest_first reverse distinct by_feedback explain keyed intent note "
-    "content metadata value patch operand wide",
+    _decoded: "binary weight bookmark note content metadata value patch operand",
     _refused: "retry_since",
     check_name: "user agent conversation id own_id key kind feedback_id revision_id giver "
     "projection",
     _namespace: "namespace",
     _reference: "scope target",
     _each(_reference): "targets sources foreign shared ids kinds except_kinds",
-    arguments.check_count: "limit most",
-    arguments.moment: "time at expires since until as_of moment",
     arguments.check_score: "min_score",
-    arguments.duration: "half_life",
     lambda value, _: arguments.time_zone(value): "timezone",
     lambda value, _: arguments.vector_of(value): "vector",
     lambda value, _: check_path(value): "path",
     _vector32: "vector32",
-    _text: "query prefix",
     _where: "where",
     _filter: "filter",
     _bound: "before after",
 }
-# The check for each field of each read and event. A test sees to it that none is missing.
+# The check for a field that has no rule of its own. A test sees to it that every field has one.
+_BY_TYPE: dict[type, Callable[[Any, str], object]] = {
+    bool: _decoded,
+    int: arguments.check_count,
+    str: _text,
+    datetime: arguments.moment,
+    timedelta: arguments.duration,
+}
 RULES = {field: rule for rule, fields in _GROUPS.items() for field in fields.split()}

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, Self, cast
 
 import logmem
 from logmem import agents
-from logmem.api import projected
+from logmem.api import memory
 from logmem.api.arguments import Duration
 from logmem.api.opening import Opening
 from logmem.api.scoped import ScopedHandle, scope_of_handle
@@ -29,11 +29,11 @@ from logmem_projections.format.events import Scope
 _P = ParamSpec("_P")
 
 
-class Projected(Blocking, of=projected.Projected):
+class Projected(Blocking, of=memory.Projected):
     """What `Memory.projection` returns."""
 
-    get = method(projected.Projected.get)
-    items = method(projected.Projected.items)
+    get = method(memory.Projected.get)
+    items = method(memory.Projected.items)
 
 
 class Session(Blocking, of=agents.Session):

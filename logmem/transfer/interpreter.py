@@ -29,6 +29,9 @@ T = TypeVar("T")
 _ROLES = {"system", "developer", "user", "assistant", "tool", "function", "human", "ai", "model"}
 _CALLS = ("tool_calls", "function_call")
 _MESSAGE_PARTS = ("name", *_CALLS, "tool_call_id", "refusal")
+# A row with all of these is an `Item` as JSON. Some of them describe the read, and not the memory.
+_ITEM_FIELDS = {"id", "content", "feedback", "valid_until", "revision", "passage"}
+_OF_ONE_READ = {"namespace", "partition", "offset", "explanation", "revision", "passage"}
 _LONGEST_TTL = 1e11
 _MOST_REPORTED = 50
 _MOST_NAMES_COMPARED = 10_000
@@ -139,7 +142,11 @@ class Interpreter:
                     f"is metadata; --map {rival}=COLUMN chooses"
                 )
         if "feedback" in layout.fields and "id" in layout.fields:
-            others.pop("score", None)  # an Item's score belongs to the query that found it
+            others.pop("score", None)  # An Item's score belongs to the query that found it.
+        if self._typed and row.keys() >= _ITEM_FIELDS:
+            others = {n: cell for n, cell in others.items() if n not in _OF_ONE_READ and cell != []}
+            if fields.values.keys().isdisjoint(CONTENT_FIELDS):
+                fields.values["content"] = None
         is_message = self._gather_message(fields.values, others, layout.fields)
         self._types.see(layout.others)
         others = {n: self._types.read(n, cell, typed=self._typed) for n, cell in others.items()}

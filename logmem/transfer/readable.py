@@ -5,13 +5,13 @@ from typing import Any
 from msgspec import MsgspecError, msgpack
 
 from logmem.agents import checkpoints
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem.transfer.escapes import json_text
 from logmem_projections.format.events import Set
 from logmem_projections.format.values import MAX_EVENT_BYTES
 
 
-async def readable_cell(memory: Handle, event: Set) -> dict[str, Any]:
+async def readable_cell(memory: Memory, event: Set) -> dict[str, Any]:
     if not event.key.startswith("langgraph."):
         return {}
     names = {field: getattr(event.scope, field) for field in ("user", "agent", "conversation")}

@@ -147,9 +147,8 @@ async def test_a_scope_only_narrows(embedded):
     with pytest.raises(logmem.ScopeError):
         ana.scope(user="bob")
     for name in (None, "", 7.0, True, "x" * 1025):
-        for error in (logmem.InvalidInput, logmem.ScopeError):
-            with pytest.raises(error, match="agent"):
-                ana.scope(agent=name)
+        with pytest.raises(logmem.InvalidInput, match="agent"):
+            ana.scope(agent=name)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
+from types import UnionType
+from typing import Annotated, Literal, Union, get_args, get_origin
 
+import msgspec
 import pytest
 
 import logmem
@@ -9,7 +12,6 @@ from logmem.server import listener, tokens, untrusted
 from logmem.server.access import Limits
 from logmem_projections.format.events import Scope, Source
 from logmem_projections.query.filters import Filter
-from logmem_projections.query.search import Search
 from tests.support import raw
 from tests.support.servers import served
 
@@ -149,4 +151,18 @@ async def test_a_quota_holds_over_http(tmp_path):
 
 def test_every_field_that_a_client_can_send_has_a_check():
     kinds = [*protocol.READS.values(), *untrusted._EVENTS, Filter, Scope, Source]
-    assert {field for kind in kinds for field in kind.__struct_fields__} <= set(untrusted.RULES)
+    for kind in kinds:
+        for field in msgspec.structs.fields(kind):
+            assert field.name in untrusted.RULES or plain_types(field.type) <= {
+                *untrusted._BY_TYPE,
+                type(None),
+            }, (kind, field.name)
+
+
+def plain_types(annotation):
+    origin, members = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return set(map(type, members))
+    if origin in (Annotated, Union, UnionType):
+        return set().union(*map(plain_types, members[:1] if origin is Annotated else members))
+    return {annotation}

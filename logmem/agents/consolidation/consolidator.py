@@ -17,7 +17,7 @@ from logmem.agents.consolidation.conversation import Consolidated, Conversation,
 from logmem.agents.consolidation.protocol import BadReply
 from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem.api.scoped import backend_of
 from logmem.api.sessions.messages import MESSAGE_KIND, Message
 from logmem.engine.backend import Write
@@ -57,7 +57,7 @@ class Consolidator:
 
     def __init__(
         self,
-        mem: Handle,
+        mem: Memory,
         model: Callable[[list[Message]], Any],
         *,
         batch: int = 20,
@@ -161,6 +161,6 @@ class Consolidator:
 class ShardConsolidator(Consolidator):
     """For a handle on one shard's engine. The namespace's own keys lie in another shard."""
 
-    def __init__(self, mem: Handle, model: Callable[[list[Message]], Any]) -> None:
+    def __init__(self, mem: Memory, model: Callable[[list[Message]], Any]) -> None:
         super().__init__(mem, model)
-        self._keeps_position = Handle(backend_of(mem), Scope(RESERVED, mem.namespace))
+        self._keeps_position = Memory(backend_of(mem), Scope(RESERVED, mem.namespace))

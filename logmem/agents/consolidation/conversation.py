@@ -12,7 +12,7 @@ from logmem.agents.consolidation.plans import CURSOR_KEY, Cursor, Plan, Step, Tu
 from logmem.agents.consolidation.protocol import BadReply, Decision, same_key, text_of_message
 from logmem.agents.profile import current_facts
 from logmem.api import calls
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem.api.sessions.messages import MESSAGE_KIND, Message, is_from_user, message_of, role_of
 from logmem_projections.errors import ScopeError
 from logmem_projections.format.results import Result
@@ -46,7 +46,7 @@ class Reading(Struct):
 
 
 class Conversation:
-    def __init__(self, user: Handle, name: str, reading: Reading) -> None:
+    def __init__(self, user: Memory, name: str, reading: Reading) -> None:
         self._user = user
         self._chat = user.scope(conversation=name)
         self._name = name

@@ -17,7 +17,7 @@ from datetime import datetime
 from msgspec import MsgspecError, Struct, convert, json, to_builtins
 
 from logmem.api.calls import verbatim
-from logmem.api.handle import Handle
+from logmem.api.memory import Memory
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem_projections.errors import Conflict, NotFound
 from logmem_projections.format.events import Time
@@ -59,13 +59,13 @@ class Plan(Struct):
 
 
 class Turn:
-    def __init__(self, user: Handle, version: int) -> None:
+    def __init__(self, user: Memory, version: int) -> None:
         self._user = user
         self._version = version
         self._id = f"consolidation-{version}"
 
     @classmethod
-    async def begin(cls, user: Handle) -> "Turn":
+    async def begin(cls, user: Memory) -> "Turn":
         """The next free turn, once whatever an earlier worker left has been finished."""
         while True:
             entry = await user.fetch_entry(_TURN_KEY, consistency="fresh")
@@ -132,10 +132,10 @@ def _plan_in(item: Item | None) -> Plan | None:
     return None
 
 
-async def _own(user: Handle, id: str) -> dict[str, Item | None]:
+async def _own(user: Memory, id: str) -> dict[str, Item | None]:
     return await backend_of(user).read(GetExact(scope_of_handle(user), [id]), "fresh")
 
 
-async def _forget_own(user: Handle, id: str) -> None:
+async def _forget_own(user: Memory, id: str) -> None:
     if (item := (await _own(user, id)).get(id)) and _plan_in(item):
         await user.forget(item)

@@ -1,30 +1,35 @@
 """Ending sessions that have been idle too long, or are too many. A `chat` is a session's scope."""
 
+from __future__ import annotations
+
 from datetime import datetime
 from functools import partial
+from typing import TYPE_CHECKING
 
 from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
-from logmem.api.handle import Handle
 from logmem.api.sessions.listing import items_of, newest_of_each
 from logmem_projections.errors import OutcomeUnknown, Unavailable
 from logmem_projections.rows.types import Item
 
+if TYPE_CHECKING:
+    from logmem.api.memory import Memory
+
 
 class Limits:
-    def __init__(self, mem: Handle, idle_ttl: Duration | None, max_sessions: int | None) -> None:
+    def __init__(self, mem: Memory, idle_ttl: Duration | None, max_sessions: int | None) -> None:
         self._mem = mem
         self._idle_ttl = None if idle_ttl is None else arguments.duration(idle_ttl, "idle_ttl")
         self._max_sessions = calls.checked_cap(max_sessions, "max_sessions")
         self.are_set = idle_ttl is not None or max_sessions is not None
 
-    def chat_of(self, item: Item) -> Handle:
+    def chat_of(self, item: Item) -> Memory:
         return self._of_user(item.user).scope(conversation=str(item.conversation))
 
     def is_idle(self, last_write: datetime) -> bool:
         return self._idle_ttl is not None and calls.now(self._mem) - last_write >= self._idle_ttl
 
-    async def has_expired(self, chat: Handle) -> bool:
+    async def has_expired(self, chat: Memory) -> bool:
         if self._idle_ttl is None:
             return False
         # Times can be out of order, so only the whole session proves it idle.
@@ -34,10 +39,10 @@ class Limits:
                 return False
         return True
 
-    async def exists(self, chat: Handle) -> bool:
+    async def exists(self, chat: Memory) -> bool:
         return bool(await items_of(chat, 1)) and not await self.has_expired(chat)
 
-    async def before_write(self, chat: Handle) -> bool:
+    async def before_write(self, chat: Memory) -> bool:
         """Keep a write from reviving an idle session. True if it starts one under limits."""
         if not self.are_set:
             return False
@@ -47,7 +52,7 @@ class Limits:
                     await self.end(item)
         return not await self.exists(chat)
 
-    async def after_start(self, chat: Handle) -> None:
+    async def after_start(self, chat: Memory) -> None:
         if not self.are_set:
             return
         with calls.tidying("remove old sessions"):
@@ -76,5 +81,5 @@ class Limits:
             ) from unknown
         return True
 
-    def _of_user(self, user: str | None) -> Handle:
+    def _of_user(self, user: str | None) -> Memory:
         return self._mem if user is None else self._mem.scope(user=user)

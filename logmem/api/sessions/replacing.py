@@ -1,10 +1,16 @@
 """Replacing only the messages that a caller has read."""
 
-from logmem.api.handle import Handle
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from logmem.api.memory_writes import NewMemory
 from logmem.api.sessions.messages import Message, message_of
 from logmem_projections.errors import Conflict
 from logmem_projections.rows.types import Item
+
+if TYPE_CHECKING:
+    from logmem.api.memory import Memory
 
 
 def place_of(read: list[Message], history: list[Item]) -> int:
@@ -20,7 +26,7 @@ def place_of(read: list[Message], history: list[Item]) -> int:
 
 
 async def replace_run(
-    chat: Handle, kind: str, run: list[Item], later: list[Item], messages: list[Message]
+    chat: Memory, kind: str, run: list[Item], later: list[Item], messages: list[Message]
 ) -> list[str]:
     """In one step. A log only grows, so the `later` ones are written again, behind `messages`.
 

@@ -5,15 +5,15 @@ one memory of kind "session" stands in for them. There is no index to fall out o
 imported transcript is a session, and `forget_all` on any scope leaves nothing behind.
 """
 
-from collections.abc import Iterable
+from __future__ import annotations
+
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from logmem.api import arguments, calls
-from logmem.api.arguments import Duration
+from logmem.api.arguments import Duration, Limit, Messages, Name
 from logmem.api.forgetting import forget_kinds
-from logmem.api.handle import Handle
 from logmem.api.memory_writes import NewMemory
 from logmem.api.sessions import message_ids, replacing, windows
 from logmem.api.sessions.clipping import clipped
@@ -34,6 +34,9 @@ from logmem_projections.errors import (
 )
 from logmem_projections.rows.types import Item
 
+if TYPE_CHECKING:
+    from logmem.api.memory import Memory
+
 # How many messages back a window looks for the question.
 _LONGEST_TURN = 4096
 
@@ -45,17 +48,17 @@ class Sessions:
     """
 
     def __init__(
-        self, mem: Handle, *, idle_ttl: Duration | None = None, max_sessions: int | None = None
+        self, mem: Memory, *, idle_ttl: Duration | None = None, max_sessions: int | None = None
     ) -> None:
         self._mem = calls.checked_memory(mem)
         self.limits = Limits(mem, idle_ttl, max_sessions)
 
-    def session(self, id: str) -> "Session":
+    def session(self, id: Name) -> Session:
         """The session of that id, which its first message creates."""
         return Session(self._mem.scope(conversation=id), self)
 
     @one_deadline
-    async def create(self, id: str | None = None) -> "Session":
+    async def create(self, id: Name | None = None) -> Session:
         """A new, empty session. If one has this `id` already, it is returned as it is."""
         if id is None:
             id = self._mem.conversation or calls.new_id(self._mem)
@@ -71,7 +74,7 @@ class Sessions:
         return await calls.then(session.memory.remember({}, kind=PLACEHOLDER_KIND), created)
 
     @one_deadline
-    async def get(self, id: str) -> "Session":
+    async def get(self, id: Name) -> Session:
         session = self.session(id)
         if not await session.exists():
             raise NotFound(
@@ -82,13 +85,13 @@ class Sessions:
         return self._session_of(owners[0]) if len(owners) == 1 else session
 
     @one_deadline
-    async def find(self, *, limit: int | None = None) -> list["Session"]:
+    async def find(self, *, limit: Limit | None = None) -> list[Session]:
         """The sessions in this scope and below, the most recently written first."""
         arguments.check_count(limit, "limit")
         newest = await newest_of_each(self._mem, limit)
         return [self._session_of(item) for item in newest if not await self._has_ended(item)]
 
-    async def latest(self) -> "Session | None":
+    async def latest(self) -> Session | None:
         return next(iter(await self.find(limit=1)), None)
 
     async def sweep(self) -> int:
@@ -100,14 +103,14 @@ class Sessions:
         limits = self.limits
         return limits.is_idle(newest.at) and await limits.has_expired(limits.chat_of(newest))
 
-    def _session_of(self, item: Item) -> "Session":
+    def _session_of(self, item: Item) -> Session:
         return Session(self.limits.chat_of(item), self)
 
 
 class Session:
     """One conversation's messages. `memory` is its scope, for whatever else belongs to it."""
 
-    def __init__(self, mem: Handle, sessions: Sessions | None = None) -> None:
+    def __init__(self, mem: Memory, sessions: Sessions | None = None) -> None:
         self.memory = calls.checked_memory(mem)
         if mem.conversation is None:
             raise ScopeError("a session needs a conversation; get one from session(id)")
@@ -120,7 +123,7 @@ class Session:
         return f"<logmem.Session id={self.id!r} user={self.user!r} agent={self.agent!r}>"
 
     @one_deadline
-    async def add_message(self, message: Any, *, role: str = "user", id: str | None = None) -> str:
+    async def add_message(self, message: Any, *, role: str = "user", id: Name | None = None) -> str:
         """Store a message, or a text said by `role`, and return its id.
 
         Repeating an `id` does nothing, so a retry never duplicates.
@@ -140,16 +143,18 @@ class Session:
         return await calls.then(self.memory.remember(message, id=id, kind=MESSAGE_KIND), added)
 
     @one_deadline
-    async def add_messages(self, messages: Iterable[Any]) -> list[str]:
+    async def add_messages(self, messages: Messages) -> list[str]:
         """Store all of them or none, with no other writer's in between. Returns their ids."""
         batch = message_ids.batch_of(self.memory, messages)
         return await self._add(batch) if batch else []
 
     @one_deadline
-    async def replace(
-        self, messages: Iterable[Any], *, read: Iterable[Any] | None = None
-    ) -> list[str]:
-        """Swap the whole history for these in one step, or only what was `read`. Returns ids."""
+    async def replace(self, messages: Messages, *, read: Messages | None = None) -> list[str]:
+        """Swap the whole history for these in one step, and return their ids.
+
+        Args:
+            read: Swap only this run of messages, and keep the others.
+        """
         batch = message_ids.batch_of(self.memory, messages)
         if read is not None:
             return await self._replace_run(
@@ -189,7 +194,7 @@ class Session:
         return await self.memory.count(kind=MESSAGE_KIND)
 
     @one_deadline
-    async def messages(self, limit: int | None = None) -> list[Message]:
+    async def messages(self, limit: Limit | None = None) -> list[Message]:
         """All of them or the last `limit`, oldest first and exactly as given."""
         arguments.check_count(limit, "limit")
         if await self._limits.has_expired(self.memory):
@@ -247,7 +252,7 @@ class Session:
         return await calls.then(write, lambda ids: calls.finishing(partial(mend, ids)))
 
     async def _write(
-        self, chat: Handle, batch: list[NewMemory], starts: bool, *, replace: bool
+        self, chat: Memory, batch: list[NewMemory], starts: bool, *, replace: bool
     ) -> list[str]:
         async def written(ids: list[str]) -> list[str]:
             await self._after_write(chat, starts)
@@ -256,7 +261,7 @@ class Session:
         write = chat.remember_many(batch, kind=MESSAGE_KIND, atomic=True, replace=replace)
         return await calls.then(write, written)
 
-    async def _after_write(self, chat: Handle, starts: bool) -> None:
+    async def _after_write(self, chat: Memory, starts: bool) -> None:
         with calls.tidying("remove an empty session's placeholder"):
             recall = partial(chat.recall, consistency="local")
             for item in await recall(kind=PLACEHOLDER_KIND):
@@ -267,7 +272,7 @@ class Session:
         if starts:
             await self._limits.after_start(chat)
 
-    async def _of_one_user(self) -> Handle:
+    async def _of_one_user(self) -> Memory:
         """The session in the scope of its only user, for a call that erases messages.
 
         Whatever takes the place of those messages then belongs to that user too.

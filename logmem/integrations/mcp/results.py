@@ -11,7 +11,11 @@ from logmem.transfer.exporting import payload_cell
 
 Reply: TypeAlias = dict[str, Any]
 
-_EXTRAS = ("key", "kind", "metadata", "user", "agent", "conversation", "feedback", "score")
+# The fields of an item that a model has use for. It is sent only those that are not empty.
+_SHOWN = (
+    *("id", "at", "key", "kind", "metadata", "user", "agent", "conversation"),
+    *("feedback", "score", "valid_until"),
+)
 # Less than this says too little to be worth returning.
 _SMALLEST_SHARE = 150
 _MOST_CHARACTERS_IN_A_TOKEN = 16
@@ -29,10 +33,8 @@ def memories(items: Sequence[Item], budget: int) -> Reply:
 
 
 def memory(item: Item, budget: int, passage: str | None = None, start: int = 0) -> Reply:
-    row = {"id": item.id, "at": item.at.isoformat()}
-    row |= {name: value for name in _EXTRAS if (value := getattr(item, name))}
-    if item.valid_until:
-        row["valid_until"] = item.valid_until.isoformat()
+    whole = item.to_dict()
+    row = {name: whole[name] for name in _SHOWN if whole[name]}
     if _size(row, budget) > budget // 2:
         row.pop("metadata", None)
     return _with(row, "content", item.content, budget, passage, start)

@@ -44,7 +44,7 @@ def server_of(tools_for: Callable[[Any], tuple[Tools, bool]]) -> Server[Any]:
     unbound = Tools(cast(Memory, None), ())
     methods = {n: m for n, m in inspect.getmembers(unbound) if not n.startswith("_")}
     callers: dict[str, TypeAdapter[Any]] = {
-        name: TypeAdapter(cast(Any, wraps(method)(lambda **checked: checked)))
+        name: TypeAdapter(_checker_for(method))
         for name, method in methods.items()
     }
     tools = [
@@ -89,6 +89,13 @@ def server_of(tools_for: Callable[[Any], tuple[Tools, bool]]) -> Server[Any]:
         on_list_tools=list_tools,
         on_call_tool=call_tool,
     )
+
+
+def _checker_for(tool: Callable[..., Any]) -> Any:
+    """A function with the tool's parameters, which returns the arguments that it is given."""
+    checker: Any = wraps(tool)(lambda **checked: checked)
+    checker.__signature__ = inspect.signature(tool)
+    return checker
 
 
 async def serve(

@@ -10,15 +10,11 @@ from logmem.api.scoped import ScopedHandle, backend_of, scope_of_handle
 from logmem.integrations.mcp import results
 from logmem.integrations.mcp.arguments import (
     NOT_BOOL,
-    Ids,
-    Kinds,
     Object,
-    Seconds,
     Text,
-    Time,
     Value,
     about,
-    when,
+    takes_those_of,
 )
 from logmem.integrations.mcp.results import Reply
 from logmem.runtime.timing import one_deadline
@@ -35,24 +31,12 @@ _Id = Annotated[str, about("An id that remember or recall returned.")]
 _Content = Annotated[Text, about("One statement that makes sense by itself.")]
 _FactKey = Annotated[str, about("The key of a fact, as recall shows it.")]
 _Key = Annotated[str, about("Its name, such as 'plan'.")]
-_Kind = Annotated[str | None, about("A label such as 'fact' or 'preference'.")]
-_Limit = Annotated[int, about("The most to return.", ge=1, le=1000), NOT_BOOL]
 _Budget = Annotated[int, about("About the most tokens to return.", ge=200, le=10**7), NOT_BOOL]
 _Start = Annotated[int, about("The next_start of a result that was truncated.", ge=0), NOT_BOOL]
-_Ttl = Annotated[Seconds | None, about("Seconds after which it expires. Leave it out to keep it.")]
-_Version = Annotated[
-    int | None, about("Only if the key is at this version; 0 means if absent."), NOT_BOOL
-]
-_KEY = (
-    "For a fact that can change: its subject, such as 'home' or 'employer'. "
-    "It replaces the fact that had this key."
-)
-_ZONE = "The user's, such as Europe/Lisbon, for a query that says 'yesterday' or the like."
 _NAME_A_USER = (
     "whoever set up this server must name one with --user (over HTTP, ?user=), or for an "
     "operator's tools pass --all-users (?all_users=true)"
 )
-_WHERE = 'Metadata to match, such as {"topic": "food"} or {"priority": {"$gte": 2}}.'
 
 
 class Tools:
@@ -63,52 +47,29 @@ class Tools:
         self._shared = shared
         self._all_users = one_user.checked_flag(all_users)
 
+    @takes_those_of(Memory.remember, without="at")
     @one_deadline
-    async def remember(
-        self,
-        *,
-        content: _Content,
-        key: Annotated[str | None, about(_KEY)] = None,
-        kind: _Kind = None,
-        metadata: Annotated[Object | None, about("Fields to filter by later.")] = None,
-        id: Annotated[str | None, about("Rarely needed. Each can be used only once.")] = None,
-        ttl: _Ttl = None,
-        sources: Annotated[Ids | None, about("Ids of memories that it is drawn from.")] = None,
-    ) -> Reply:
+    async def remember(self, *, content: _Content, **options: Any) -> Reply:
         """Use when you learn something that will matter in later conversations. Returns its id."""
-        if sources:
+        if options.get("sources"):
             await self._check_one_user()
-        name = await self._mem.remember(
-            content, id=id, kind=kind, metadata=metadata, ttl=ttl, key=key, sources=sources
-        )
-        if id is not None:
-            await self._check_stored(id, content)
+        name = await self._mem.remember(content, **options)
+        if options.get("id") is not None:
+            await self._check_stored(name, content)
         return {"id": name}
 
-    async def recall(
-        self,
-        *,
-        query: Annotated[str | None, about("Plain words or a question.")] = None,
-        limit: _Limit = 10,
-        kind: Annotated[Kinds | None, about("Only memories with this label.")] = None,
-        where: Annotated[Object | None, about(_WHERE)] = None,
-        since: Annotated[Time | None, when("From this time on")] = None,
-        until: Annotated[Time | None, when("Before this time")] = None,
-        as_of: Annotated[Time | None, when("What was true then, and not now")] = None,
-        timezone: Annotated[str | None, about(_ZONE)] = None,
-        min_score: Annotated[float | None, about("From 0 to 1.", ge=0, le=1), NOT_BOOL] = None,
-        max_tokens: _Budget = _BUDGET,
-    ) -> Reply:
+    @takes_those_of(
+        Memory.recall, without="oldest_first keyed distinct half_life explain receipt receipt_ttl"
+    )
+    async def recall(self, *, max_tokens: _Budget = _BUDGET, **options: Any) -> Reply:
         """Use before you answer from what the user may have told you earlier. Gives the best
         memories for a query, or the newest without one. Of a long memory it gives the passage that
         matches, and get reads the rest."""
-        how: dict[str, Any] = {"kind": kind, "where": where, "since": since, "until": until}
-        how |= {"as_of": as_of, "shared": self._shared}
+        query, min_score = options.pop("query", None), options.pop("min_score", None)
         if query and re.search(r"\w|[^\x00-\x7f\s]", query):
-            how |= {"query": query.strip(), "min_score": min_score, "explain": True}
-            how["timezone"] = timezone
+            options |= {"query": query.strip(), "min_score": min_score, "explain": True}
         await self._check_one_user()
-        found = await self._mem.recall(limit=limit, **how)
+        found = await self._mem.recall(shared=self._shared, **options)
         if any(item.user for item in found):  # A second user may have written meanwhile.
             await self._check_one_user()
         wanted = [item for item in found if min_score is not None or not _is_only_nearest(item)]
@@ -137,19 +98,12 @@ class Tools:
         """Use to see how a fact has changed. The newest comes first."""
         return results.memories((await self._mem.versions(key))[::-1], max_tokens)
 
-    async def improve(
-        self,
-        *,
-        id: _Id,
-        weight: Annotated[
-            float, about("1 if it helped, -1 if it was beside the point."), NOT_BOOL
-        ] = 1.0,
-        note: Annotated[str | None, about("Why.")] = None,
-    ) -> Reply:
-        """Use to move a memory up or down in later searches. For one that is wrong or out of date,
-        use correct or retire instead."""
+    @takes_those_of(Memory.improve, without="by")
+    async def improve(self, *, id: _Id, **options: Any) -> Reply:
+        """Use to move a memory up or down in later searches: 1 if it helped, -1 if not. For one
+        that is wrong or out of date, use correct or retire instead."""
         await self._check_one_user()
-        return {"feedback_id": await self._mem.improve(id, weight, note, shared=self._shared)}
+        return {"feedback_id": await self._mem.improve(id, shared=self._shared, **options)}
 
     async def forget(self, *, id: _Id) -> Reply:
         """Use when the user asks you to forget something. It cannot be undone, and takes the facts
@@ -165,45 +119,35 @@ class Tools:
             return {"key": key, "found": False}
         return results.entry(entry, max_tokens, start) | {"found": True}
 
-    async def list_named(
-        self,
-        *,
-        prefix: Annotated[str, about("Only keys that begin with this.")] = "",
-        limit: _Limit = 100,
-        after: Annotated[str | None, about("The last key of the page before.")] = None,
-        max_tokens: _Budget = _BUDGET,
-    ) -> Reply:
+    @takes_those_of(Memory.list_named, without="reverse")
+    async def list_named(self, *, max_tokens: _Budget = _BUDGET, **options: Any) -> Reply:
         """Use to see which keys of working state there are, with their values, in key order."""
-        found = await self._mem.list_named(prefix, limit=limit, after=after)
+        found = await self._mem.list_named(**options)
         return results.entries(found, max_tokens)
 
-    async def set_named(
-        self,
-        *,
-        key: _Key,
-        value: Value,
-        if_version: _Version = None,
-        ttl: _Ttl = None,
-    ) -> Reply:
+    @takes_those_of(Memory.set_named)
+    async def set_named(self, *, key: _Key, value: Value, **options: Any) -> Reply:
         """Use for working state that you will read back by its key, such as a plan. It takes the
         place of what was there, and recall does not search it."""
-        entry = await self._mem.set_named(key, value, if_version=if_version, ttl=ttl)
+        entry = await self._mem.set_named(key, value, **options)
         return results.entry(entry, _BUDGET)
 
+    @takes_those_of(Memory.update_named, without="ttl")
     async def update_named(
         self,
         *,
         key: _Key,
         patch: Annotated[Object, about("The fields to set. A null removes its field.")],
-        if_version: _Version = None,
+        **options: Any,
     ) -> Reply:
         """Use to change some fields of the object under a key, and keep the others."""
-        entry = await self._mem.update_named(key, patch, if_version=if_version)
+        entry = await self._mem.update_named(key, patch, **options)
         return results.entry(entry, _BUDGET)
 
-    async def forget_named(self, *, key: _Key, if_version: _Version = None) -> Reply:
+    @takes_those_of(Memory.forget_named)
+    async def forget_named(self, *, key: _Key, **options: Any) -> Reply:
         """Use to remove a key of working state. Says whether it was there."""
-        return {"forgotten": await self._mem.forget_named(key, if_version=if_version)}
+        return {"forgotten": await self._mem.forget_named(key, **options)}
 
     async def _check_one_user(self) -> None:
         """For the tools that reach below the scope. Keys and named state are the scope's own."""

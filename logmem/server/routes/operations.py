@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 from msgspec.structs import astuple
@@ -14,9 +14,10 @@ from logmem import admin
 from logmem.client.errors import Forbidden
 from logmem.engine.backend import Position, Watch
 from logmem.server import tokens
+from logmem.server.declared import expose
 from logmem.server.exchange import Exchange, Framing
 from logmem.server.routing import route
-from logmem.server.shapes import Forgotten, Given, Limit, Names, Seconds, change_of
+from logmem.server.shapes import Forgotten, Given, Names, Seconds, listing, schema_of, shown
 from logmem.transfer.escapes import json_text
 from logmem_projections.errors import NotFound
 from logmem_projections.format.events import Name
@@ -34,29 +35,6 @@ class Watching(Given):
 
     after: Annotated[str, Meta(min_length=1)] | None = None
     follow: bool = True
-
-
-class Paging(Given):
-    limit: Limit = 100
-    after: Name | None = None
-
-
-class ScopeNames(Struct):
-    names: list[str]
-
-
-class Largest(Given):
-    limit: Limit = 100
-
-
-class Usage(Struct):
-    user: str | None
-    memories: int
-    bytes: int
-
-
-class Usages(Struct):
-    users: list[Usage]
 
 
 class Prefixed(Given):
@@ -143,23 +121,15 @@ async def watch(exchange: Exchange, query: Watching) -> int:
         yield b": watching\n\n" if after else f": watching\nid: {start}\n\n".encode()
         async with aclosing(changes):
             async for change in changes:
-                yield f"id: {change.position}\ndata: {json_text(change_of(change))}\n\n".encode()
+                yield f"id: {change.position}\ndata: {json_text(shown(change))}\n\n".encode()
 
     return await exchange.stream(_EVENTS, events())
 
 
-@route("GET", "/v1/scopes/{field}")
-async def list_scopes(
-    exchange: Exchange, field: Literal["user", "agent", "conversation"], query: Paging
-) -> ScopeNames:
-    """The users, agents or conversations that have data in the scope, in order of name."""
-    return ScopeNames(await exchange.mem.list_scopes(field, limit=query.limit, after=query.after))
+Usage = schema_of(logmem.Usage, "`bytes` covers memories, vectors, feedback and named values.")
 
-
-@route("GET", "/v1/usage")
-async def usage(exchange: Exchange, query: Largest) -> Usages:
-    """What each user in the scope has stored, the largest first."""
-    return Usages([Usage(*astuple(each)) for each in await exchange.mem.usage(limit=query.limit)])
+expose("GET", "/v1/scopes/{field}", logmem.Memory.list_scopes, listing("ScopeNames", "names", str))
+expose("GET", "/v1/usage", logmem.Memory.usage, listing("Usages", "users", Usage))
 
 
 @route("GET", "/v1/projections/{name}")

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 import logmem
+from logmem.server.declared import expose
 from logmem.server.exchange import Exchange
 from logmem.server.routing import route
 from logmem.server.shapes import Forgotten, Given, Ids, Limit
-from logmem_projections.errors import NotFound
 from logmem_projections.format.events import Name
 
 
@@ -68,14 +68,6 @@ async def get_session(exchange: Exchange, id: Name) -> Session:
     return _shown(await exchange.mem.get_session(id))
 
 
-@route("DELETE", "/v1/sessions/{id}")
-async def delete_session(exchange: Exchange, id: Name) -> Forgotten:
-    """Forget the session and its messages."""
-    if not await exchange.once(lambda: exchange.mem.session(id).delete()):
-        raise NotFound("this scope has no such session; check the id and the scope")
-    return Forgotten(True)
-
-
 @route("GET", "/v1/sessions/{id}/messages")
 async def list_messages(exchange: Exchange, id: Name, query: Window) -> Messages:
     """The newest messages, oldest first and exactly as they were given."""
@@ -85,17 +77,25 @@ async def list_messages(exchange: Exchange, id: Name, query: Window) -> Messages
     return Messages(messages=[*await session.window(query.max_tokens, clip=query.clip)])
 
 
-@route("POST", "/v1/sessions/{id}/messages")
-async def add_messages(exchange: Exchange, id: Name, body: Messages) -> Ids:
-    """Store all of them or none. The first message creates the session."""
-    return Ids(await exchange.once(lambda: exchange.mem.session(id).add_messages(body.messages)))
-
-
-@route("PUT", "/v1/sessions/{id}/messages")
-async def replace_messages(exchange: Exchange, id: Name, body: Messages) -> Ids:
-    """Swap the whole history for these, in one step. With none, the session stays and is empty."""
-    ids = await exchange.once(lambda: exchange.mem.session(id).replace(body.messages))
-    return Ids(ids[: len(body.messages)])  # An empty session's placeholder is no message.
+expose(
+    "DELETE",
+    "/v1/sessions/{id}",
+    logmem.Session.delete,
+    Forgotten,
+    name="delete_session",
+    missing="this scope has no such session; check the id and the scope",
+)
+expose("POST", "/v1/sessions/{id}/messages", logmem.Session.add_messages, Ids, body="NewMessages")
+expose(
+    "PUT",
+    "/v1/sessions/{id}/messages",
+    logmem.Session.replace,
+    Ids,
+    body="Replacement",
+    name="replace_messages",
+    # The answer to a repeat has the ids of all that was written, such as a placeholder's.
+    gives=lambda ids, given: ids[: len(given["messages"])],
+)
 
 
 def _shown(session: logmem.Session) -> Session:

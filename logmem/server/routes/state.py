@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from logmem.api.memory import Memory
 from logmem.client.errors import PreconditionFailed, UnsupportedType
+from logmem.server.declared import expose
 from logmem.server.exchange import Exchange
 from logmem.server.routing import route
 from logmem.server.shapes import (
@@ -15,11 +16,9 @@ from logmem.server.shapes import (
     Entry,
     Forgotten,
     Given,
-    Limit,
     Seconds,
-    Where,
-    change_of,
-    entry_of,
+    listing,
+    shown,
 )
 from logmem_projections.errors import Conflict, InvalidInput, NotFound
 from logmem_projections.format.events import Name
@@ -33,27 +32,12 @@ JSON, BYTES, MERGE_PATCH = (
 )
 _NO_VERSION = 2**62
 _TRIES = 8
+_MISSING = "this exact scope has no such key; check the key and the scope"
+_ENTRY = {"return": Entry}
 
 
 class Expiring(Given):
     ttl: Seconds | None = None
-
-
-class Listing(Given):
-    """`after` is the last key of the page before."""
-
-    prefix: Annotated[str, Meta(max_length=1024)] = ""
-    limit: Limit = 100
-    after: Name | None = None
-    reverse: bool = False
-
-
-class Finding(Listing, kw_only=True):
-    where: Where
-
-
-class Entries(Struct):
-    entries: list[Entry]
 
 
 class Edit(Given):
@@ -74,41 +58,39 @@ class Edited(Struct):
     result: int | float | None
 
 
-class Last(Given):
-    limit: Limit = 100
+Entries = listing("Entries", "entries", Entry)
+
+expose("GET", "/v1/state", Memory.list_named, Entries)
+expose("POST", "/v1/find-state", Memory.find_named, Entries, body="Finding", needs="read")
+expose("GET", "/v1/history/{key:path}", Memory.history, listing("Changes", "changes", Change))
+expose(
+    "GET",
+    "/v1/state/{key:path}",
+    Memory.fetch_entry,
+    Entry,
+    missing=_MISSING,
+)
 
 
-class Changes(Struct):
-    changes: list[Change]
-
-
-@route("GET", "/v1/state/{key:path}")
-async def fetch_entry(exchange: Exchange, key: Name) -> Entry:
-    """The entry of this exact scope's key."""
-    if (found := await exchange.sealed.fetch_entry(key)) is None:
-        raise _missing()
-    return entry_of(found)
-
-
-@route("PUT", "/v1/state/{key:path}", media_types=(JSON, BYTES), conditional=True)
-async def set_named(exchange: Exchange, key: Name, query: Expiring) -> Entry:
+@route("PUT", "/v1/state/{key:path}", media_types=(JSON, BYTES), conditional=True, types=_ENTRY)
+async def set_named(exchange: Exchange, key: Name, query: Expiring) -> Any:
     """Replace the value and its ttl. `If-None-Match: *` writes only if the key is absent."""
     body = exchange.body
     value = body if _media_type(exchange) == BYTES else msgspec.json.decode(body)
-    return entry_of(
+    return shown(
         await _if_matched(
             exchange, key, lambda mem, v: mem.set_named(key, value, if_version=v, ttl=query.ttl)
         )
     )
 
 
-@route("PATCH", "/v1/state/{key:path}", media_types=(MERGE_PATCH,), conditional=True)
-async def update_named(exchange: Exchange, key: Name, query: Expiring) -> Entry:
+@route("PATCH", "/v1/state/{key:path}", media_types=(MERGE_PATCH,), conditional=True, types=_ENTRY)
+async def update_named(exchange: Exchange, key: Name, query: Expiring) -> Any:
     """Apply an RFC 7386 merge patch. Gives the entry as it stood right after it."""
     if _media_type(exchange) not in (MERGE_PATCH, JSON):
         raise UnsupportedType(f"send the patch with `Content-Type: {MERGE_PATCH}`")
     patch = msgspec.json.decode(exchange.body)
-    return entry_of(
+    return shown(
         await _if_matched(
             exchange, key, lambda mem, v: mem.update_named(key, patch, if_version=v, ttl=query.ttl)
         )
@@ -119,7 +101,7 @@ async def update_named(exchange: Exchange, key: Name, query: Expiring) -> Entry:
 async def forget_named(exchange: Exchange, key: Name) -> Forgotten:
     """Remove the key."""
     if not await _if_matched(exchange, key, lambda mem, v: mem.forget_named(key, if_version=v)):
-        raise _missing()
+        raise NotFound(_MISSING)
     return Forgotten(True)
 
 
@@ -136,34 +118,6 @@ async def edit_named(exchange: Exchange, key: Name, body: Edit) -> Edited:
         raise InvalidInput(f"{body.op} takes no condition; use the op set")
     change = Memory.increment if body.op == "increment" else Memory.append_at
     return Edited(await exchange.once(lambda: change(exchange.sealed, key, path, value, ttl=ttl)))
-
-
-@route("GET", "/v1/state")
-async def list_named(exchange: Exchange, query: Listing) -> Entries:
-    """This exact scope's entries, in key order."""
-    found = await exchange.sealed.list_named(
-        query.prefix, limit=query.limit, after=query.after, reverse=query.reverse
-    )
-    return Entries([*map(entry_of, found)])
-
-
-@route("POST", "/v1/find-state", "read")
-async def find_named(exchange: Exchange, body: Finding) -> Entries:
-    """The entries whose values are objects that match `where`."""
-    found = await exchange.sealed.find_named(
-        body.where,
-        prefix=body.prefix,
-        limit=body.limit,
-        after=body.after,
-        reverse=body.reverse,
-    )
-    return Entries([*map(entry_of, found)])
-
-
-@route("GET", "/v1/history/{key:path}")
-async def history(exchange: Exchange, key: Name, query: Last) -> Changes:
-    """The key's last changes, oldest first, each with the value after it."""
-    return Changes([*map(change_of, await exchange.sealed.history(key, limit=query.limit))])
 
 
 def versions_in(header: bytes) -> list[int]:
@@ -210,7 +164,3 @@ async def _if_matched(
 def _media_type(exchange: Exchange) -> str:
     given = exchange.headers.get(b"content-type", JSON.encode())
     return given.decode("latin-1").partition(";")[0].strip().lower()
-
-
-def _missing() -> NotFound:
-    return NotFound("this exact scope has no such key; check the key and the scope")
