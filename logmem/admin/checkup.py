@@ -14,7 +14,6 @@ from logmem.admin.inspection import status_of
 from logmem.admin.stores import named, store_of
 from logmem.api.memory import Memory
 from logmem.engine.divergence import Diverged
-from logmem.engine.engine import Engine
 from logmem.engine.job import Job, perform
 from logmem.engine.options import Progress
 from logmem.logs.base import OffsetDeleted
@@ -33,18 +32,16 @@ async def doctor(
 ) -> list[Finding]:
     """Check the topic's settings, every record's checksum, the clock, the disk and the lag."""
     store = store_of(mem, shard)
-    root = store if isinstance(store, Engine) else store.control
+    root = store.control
     where = f"--path {shlex.quote(str(root.options.path or root.folder.path))}"
     where += f" --log {root.options.address.url}" if root.options.address else ""
     found = await perform(root, partial(_findings, where), progress, exclusive=False)
-    if isinstance(store, Engine):
-        return found
-    stored = await store.holdings.stored()
+    stored = await store.stored()
     by_shard: dict[int, list[Finding]] = {CONTROL: found}
-    for number in range(store.parts.count) if shard is None else (shard,):
+    for number in range(store.count) if shard is None else (shard,):
         check = partial(_of_the_log, where, number in stored)
         try:
-            async with store.holdings.glanced_at(number) as engine:
+            async with store.glanced_at(number) as engine:
                 by_shard[number] = await perform(engine, check, progress, exclusive=False)
         except LogmemError as error:
             by_shard[number] = [failure(error)]

@@ -1,15 +1,13 @@
 """Purging a store, or each of its shards."""
 
+from collections.abc import Awaitable
 from datetime import timedelta
-from functools import partial
 
 from logmem.admin.stores import on_each_store, store_of
 from logmem.api.arguments import Duration, duration
 from logmem.api.memory import Memory
-from logmem.engine import erasure
 from logmem.engine.engine import Engine
 from logmem.engine.erasure import Purged
-from logmem.engine.job import perform
 from logmem.engine.options import Progress
 from logmem_projections.errors import OutcomeUnknown, Unavailable
 
@@ -29,10 +27,8 @@ async def purge(
     age = age_of(trim_history)
     store = store_of(mem, shard)
 
-    async def purge_one(number: int, engine: Engine, progress: Progress | None) -> Purged:
-        if isinstance(store, Engine):
-            return (await perform(engine, partial(erasure.purge, age), progress))[0]
-        return await store.purging.purge(number, engine, age, progress)
+    def purge_one(number: int, engine: Engine, bar: Progress | None) -> Awaitable[Purged]:
+        return store.purge(number, engine, age, bar)
 
     try:
         done = (await on_each_store(mem, shard, purge_one, progress)).values()

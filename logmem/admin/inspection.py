@@ -56,16 +56,14 @@ class Status(Struct):
 async def status(mem: Memory, *, shard: int | None = None) -> Status:
     """Answers when the log is down too. Lists every projection in the folder, the core first."""
     store = store_of(mem, shard)
-    if isinstance(store, Engine):
-        return await status_of(store)
 
     async def of_shard(number: int) -> Status:
-        async with store.holdings.glanced_at(number) as engine:
+        async with store.glanced_at(number) as engine:
             return await status_of(engine)
 
     if shard is not None:
         return await of_shard(shard)
-    held = map(of_shard, await store.holdings.stored())
+    held = map(of_shard, await store.stored())
     control, *others = await asyncio.gather(status_of(store.control), *held)
     return with_shards(control, others)
 
@@ -127,13 +125,10 @@ async def status_of(engine: Engine) -> Status:
 async def refresh_indexes(mem: Memory) -> None:
     """Have the search indexes that exist catch up, so that the next query need not."""
     store = store_of(mem)
-    if isinstance(store, Engine):
-        return await store.indexes.refresh()
-    for number in store.holdings.engines():
-        if store.holdings.is_warm(number):
-            with store.holdings.visited(number) as engine:
+    for number in store.with_users_data():
+        if number in store.with_users_data():  # It may have been dropped during an earlier turn.
+            with store.visited(number) as engine:
                 await engine.indexes.refresh()
-    return None
 
 
 def _survey(folder: Folder, ends: Cursors | None) -> tuple[int, list[ProjectionStatus]]:

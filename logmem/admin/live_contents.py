@@ -5,16 +5,14 @@ is alive, which `ALIVE` or `ENDED` in place of its offset says.
 """
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
-from logmem.engine.backend import Export
+from logmem.engine.backend import Backend, Export
 from logmem.engine.engine import Engine
 from logmem.logs.base import scan
-from logmem.shards.control import CONTROL
+from logmem.shards.shard_set import shards_of
 from logmem_projections.errors import ScopeError
 from logmem_projections.fold.projector import events_in
 from logmem_projections.format.events import (
@@ -36,9 +34,6 @@ from logmem_projections.query.export import NamedEvents
 from logmem_projections.query.lookups import GetExact
 from logmem_projections.rows.types import Item, scope_of
 
-if TYPE_CHECKING:
-    from logmem.shards.router import Router
-
 ENDED, ALIVE = 0, 1
 
 # Of logmem's own keys, the others are about one log's offsets.
@@ -51,29 +46,25 @@ def spelt(scope: Scope) -> str:
 
 
 class LiveContents:
-    def __init__(self, store: "Engine | Router", *, drops_foreign_sources: bool) -> None:
+    def __init__(self, store: Backend, *, drops_foreign_sources: bool) -> None:
         self._store = store
+        self._shards = shards_of(store)
         self._drops_foreign_sources = drops_foreign_sources
 
     async def events(self) -> AsyncIterator[Copied]:
         """Each comes after the memories that it refers to."""
-        store = self._store
-        numbers = [CONTROL, *(() if isinstance(store, Engine) else range(store.parts.count))]
+        numbers = self._shards.numbers
         namespaces: dict[int, set[str]] = {number: set() for number in numbers}
         for number in numbers:
-            async with self._engine(number) as engine:
+            async with self._shards.pinned(number) as engine:
                 async for event in self._of_one(engine, namespaces[number]):
                     yield event
         # Last, since a receipt may name memories of any shard.
         for number in numbers:
-            async with self._engine(number) as engine:
+            async with self._shards.pinned(number) as engine:
                 for namespace in sorted(namespaces[number]):
                     async for kept in self.own_keys(engine, namespace):
                         yield kept
-
-    def _engine(self, number: int) -> AbstractAsyncContextManager[Engine]:
-        store = self._store
-        return nullcontext(store) if isinstance(store, Engine) else store.holdings.pinned(number)
 
     async def _of_one(self, engine: Engine, namespaces: set[str]) -> AsyncIterator[Copied]:
         await engine.catch_up()

@@ -16,11 +16,8 @@ async def set_aside(mem: Memory, partition: int, offset: int, *, shard: int | No
 
     Open the store with `fold=False` for this, since folding is what fails.
     """
-    store = store_of(mem, shard)
-    if isinstance(store, Engine):
-        return await _set_aside(store, partition, offset)
-    async with store.holdings.glanced_at(CONTROL if shard is None else shard) as engine:
-        return await _set_aside(engine, partition, offset)
+    async with store_of(mem, shard).glanced_at(CONTROL if shard is None else shard) as engine:
+        await _set_aside(engine, partition, offset)
 
 
 async def _set_aside(engine: Engine, partition: int, offset: int) -> None:

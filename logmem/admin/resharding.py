@@ -105,7 +105,7 @@ async def reshard(
         options = with_options(old.options, sweeps=False, disk_budget=disk_budget)
         source = await opening.start(options, clock)
         stack.push_async_callback(source.close)
-        name = (source if isinstance(source, Engine) else source.control).log.header.id
+        name = source.header.id
         target = await _opened_as_copy(with_options(new.options, sweeps=False), clock, name)
         stack.push_async_callback(target.close)
         copy = _Copy(LiveContents(source, drops_foreign_sources=drop_foreign_sources), target)
@@ -128,7 +128,7 @@ async def _opened_as_copy(options: Options, clock: Clock, copy_of: str) -> "Rout
             "reshard into a new name"
         )
     router = await Router.over(engine, copy_of)
-    router.parts.is_patient = True
+    router.cache.is_patient = True
     return router
 
 
@@ -246,7 +246,7 @@ class _Copy:
         now, intent = target.clock.stamp()
         scope = tenant if tenant.user else Scope(tenant.namespace)
         cleared = Cleared(2, now, scope, cause="forgotten", intent=intent)
-        async with target.holdings.pinned(target.parts.home_of(tenant)) as engine:
+        async with target.cache.pinned(target.parts.home_of(tenant)) as engine:
             await engine.write(Write([cleared, Upgraded(2, now)], atomic=True))
 
 

@@ -17,7 +17,6 @@ from logmem.admin.stores import catch_up, engine_of, store_of
 from logmem.api import opening
 from logmem.api.memory import Memory
 from logmem.engine import epochs
-from logmem.engine.engine import Engine
 from logmem.engine.folder import CORE_NAME, checked_path
 from logmem.engine.job import Job, perform
 from logmem.logs.address import KafkaSecurity
@@ -64,15 +63,12 @@ class _Manifest(msgspec.Struct, omit_defaults=True):
 async def snapshot(mem: Memory, into: str | os.PathLike[str], *, shard: int | None = None) -> None:
     """Copy the store, while it is in use, to the new folder `into`."""
     store, folder = store_of(mem, shard), checked_path(into, "into")
-    if isinstance(store, Engine):
-        return await perform(store, partial(_snapshot, folder, []))
-    numbers = [*range(store.parts.count)] if shard is None else [shard]
+    numbers = [*range(store.count)] if shard is None else [shard]
     with staged(folder) as stage:
         await perform(store.control, partial(_snapshot, stage, numbers))
         for number in numbers:
-            async with store.holdings.borrowed(number) as engine:
+            async with store.borrowed(number) as engine:
                 await perform(engine, partial(_snapshot, stage / SHARDS / str(number), []))
-    return None
 
 
 async def _snapshot(into: Path, shards: list[int], job: Job) -> None:

@@ -12,7 +12,6 @@ from logmem.admin.staging import staged
 from logmem.admin.stores import on_each_store, store_of
 from logmem.api import arguments, opening
 from logmem.api.memory import Memory
-from logmem.engine.engine import Engine
 from logmem.engine.folder import checked_path
 from logmem.engine.job import Job, perform
 from logmem.engine.options import Progress
@@ -39,12 +38,12 @@ async def replay_until(
     What is now forgotten or expired is left out, and what was revised shows its present text.
     """
     store = store_of(mem, shard)
-    if shard is None and not isinstance(store, Engine):
+    if shard is None and store.count:
         raise InvalidInput(
             "a past store is of one shard; name it, as `logmem shard --user NAME` shows it "
             "(admin.shard_of in Python)"
         )
-    until = min(arguments.moment(until, "until"), store.now())
+    until = min(arguments.moment(until, "until"), store.control.now())
     work = partial(_replay_until, until, checked_path(into, "into"))
     (done,) = (
         await on_each_store(

@@ -13,9 +13,9 @@ import logmem
 from logmem.api.scoped import backend_of
 from logmem.cli import arguments, output, plugins
 from logmem.cli.arguments import Setting
-from logmem.engine.engine import Engine
 from logmem.engine.options import MOST_SHARDS, Consistency, OnDivergence
 from logmem.logs.address import KafkaSecurity
+from logmem.shards.shard_set import shards_of
 from logmem.transfer.columns import SCOPE_FIELDS
 from logmem_projections.format.events import Scope
 
@@ -177,8 +177,7 @@ class Target:
         options = self.options() | overrides
         with output.progress("Catching up") as bar:
             mem = await logmem.open(self.path, create=create, progress=bar, **options)
-        if not isinstance(store := backend_of(mem).local, Engine):
-            store.parts.is_patient = True
+        shards_of(backend_of(mem)).is_patient = True
         chosen = {field: name for field in SCOPE_FIELDS if (name := getattr(self, field))}
         try:
             yield mem.scope(**chosen)

@@ -20,9 +20,9 @@ from logmem import Corrupt, InvalidInput, LogmemError, LogMismatch, Memory, Unav
 from logmem.admin.inspection import status_of
 from logmem.admin.stores import engine_of, store_of
 from logmem.agents import Consolidated, Consolidator
+from logmem.api.scoped import backend_of
 from logmem.daemon.health import Health
 from logmem.daemon.metrics import Metrics
-from logmem.engine.engine import Engine
 
 if TYPE_CHECKING:
     from logmem.daemon.sharded import Sharded
@@ -221,14 +221,14 @@ class _Jobs:
 
 def _sharded(mem: Memory, schedule: Schedule) -> "Sharded | None":
     store = store_of(mem)
-    if not isinstance(store, Engine):
+    if store.count:
         from logmem.daemon.sharded import Sharded
 
-        return Sharded(store, schedule.joining, schedule.snapshot)
+        return Sharded(backend_of(mem).local, schedule.joining, schedule.snapshot)
     if schedule.joining or schedule.snapshot:
         raise InvalidInput(
-            f"--group and --snapshot need a sharded log, and {store.log.location} has no shards; "
-            "create one with --shards, or copy this one with `logmem reshard`"
+            f"--group and --snapshot need a sharded log, and {store.control.log.location} has no "
+            "shards; create one with --shards, or copy this one with `logmem reshard`"
         )
     return None
 

@@ -15,9 +15,9 @@ from logmem.client.protocol import HEARTBEAT_SECONDS
 from logmem.engine.backend import Backend
 from logmem.server import idempotency
 from logmem.server.access import Caller, Gate
-from logmem.server.opaque import Opaque
+from logmem.server.offset_cipher import OffsetCipher
+from logmem.server.offset_mask import OffsetMask
 from logmem.server.problems import problem_of
-from logmem.server.seals import Seals
 from logmem.server.tenant import Tenant
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.events import Created, Scope
@@ -54,13 +54,13 @@ class Serving:
 
     store: Backend
     header: Created
-    seals: Seals
+    cipher: OffsetCipher
     gate: Gate
     draining: asyncio.Event = field(default_factory=asyncio.Event)
     grouped: Grouped | None = None
 
     def __post_init__(self) -> None:
-        self.opaque = Opaque(self.seals, self.header.partitions)
+        self.mask = OffsetMask(self.cipher, self.header.partitions)
 
 
 class Framing(NamedTuple):
@@ -101,7 +101,7 @@ class Exchange:
 
     @property
     def tenant(self) -> Tenant:
-        return Tenant(self.store, self.serving.opaque, self.caller.grant)
+        return Tenant(self.store, self.serving.mask, self.caller.grant)
 
     @property
     def sealed(self) -> Memory:
@@ -138,7 +138,7 @@ class Exchange:
     def new_id(self) -> str:
         """An id that cannot be guessed, and that is the same for each repeat of the request."""
         given = self.headers.get(b"idempotency-key")
-        return self.serving.seals.digest(self.scope, given) if given else calls.new_id(self.mem)
+        return self.serving.cipher.digest(self.scope, given) if given else calls.new_id(self.mem)
 
     async def respond(
         self, media_type: bytes, body: bytes, headers: Headers = (), *, wrote: bool = False

@@ -70,7 +70,7 @@ async def answer(exchange: Exchange) -> int:
 
 async def _frames(parts: Parts, number: int, stream: Stream[Any]) -> AsyncGenerator[bytes, None]:
     async with (
-        parts.holdings.pinned(number) as engine,
+        parts.cache.pinned(number) as engine,
         aclosing(calls.frames(stream, engine.stream(stream))) as frames,
     ):
         async for frame in frames:

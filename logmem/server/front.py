@@ -18,8 +18,8 @@ from logmem.server.access import Gate, Limits
 from logmem.server.app import App
 from logmem.server.exchange import Grouped, Serving
 from logmem.server.listener import Listener
+from logmem.server.offset_cipher import OffsetCipher
 from logmem.server.peers import Peers
-from logmem.server.seals import Seals
 
 if TYPE_CHECKING:
     from logmem.daemon.sharded import Sharded
@@ -72,30 +72,30 @@ class Server:
         while True:
             try:
                 secret = await tokens.shared_secret(store)
-                seals = await seals_of(store, secret)
+                cipher = await cipher_of(store, secret)
                 break
             except (Unavailable, OutcomeUnknown):
                 await asyncio.sleep(_RETRY_SECONDS)
         grant_of = partial(tokens.grant_of, store)
         if sharded is None or sharded.group is None:
-            return await self.serve(mem, seals, grant_of)
+            return await self.serve(mem, cipher, grant_of)
         await sharded.group.wait_for_placement()
         async with aclosing(Peers(sharded.router, sharded.group, secret)) as peers:
             sharded.router.parts.elsewhere = peers.elsewhere
             self._app.traffic.forwarded = lambda: peers.forwarded
             grouped = Grouped(sharded.router, peers, Gate(grant_of, _NO_LIMITS), secret)
-            return await self.serve(mem, seals, grant_of, grouped)
+            return await self.serve(mem, cipher, grant_of, grouped)
 
     async def serve(
         self,
         mem: Memory,
-        seals: Seals,
+        cipher: OffsetCipher,
         grant_of: Callable[[str], Awaitable[tokens.Grant | None]],
         grouped: Grouped | None = None,
     ) -> None:
         """Until it is cancelled, and then until the requests under way are answered."""
         store, gate = backend_of(mem), Gate(grant_of, self._limits)
-        serving = Serving(store, store.local.header, seals, gate, grouped=grouped)
+        serving = Serving(store, store.local.header, cipher, gate, grouped=grouped)
         async with self._app.mcp.running():
             self._app.serving = serving
             self.is_serving.set()
@@ -107,7 +107,7 @@ class Server:
                 await self._listener.drain()
 
 
-async def seals_of(store: Backend, secret: bytes) -> Seals:
+async def cipher_of(store: Backend, secret: bytes) -> OffsetCipher:
     """A position begins with its log's identity and epoch."""
     position = await store.read(Position(tokens.SCOPE), "fresh")
-    return Seals(secret, position.rpartition(":")[0])
+    return OffsetCipher(secret, position.rpartition(":")[0])

@@ -13,7 +13,7 @@ from hmac import compare_digest
 from logmem import Memory
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.daemon.service import until_one_ends
-from logmem.server.front import Server, seals_of
+from logmem.server.front import Server, cipher_of
 from logmem.server.tokens import LOCAL, Grant, Rights
 
 
@@ -41,5 +41,5 @@ async def inspect(mem: Memory, port: int, rights: Rights, announce: Callable[[st
 
     server = Server(("127.0.0.1", port))
     async with server.listening_with({}, redeem) as address:
-        seals = await seals_of(store, secrets.token_bytes(32))
-        await until_one_ends(server.serve(mem, seals, grant_of), invite())
+        cipher = await cipher_of(store, secrets.token_bytes(32))
+        await until_one_ends(server.serve(mem, cipher, grant_of), invite())

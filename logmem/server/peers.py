@@ -55,7 +55,7 @@ class Peers:
         self.forwarded = 0
         self.lifecycle = router.lifecycle
         self.event_limit = router.event_limit
-        self._holdings = router.holdings
+        self._cache = router.cache
         self._group = group
         self._secret = secret
         # Until when each server that failed to answer is tried last.
@@ -74,7 +74,7 @@ class Peers:
 
     def answers_here(self, number: int) -> bool:
         """A shard that is still catching up is waited for only if nobody has it warm."""
-        return self._holdings.is_warm(number) or self._group.url in self._answering(number)
+        return self._cache.is_warm(number) or self._group.url in self._answering(number)
 
     async def aclose(self) -> None:
         await self._session.close()

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from logmem.client.errors import Forbidden, TooLateToRetry
 from logmem.engine.backend import Backend, Export, History, Layer, Stream, Watch, Write
 from logmem.runtime.timing import one_deadline
-from logmem.server.opaque import Opaque
+from logmem.server.offset_mask import OffsetMask
 from logmem.server.tokens import Grant
 from logmem_projections.errors import InvalidInput, ScopeError
 from logmem_projections.format.events import (
@@ -37,23 +37,23 @@ _T = TypeVar("_T")
 
 
 class Tenant(Layer):
-    def __init__(self, store: Backend, opaque: Opaque, grant: Grant) -> None:
+    def __init__(self, store: Backend, mask: OffsetMask, grant: Grant) -> None:
         super().__init__(store)
-        self._opaque = opaque
+        self._mask = mask
         self._grant = grant
 
     async def read(self, query: Read[_T], consistency: object = None) -> _T:
         check_read(self._grant, query)
         if isinstance(query, FetchEntry | History):
             _check_key(query.key)
-        found = await self._inner.read(self._opaque.real_read(query), "fresh")
-        return cast(_T, self._opaque.answer(query, found))
+        found = await self._inner.read(self._mask.real_read(query), "fresh")
+        return cast(_T, self._mask.answer(query, found))
 
     @one_deadline
     async def write(self, write: Write) -> Decision:
         check_write(self._grant, write)
         events = [real for sent in write.events if (real := await self._real(sent))]
-        since = write.since and self._opaque.real_bookmark(write.since)
+        since = write.since and self._mask.real_bookmark(write.since)
         if write.since is not None and not since:
             raise TooLateToRetry(
                 "the retry was not applied: the store has been restored since; "
@@ -61,19 +61,19 @@ class Tenant(Layer):
             )
         opened = replace(write, events=events, since=since if events else None)
         outcome, answer = await self._inner.write(opened)
-        return self._opaque.outcome(write.events, outcome), answer
+        return self._mask.outcome(write.events, outcome), answer
 
     def stream(
         self, stream: Stream[_T], turn: asyncio.Semaphore | None = None
     ) -> AsyncGenerator[Any, None]:
         check_scopes(self._grant, stream.scope)
         if not isinstance(stream, Watch):
-            return _mapped(self._opaque.exported, self._inner.stream(Export(stream.scope)))
+            return _mapped(self._mask.exported, self._inner.stream(Export(stream.scope)))
         after = stream.after
         if after is not None and after != "start":
-            after = self._opaque.real_position(after)
+            after = self._mask.real_position(after)
         changes = self._inner.stream(Watch(stream.scope, after, stream.follow))
-        return _mapped(self._opaque.change, changes)
+        return _mapped(self._mask.change, changes)
 
     async def _real(self, sent: Event) -> Event | None:
         """The event with the log's own offsets, or None for a revision of a memory that is gone."""
@@ -81,7 +81,7 @@ class Tenant(Layer):
         is_receipt = isinstance(sent, Set) and sent.key.startswith(receipts.PREFIX)
         if isinstance(sent, Keyed) and not (is_receipt and getattr(sent, "binary", 0) is None):
             _check_key(sent.key)
-        event = self._opaque.real_event(sent)
+        event = self._mask.real_event(sent)
         if not isinstance(event, Revised):
             return event
         # Revisions are filed by offset alone, so one must never name another memory's.

@@ -16,9 +16,9 @@ from logmem.logs.kafka.log import KafkaLog
 from logmem.logs.kafka.membership import Membership
 from logmem.logs.kafka.topic import TROUBLE
 from logmem.runtime.timing import Pause, deadline_in, seconds_until
-from logmem.shards.holdings import Holdings
-from logmem.shards.keeper import Keeper
 from logmem.shards.placement import Member, Placement, placed
+from logmem.shards.shard_cache import ShardCache
+from logmem.shards.warmer import ShardWarmer
 from logmem_projections.errors import LogmemError
 
 _BEAT_SECONDS = 1.0
@@ -42,15 +42,15 @@ class Joining:
 
 
 class Group:
-    def __init__(self, holdings: Holdings, keeper: Keeper, joining: Joining) -> None:
-        log, address = holdings.control.log, holdings.control.options.address
+    def __init__(self, cache: ShardCache, warmer: ShardWarmer, joining: Joining) -> None:
+        log, address = cache.control.log, cache.control.options.address
         assert isinstance(log, KafkaLog) and address is not None
         self.url = joining.url
         self.placement: Placement | None = None
         self.rebalances = 0
-        self._holdings = holdings
-        self._keeper = keeper
-        self._topics = [address.of_shard(number).topic for number in range(holdings.count)]
+        self._cache = cache
+        self._warmer = warmer
+        self._topics = [address.of_shard(number).topic for number in range(cache.count)]
         self._membership = Membership(
             log.client.cluster,
             joining.group,
@@ -126,14 +126,14 @@ class Group:
 
     async def _step(self) -> float:
         """Returns how long to rest."""
-        holdings = self._holdings
-        now = replace(self._me, warm=frozenset(holdings.engines()))
+        cache = self._cache
+        now = replace(self._me, warm=frozenset(cache.engines()))
         told = self._told
         is_known = told and (told.is_leaving, told.warm) == (now.is_leaving, now.warm)
         if is_known and await self._membership.beat():
             return _BEAT_SECONDS
         self._told = None
-        now = replace(now, stored=frozenset(await holdings.stored()))
+        now = replace(now, stored=frozenset(await cache.stored()))
         note = await self._membership.join(msgspec.json.encode(now), self._assign)
         if note is None:
             return 0
@@ -158,21 +158,21 @@ class Group:
             logger.info("placed", extra={"fields": fields})
         self._me, self.placement = replace(self._me, assigned=frozenset(assigned)), placement
         self.rebalances += 1
-        self._keeper.keep(assigned | answered)
+        self._warmer.keep(assigned | answered)
         self._placed.set()
 
     async def _drop_the_unwanted(self) -> None:
         await self._placed.wait()
-        holdings = self._holdings
+        cache = self._cache
         while True:
             await asyncio.sleep(LINGER_SECONDS / 5)
             try:
-                unwanted = {*await holdings.stored()} - holdings.kept
+                unwanted = {*await cache.stored()} - cache.kept
                 due = deadline_in(LINGER_SECONDS)
                 self._drop_at = {number: self._drop_at.get(number, due) for number in unwanted}
                 for number, at in self._drop_at.items():
-                    is_needed = number in holdings.kept or holdings.is_borrowed(number)
+                    is_needed = number in cache.kept or cache.is_borrowed(number)
                     if seconds_until(at) <= 0 and not is_needed:
-                        await holdings.drop(number, leaves_marks=False)
+                        await cache.drop(number, leaves_marks=False)
             except LogmemError as error:
                 logger.warning("cannot drop a shard: %s", error)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from logmem.engine.backend import Store
 from logmem.runtime.timing import call_began, call_begun_at, restart_call
 from logmem.shards.control import CONTROL
-from logmem.shards.holdings import Holdings, Pin
+from logmem.shards.shard_cache import Pin, ShardCache
 from logmem_projections.errors import OutcomeUnknown
 from logmem_projections.format.events import RESERVED, Scope
 from logmem_projections.format.routing import shard_of
@@ -18,16 +18,12 @@ _T = TypeVar("_T")
 
 
 class Parts:
-    def __init__(self, holdings: Holdings) -> None:
-        self.holdings = holdings
-        self.count = holdings.count
-        # The shards that a read across users asks.
-        self.shown: Sequence[int] = range(holdings.count)
+    def __init__(self, cache: ShardCache) -> None:
+        self.cache = cache
+        self.count = cache.count
         # In a group, gives the stand-in for a shard that is others' to answer.
         self.elsewhere: Callable[[int], Store | None] = lambda _: None
-        # Whether a call waits for a shard's first fold as `open` would, and not for its timeout.
-        self.is_patient = False
-        self._control = holdings.control
+        self._control = cache.control
 
     def home_of(self, scope: Scope) -> int:
         return CONTROL if scope.namespace == RESERVED else shard_of(scope, self.count)
@@ -35,7 +31,7 @@ class Parts:
     def covered_by(self, scope: Scope) -> Sequence[int]:
         """With no user, a scope takes in every user's data."""
         is_narrow = scope.user is not None or scope.namespace == RESERVED
-        return (self.home_of(scope),) if is_narrow else self.shown
+        return (self.home_of(scope),) if is_narrow else self.cache.shown
 
     async def on(self, number: int, call: Callable[[Store], Awaitable[_T]]) -> _T:
         if other := self._control if number == CONTROL else self.elsewhere(number):
@@ -44,17 +40,17 @@ class Parts:
 
     async def here(self, number: int, call: Callable[[Store], Awaitable[_T]]) -> _T:
         deadline = self._control.lifecycle.deadline()
-        held = self.holdings.use(number)
+        held = self.cache.use(number)
         held.calls += 1
         try:
             if held.engine is not None:
                 return await call(held.engine)
-            if self.is_patient:
-                engine = await self.holdings.engine_of(number, held, None)
+            if self.cache.is_patient:
+                engine = await self.cache.engine_of(number, held, None)
                 restart_call()
                 return await call(engine)
             with call_begun_at(call_began()):
-                return await call(await self.holdings.engine_of(number, held, deadline))
+                return await call(await self.cache.engine_of(number, held, deadline))
         except OutcomeUnknown as unknown:
             raise _pinning(unknown, Pin(held)) from None
         finally:
@@ -75,7 +71,7 @@ class Parts:
     ) -> list[_T | BaseException]:
         calls = (self.on(number, partial(call, number)) for number in numbers)
         results = await asyncio.gather(*calls, return_exceptions=True)
-        if self.is_patient:
+        if self.cache.is_patient:
             restart_call()
         return results
 
@@ -84,7 +80,7 @@ class Parts:
         if number != CONTROL and (other := self.elsewhere(number)):
             yield other
         else:
-            async with self.holdings.pinned(number) as engine:
+            async with self.cache.pinned(number) as engine:
                 yield engine
 
 

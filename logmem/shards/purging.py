@@ -15,14 +15,15 @@ from logmem.engine.job import perform
 from logmem.engine.options import Consistency, Progress
 from logmem.shards import control as control_log
 from logmem.shards.control import CONTROL, Purge
-from logmem.shards.folders import erased_as, erased_in, note_erased
-from logmem.shards.holdings import Holdings, for_each
+from logmem.shards.folders import Folders, erased_as, erased_in, note_erased
+from logmem.shards.shard_set import ShardSet, for_each
 
 
 class Purging:
-    def __init__(self, holdings: Holdings) -> None:
-        self._holdings = holdings
-        self._control = holdings.control
+    def __init__(self, shards: ShardSet, folders: Folders) -> None:
+        self._shards = shards
+        self._folders = folders
+        self._control = shards.control
         self._one_at_a_time = asyncio.Lock()
 
     async def purge(
@@ -39,7 +40,7 @@ class Purging:
         """Erase from each stored shard what has been purged since it last did."""
 
         async def follow(number: int) -> None:
-            async with self._holdings.borrowed(number) as engine:
+            async with self._shards.borrowed(number) as engine:
                 await _follow(engine, purges[number])
 
         async with self._one_at_a_time:
@@ -47,7 +48,7 @@ class Purging:
             await for_each(await self._control.worker.run(partial(self._behind, purges)), follow)
 
     def _behind(self, purges: dict[int, Purge]) -> list[int]:
-        folders, control = self._holdings.folders, self._control
+        folders, control = self._folders, self._control
         folders.remove_leftovers()
         paths = {number: folders.path_of(number) for number in folders.stored()}
         paths[CONTROL] = control.folder.path
@@ -60,11 +61,12 @@ class Purging:
 
 
 async def _follow(engine: Engine, purge: Purge) -> None:
-    """It may have been dropped or opened anew, or another process may have done it."""
+    """Checks again first: the shard may have been folded anew, or erased by another process."""
     path, wanted = engine.folder.path, erased_as(purge.name, engine.followers)
     noted = await engine.worker.run(partial(erased_in, path))
     if not wanted <= noted:
-        # Or handles with different projections would empty each other's for ever.
+        # Only the first handle to follow a purge empties the whole folder. Otherwise handles with
+        # different projections would empty each other's for ever.
         is_first = wanted.isdisjoint(noted)
         await perform(engine, partial(erasure.erase_folder, whole=is_first))
         await engine.worker.run(partial(note_erased, path, wanted if is_first else wanted | noted))

@@ -113,7 +113,7 @@ async def with_own_bounds(parts: Parts, read: Recent, consistency: Consistency |
             i.at >= bound.at for i in later
         )
         if is_in_order and bound.partition == memory_partition(
-            scope, parts.holdings.control.partitions
+            scope, parts.cache.control.partitions
         ):
             return bound
         raise LogMismatch(

@@ -14,11 +14,10 @@ from logmem.runtime.timing import one_deadline
 from logmem.shards import control as control_log
 from logmem.shards import topics, writes
 from logmem.shards.control import CONTROL, Layout
-from logmem.shards.holdings import Holdings
+from logmem.shards.housekeeping import Housekeeping
 from logmem.shards.parts import Parts
-from logmem.shards.purging import Purging
 from logmem.shards.reads import EXACT, Reads
-from logmem.shards.upkeep import Upkeep
+from logmem.shards.shard_cache import ShardCache
 from logmem.shards.watching import Watching
 from logmem_projections.errors import LogMismatch
 from logmem_projections.fold.projector import StuckAt
@@ -34,12 +33,11 @@ class Router(Layer):
         self.control = control
         self.options, self.folder = control.options, control.folder
         self.header, self.partitions = control.header, control.partitions
-        self.holdings = holdings = Holdings(control)
-        self.parts = Parts(holdings)
-        self.purging = Purging(holdings)
-        self.upkeep = Upkeep(holdings, self.purging)
+        self.cache = cache = ShardCache(control)
+        self.parts = Parts(cache)
+        self.housekeeping = Housekeeping(cache)
         self._watching = Watching(self.parts)
-        self.lifecycle.closes_first += [self.upkeep.close, holdings.close]
+        self.lifecycle.closes_first += [self.housekeeping.close, cache.close]
 
     @classmethod
     async def over(cls, control: Engine, copy_of: str | None = None) -> Self:
@@ -50,7 +48,7 @@ class Router(Layer):
                 await _check_layout(control, copy_of)
             else:
                 await _check_layout_unfolded(control)
-            await router.upkeep.start()
+            await router.housekeeping.start()
         except BaseException:
             await control.close()
             raise
@@ -73,7 +71,7 @@ class Router(Layer):
         return self._watching.stream(stream) if isinstance(stream, Watch) else self._in_turn(stream)
 
     def stats(self) -> Stats:
-        return self.holdings.stats()
+        return self.cache.stats()
 
     async def _in_turn(self, stream: Stream[_T]) -> AsyncIterator[_T]:
         for number in self.parts.covered_by(stream.scope):

@@ -14,7 +14,7 @@ from logmem_projections.query.views import ViewRead
 async def read(
     parts: Parts, query: ViewRead, consistency: Consistency | None
 ) -> list[tuple[str, Any]]:
-    name, projections = query.projection, parts.holdings.control.options.projections
+    name, projections = query.projection, parts.cache.control.options.projections
     if (declared := next((each for each in projections if each.name == name), None)) is None:
         raise no_such_projection(name)
 
@@ -28,6 +28,6 @@ async def read(
             )
         return merge(key, values)
 
-    found = await parts.on_each(parts.shown, lambda _, shard: shard.read(query, consistency))
+    found = await parts.on_each(parts.cache.shown, lambda _, shard: shard.read(query, consistency))
     rows = groupby(sorted(chain.from_iterable(found), key=itemgetter(0)), itemgetter(0))
     return [(key, merged(key, [value for _, value in run])) for key, run in rows]

@@ -24,7 +24,7 @@ _Places = dict[int, Place]
 
 class Watching:
     def __init__(self, parts: Parts) -> None:
-        control = parts.holdings.control
+        control = parts.cache.control
         self._parts = parts
         self._lifecycle = control.lifecycle
         self._positions = Positions(control.log.header.id, parts.count, control.partitions)
@@ -39,7 +39,7 @@ class Watching:
         self._lifecycle.check_usable()
         numbers = [*self._parts.covered_by(scope)]
         if after is None:
-            engines = self._parts.holdings.engines()
+            engines = self._parts.cache.engines()
             known = {n: engines[n].watches.known_cursors() for n in numbers if n in engines}
             finding = self._cursors_then(numbers, known, datetime.now(UTC))
             # At once, and not at the first step, which may be much later.
@@ -53,7 +53,7 @@ class Watching:
         self, numbers: list[int], known: dict[int, Cursors], then: datetime
     ) -> dict[int, Cursors]:
         """Where a shard that is not open stood, the broker says by its records' times."""
-        control = self._parts.holdings.control
+        control = self._parts.cache.control
 
         async def cursors_of(number: int) -> Cursors:
             if number in known:

@@ -25,7 +25,7 @@ def _home_of(parts: Parts, event: Event) -> int:
 
 async def send(parts: Parts, write: Write) -> Decision:
     """Returns the outcome from the first event's own shard."""
-    events, control = write.events, parts.holdings.control
+    events, control = write.events, parts.cache.control
     if events:
         home = _home_of(parts, events[0])
     elif write.request and write.request.scope:
@@ -84,7 +84,7 @@ async def send(parts: Parts, write: Write) -> Decision:
 
 def _bookmark_for(parts: Parts, number: int, since: Cursors, home: int) -> Cursors:
     """A shard's part of a wide bookmark, or the whole of its own."""
-    size = parts.holdings.control.partitions
+    size = parts.cache.control.partitions
     if len(since) == size * parts.count:
         return since[number * size : (number + 1) * size]
     if len(since) != size or number != home:

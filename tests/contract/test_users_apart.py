@@ -85,7 +85,7 @@ class World:
                 await LogmemSaver(owner).aput(THREAD, empty_checkpoint(), {"text": text}, {})
                 await owner.set_named("beside the checkpoint", self.text(owner))
 
-    async def holdings(self):
+    async def cache(self):
         """Each user's stored rows."""
         await export_to(self.mem, out := io.StringIO())
         rows = {(json.loads(line).get("user"), line) for line in out.getvalue().splitlines()}
@@ -184,10 +184,10 @@ async def test_no_call_erases_two_users_data(world, sized):
         mem = world.scope(user=0.2, agent=0.4, conversation=0.2)
         for name, erase in erasures(world, mem).items():
             await world.write()
-            before = await world.holdings()
+            before = await world.cache()
             with suppress(logmem.ScopeError, logmem.NotFound):
                 await erase()
-            losers = {user for user, _ in before - await world.holdings()}
+            losers = {user for user, _ in before - await world.cache()}
             assert len(losers | {mem.user} - {None}) <= 1, (name, mem, losers)
             erased |= losers
     assert erased

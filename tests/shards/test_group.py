@@ -37,7 +37,7 @@ async def pair(host):
 
 
 def user_of(server):
-    return USERS[min(server.mem._backend.holdings.kept)]
+    return USERS[min(server.mem._backend.cache.kept)]
 
 
 async def test_each_server_holds_its_share_and_answers_for_everyone(pair, tmp_path, kafka_url):
@@ -121,13 +121,13 @@ async def test_a_newcomer_starts_from_a_snapshot_and_takes_over_when_caught_up(
         changes = mem.watch()
         await mem.scope(user=USERS[0]).remember("after the snapshot")
 
-        may_catch_up, real = asyncio.Event(), type(old.mem._backend.holdings)._caught_up
+        may_catch_up, real = asyncio.Event(), type(old.mem._backend.cache)._caught_up
 
         async def slowly(*arguments):
             await may_catch_up.wait()
             return await real(*arguments)
 
-        monkeypatch.setattr(type(old.mem._backend.holdings), "_caught_up", slowly)
+        monkeypatch.setattr(type(old.mem._backend.cache), "_caught_up", slowly)
         coming = asyncio.create_task(
             stack.enter_async_context(grouped(host("b"), snapshot=tmp_path / "snapshot"))
         )
@@ -150,7 +150,7 @@ async def test_a_newcomer_starts_from_a_snapshot_and_takes_over_when_caught_up(
         await changes.aclose()
 
         await new.sharded.group.hand_over()
-        assert old.mem._backend.holdings.engines().keys() == {0, 1, 2, 3}
+        assert old.mem._backend.cache.engines().keys() == {0, 1, 2, 3}
 
 
 async def test_each_shard_is_purged_and_consolidated_by_one_server(pair):
@@ -177,14 +177,14 @@ async def test_each_shard_is_purged_and_consolidated_by_one_server(pair):
 
 async def test_a_job_on_another_servers_shard_keeps_it_until_the_job_ends(pair):
     one, other = pair
-    holdings, number = one.mem._backend.holdings, min(other.mem._backend.holdings.kept)
+    cache, number = one.mem._backend.cache, min(other.mem._backend.cache.kept)
 
     async def outlast_the_linger(_number, engine, _progress):
         await asyncio.sleep(group.LINGER_SECONDS * 10)
         return engine.lifecycle.is_closed
 
     async def has_let_go():
-        return number not in await holdings.stored()
+        return number not in await cache.stored()
 
     assert await on_each_store(one.mem, number, outlast_the_linger) == {number: False}
     await raw.eventually(has_let_go)

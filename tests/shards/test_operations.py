@@ -7,7 +7,7 @@ import pytest
 
 import logmem
 from logmem import admin
-from logmem.shards import upkeep
+from logmem.shards import housekeeping
 from logmem_projections.rows import keys
 from tests.support import raw, topics
 from tests.support.shards import stored, users_by_shard
@@ -29,7 +29,7 @@ async def forget_some(mem):
 async def test_each_operation_covers_one_shard_or_all(host, tmp_path):
     async with host("a") as mem:
         await fill(mem)
-        with mem._backend.holdings.visited(2) as engine:
+        with mem._backend.cache.visited(2) as engine:
             engine.follower.database.write(lambda txn: txn.put(keys.NAMED + b"x", b"y"), 10)
         assert (await admin.verify(mem, shard=1)).differing == 0
         assert [row[:9] for row in (await admin.verify(mem)).differences] == ["shard 2: "]
@@ -59,7 +59,7 @@ async def test_a_log_with_no_shards_refuses_a_shard(embedded):
 
 
 async def test_every_host_erases_after_a_purge_even_one_that_was_away(host, tmp_path, monkeypatch):
-    monkeypatch.setattr(upkeep, "TICK_SECONDS", 0.02)
+    monkeypatch.setattr(housekeeping, "TICK_SECONDS", 0.02)
 
     def is_clean(name):
         async def check():

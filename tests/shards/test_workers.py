@@ -13,7 +13,7 @@ import logmem
 from logmem import admin
 from logmem.logs.kafka import producer
 from logmem.runtime import worker
-from logmem.shards import starting, upkeep
+from logmem.shards import housekeeping, starting
 from logmem_projections.format import codec
 from logmem_projections.format.events import Remembered, Scope
 from logmem_projections.format.routing import shard_of
@@ -87,7 +87,7 @@ async def test_a_lost_shard_is_not_made_again_and_none_opens_alone(host, kafka_u
 
 
 async def test_an_event_in_the_wrong_shard_is_set_aside(host):
-    async with host("a") as mem, mem._backend.holdings.pinned(0) as engine:
+    async with host("a") as mem, mem._backend.cache.pinned(0) as engine:
         stray = Remembered(1, datetime.now(UTC), Scope("default", USERS[1]), "id", "stray")
         await raw.append(logmem.Memory(engine, Scope("default")), 0, codec.encode(stray))
         assert await mem.recall() == []
@@ -96,7 +96,7 @@ async def test_an_event_in_the_wrong_shard_is_set_aside(host):
 
 
 async def test_idle_shards_are_dropped_to_keep_to_the_budget(host, tmp_path, monkeypatch):
-    monkeypatch.setattr(upkeep, "TICK_SECONDS", 0.02)
+    monkeypatch.setattr(housekeeping, "TICK_SECONDS", 0.02)
 
     async def holds(*numbers):
         async def only_these():

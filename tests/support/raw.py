@@ -17,12 +17,12 @@ async def append(mem, partition, *values):
 
 async def ends(mem):
     store = mem._backend.local
-    if not hasattr(store, "holdings"):
+    if not hasattr(store, "cache"):
         return await store.log.ends(deadline_in(10))
     found = ()
     for number in range(store.parts.count):
-        store.holdings.use(number)
-        async with store.holdings.borrowed(number) as engine:
+        store.cache.use(number)
+        async with store.cache.borrowed(number) as engine:
             found += await engine.log.ends(deadline_in(10))
     return found
 

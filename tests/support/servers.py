@@ -193,7 +193,7 @@ async def settled(*servers):
         return all(
             (placement := each.sharded.group.placement).staying == sorted(s.url for s in servers)
             and placement.holders == [*map(sorted, placement.answering)]
-            and each.mem._backend.holdings.engines().keys() == each.mem._backend.holdings.kept
+            and each.mem._backend.cache.engines().keys() == each.mem._backend.cache.kept
             for each in servers
         )
 

@@ -44,8 +44,7 @@ def server_of(tools_for: Callable[[Any], tuple[Tools, bool]]) -> Server[Any]:
     unbound = Tools(cast(Memory, None), ())
     methods = {n: m for n, m in inspect.getmembers(unbound) if not n.startswith("_")}
     callers: dict[str, TypeAdapter[Any]] = {
-        name: TypeAdapter(_checker_for(method))
-        for name, method in methods.items()
+        name: TypeAdapter(_checker_for(method)) for name, method in methods.items()
     }
     tools = [
         types.Tool(

@@ -67,12 +67,12 @@ def _cursor_at(exchange: Exchange, last: logmem.Item) -> str:
     """It holds the place itself, so it outlives the memory that was there."""
     place = _PLACE.pack(last.partition, last.offset)
     plain = _encode((last.at, last.user, last.agent, last.conversation, place))
-    return exchange.serving.seals.to_text(_encode(("page", exchange.scope)), plain)
+    return exchange.serving.cipher.to_text(_encode(("page", exchange.scope)), plain)
 
 
 def _bound_at(exchange: Exchange, cursor: str) -> logmem.Item:
     if (
-        plain := exchange.serving.seals.from_text(_encode(("page", exchange.scope)), cursor)
+        plain := exchange.serving.cipher.from_text(_encode(("page", exchange.scope)), cursor)
     ) is None:
         raise InvalidInput(
             "the cursor is not one of this scope's in this store; begin at the first page"

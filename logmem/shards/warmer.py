@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable
 
 from logmem.runtime.timing import Pause, deadline_in, seconds_until
-from logmem.shards.holdings import Holdings
+from logmem.shards.shard_cache import ShardCache
 from logmem_projections.errors import Corrupt, LogmemError, LogMismatch
 
 _WARMED_AT_ONCE = 4
@@ -15,9 +15,9 @@ _MENDED_SECONDS = 10.0
 logger = logging.getLogger("logmem.shards")
 
 
-class Keeper:
-    def __init__(self, holdings: Holdings) -> None:
-        self._holdings = holdings
+class ShardWarmer:
+    def __init__(self, cache: ShardCache) -> None:
+        self._cache = cache
         self._pause = Pause()
         self._failing: set[int] = set()
         # Those that waiting cannot mend, and when each is next tried, in case an operator has.
@@ -25,12 +25,12 @@ class Keeper:
         self._warming: dict[int, asyncio.Task[None]] = {}
 
     def keep(self, numbers: Iterable[int]) -> None:
-        self._holdings.kept = set(numbers)
+        self._cache.kept = set(numbers)
         self._pause.cut_short()
 
     @property
     def cold(self) -> set[int]:
-        return self._holdings.kept - self._holdings.engines().keys()
+        return self._cache.kept - self._cache.engines().keys()
 
     @property
     def broken(self) -> set[int]:
@@ -43,11 +43,11 @@ class Keeper:
             while True:
                 for number in [n for n, task in warming.items() if task.done()]:
                     warming.pop(number).result()
-                for number in warming.keys() - self._holdings.kept:
+                for number in warming.keys() - self._cache.kept:
                     warming.pop(number).cancel()
                 resting = {n for n, until in self._broken.items() if seconds_until(until) > 0}
                 if waiting := self.cold - warming.keys() - resting:
-                    stored = set(await self._holdings.stored())
+                    stored = set(await self._cache.stored())
                     # Those with a folder are nearly caught up, and so serve soonest.
                     by_cost = sorted(waiting, key=lambda n: (n in self._failing, n not in stored))
                     for number in by_cost[: _WARMED_AT_ONCE - len(warming)]:
@@ -60,7 +60,7 @@ class Keeper:
 
     async def _warm(self, number: int) -> None:
         try:
-            async with self._holdings.pinned(number):
+            async with self._cache.pinned(number):
                 self._failing.discard(number)
                 self._broken.pop(number, None)
         except (Corrupt, LogMismatch) as error:

@@ -3,9 +3,10 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -16,27 +17,31 @@ from weakref import WeakSet
 from logmem.engine import opening
 from logmem.engine.backend import Stats
 from logmem.engine.engine import Engine
-from logmem.engine.options import Options
+from logmem.engine.erasure import Purged
+from logmem.engine.options import Options, Progress
 from logmem.runtime.tasks import keep, on_own_thread
 from logmem.runtime.timing import deadline_in, seconds_until
 from logmem.shards import losses, starting, topics
 from logmem.shards.control import CONTROL
 from logmem.shards.folders import Folders
-from logmem_projections.errors import LogmemError, LogMismatch, Unavailable, closed
+from logmem.shards.purging import Purging
+from logmem.shards.shard_set import ShardSet
+from logmem_projections.errors import LogMismatch, Unavailable, closed
 from logmem_projections.fold.marks import Mark
 from logmem_projections.fold.projector import Cursors
 
 _T = TypeVar("_T")
 
-# Under a budget, so that a read of every shard never has them all on the disk at once.
+# Under a disk budget only so many shards open at once, so that a read of every shard never has
+# them all on the disk together.
 _OPENED_AT_ONCE = 2
 _IDLE_CHECK_SECONDS = 0.01
 
 logger = logging.getLogger("logmem.shards")
 
 
-class Held:
-    """`engine` is set once it has caught up."""
+class CachedShard:
+    """A shard that is open or opening. `engine` is set once the shard has caught up."""
 
     opening: "asyncio.Task[None]"
 
@@ -56,24 +61,24 @@ class Held:
 
 
 class Pin:
-    def __init__(self, held: Held) -> None:
+    def __init__(self, held: CachedShard) -> None:
         held.pins.add(self)
 
 
-class Holdings:
+class ShardCache(ShardSet):
     def __init__(self, control: Engine) -> None:
-        self.control = control
-        self.count = control.log.header.shards or 0
+        super().__init__(control)
         self.folders = Folders(control.folder.projection)
-        # No budget drops these.
+        self.purging = Purging(self, self.folders)
+        # The shards that a daemon or a group keeps open, which no disk budget drops.
         self.kept: set[int] = set()
-        # May fill a shard's new folder from a snapshot. It blocks.
+        # A blocking function that may fill a shard's new folder from a snapshot.
         self.seed: Callable[[int, Path], None] | None = None
-        self._held: dict[int, Held] = {}
+        self._held: dict[int, CachedShard] = {}
         self._leaving: dict[int, asyncio.Task[bool]] = {}
         # How far this handle had read or written each shard that it has closed.
         self._seen: dict[int, Cursors] = {}
-        # Their logs lack what their folders hold.
+        # Shards whose topic has lost records. This folder may hold the only copy, so it stays.
         self.last_copies: set[int] = set()
         self._budgeting = asyncio.Lock()
         self._uses = count(1)
@@ -82,8 +87,16 @@ class Holdings:
         self._earlier = Stats(0, 0, 0, 0, 0, None)
 
     def engines(self) -> dict[int, Engine]:
-        """Of the shards that are open and have caught up."""
+        """The engines of the shards that are open and have caught up."""
         return {n: held.engine for n, held in sorted(self._held.items()) if held.engine}
+
+    def with_users_data(self) -> dict[int, Engine]:
+        return self.engines()
+
+    async def purge(
+        self, number: int, engine: Engine, age: timedelta | None, progress: Progress | None
+    ) -> Purged:
+        return await self.purging.purge(number, engine, age, progress)
 
     def is_warm(self, number: int) -> bool:
         return number in self._held and self._held[number].engine is not None
@@ -94,13 +107,13 @@ class Holdings:
     async def stored(self) -> list[int]:
         return await self.control.worker.run(self.folders.stored)
 
-    def use(self, number: int) -> Held:
-        """Begins to open it, if it is not open."""
+    def use(self, number: int) -> CachedShard:
+        """Mark the shard as just used, and begin to open it if it is not open."""
         held = self._hold(number)
         held.last_use = next(self._uses)
         return held
 
-    async def engine_of(self, number: int, held: Held, deadline: float | None) -> Engine:
+    async def engine_of(self, number: int, held: CachedShard, deadline: float | None) -> Engine:
         """With no deadline it waits as `open` does: for as long as the fold gets on."""
         if held.engine is None:
             timeout = None if deadline is None else seconds_until(deadline)
@@ -113,7 +126,6 @@ class Holdings:
 
     @contextmanager
     def visited(self, number: int) -> Iterator[Engine]:
-        """A warm shard, for short upkeep that must not make it look recently used."""
         held = self._held[number]
         assert held.engine is not None
         held.calls += 1
@@ -124,10 +136,7 @@ class Holdings:
 
     @asynccontextmanager
     async def pinned(self, number: int) -> AsyncIterator[Engine]:
-        """For long work. It waits for the shard to catch up, and no budget drops it meanwhile.
-
-        A group does, once the shard is placed elsewhere, since a stream may never end.
-        """
+        """A group still drops a pinned shard that it places elsewhere: a stream may never end."""
         if number == CONTROL:
             yield self.control
             return
@@ -139,10 +148,7 @@ class Holdings:
 
     @asynccontextmanager
     async def borrowed(self, number: int) -> AsyncIterator[Engine]:
-        """For a job that ends: neither a budget nor a group drops the shard meanwhile.
-
-        It leaves the handle and the folder holding what they held before.
-        """
+        """Neither a disk budget nor a group drops a borrowed shard."""
         if number == CONTROL:
             yield self.control
             return
@@ -161,7 +167,6 @@ class Holdings:
 
     @asynccontextmanager
     async def glanced_at(self, number: int) -> AsyncIterator[Engine]:
-        """As it stands. It folds nothing, and a shard that is stored needs no broker."""
         if number == CONTROL or self.is_warm(number):
             async with self.borrowed(number) as engine:
                 yield engine
@@ -186,7 +191,7 @@ class Holdings:
             yield engine
 
     async def drop(self, number: int, *, leaves_marks: bool) -> bool:
-        """Close it and delete its folder, unless that may be a last copy. True if it went."""
+        """Close a shard and delete its folder, unless it may be a last copy. True if it went."""
         before = self._use_of(number)
         try:
             if number in self.last_copies:
@@ -237,10 +242,10 @@ class Holdings:
     def _use_of(self, number: int) -> int:
         return self._held[number].last_use if number in self._held else 0
 
-    def _hold(self, number: int) -> Held:
+    def _hold(self, number: int) -> CachedShard:
         if (held := self._held.get(number)) is None:
             self.control.lifecycle.check_usable()
-            held = self._held[number] = Held()
+            held = self._held[number] = CachedShard()
             held.opening = _in_background(self._open(number, held, self._leaving.get(number)))
         return held
 
@@ -252,7 +257,9 @@ class Holdings:
             options, path=path, address=address, is_shard=True, shards=None, progress=None
         )
 
-    async def _open(self, number: int, held: Held, leaving: "asyncio.Task[bool] | None") -> None:
+    async def _open(
+        self, number: int, held: CachedShard, leaving: "asyncio.Task[bool] | None"
+    ) -> None:
         try:
             if leaving is not None:
                 await asyncio.wait([leaving])
@@ -268,7 +275,7 @@ class Holdings:
             await held.closing.aclose()
             raise
 
-    async def _caught_up(self, number: int, held: Held) -> Engine:
+    async def _caught_up(self, number: int, held: CachedShard) -> Engine:
         control, path = self.control, self.folders.path_of(number)
         claim = await control.worker.run(partial(self.folders.claim, number))
         held.closing.callback(claim.close)
@@ -282,7 +289,7 @@ class Holdings:
         return await starting.started(control, self.folders, number, options, seen, held.closing)
 
     async def _let_go(self, number: int, marks: list[Mark] | None) -> bool:
-        """Close it. With `marks`, even none, delete its folder, and return whether that went."""
+        """Close a shard. Unless `marks` is None, also delete its folder, and say if that went."""
         earlier, held = self._leaving.get(number), self._held.pop(number, None)
         task = self._leaving[number] = _in_background(self._release(number, held, earlier, marks))
         return await asyncio.shield(task)
@@ -290,7 +297,7 @@ class Holdings:
     async def _release(
         self,
         number: int,
-        held: Held | None,
+        held: CachedShard | None,
         earlier: "asyncio.Task[bool] | None",
         marks: list[Mark] | None,
     ) -> bool:
@@ -310,18 +317,6 @@ class Holdings:
                 self._earlier = _added(self._earlier, last)
         drop = partial(self.folders.drop, number, marks or [])
         return marks is not None and await self.control.worker.run(drop)
-
-
-async def for_each(numbers: Iterable[int], work: Callable[[int], Awaitable[None]]) -> None:
-    """One after another. A shard that fails keeps no other from its turn."""
-    failures = []
-    for number in numbers:
-        try:
-            await work(number)
-        except LogmemError as error:
-            failures.append(error)
-    if failures:
-        raise failures[0]
 
 
 def _in_background(work: Coroutine[Any, Any, _T]) -> "asyncio.Task[_T]":

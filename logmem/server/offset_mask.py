@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from logmem.engine.backend import Position
-from logmem.server.seals import Seals
+from logmem.server.offset_cipher import OffsetCipher
 from logmem_projections.errors import InvalidInput, LogMismatch
 from logmem_projections.fold.effects import Change
 from logmem_projections.fold.outcomes import Outcome
@@ -49,9 +49,9 @@ _NONCE = 8
 _DIGITS = 16
 
 
-class Opaque:
-    def __init__(self, seals: Seals, partitions: int) -> None:
-        self._seals = seals
+class OffsetMask:
+    def __init__(self, cipher: OffsetCipher, partitions: int) -> None:
+        self._cipher = cipher
         self._partitions = partitions
 
     def answer(self, read: Read[Any], found: Any) -> Any:
@@ -62,20 +62,20 @@ class Opaque:
         if isinstance(read, ViewRead):
             return found
         if isinstance(read, Matching) and (resume := found[1]):
-            found = found[0], (resume[0], self._seals.wrap(b"resume", resume[1] + b"."))
+            found = found[0], (resume[0], self._cipher.wrap(b"resume", resume[1] + b"."))
         return self.value(read.scope, found)
 
     def value(self, scope: Scope, found: Any) -> Any:
         """`scope` is the one that its entries belong to."""
         match found:
             case Entry():
-                return replace(found, version=self._seals.version(scope, found.key, found.version))
+                return replace(found, version=self._cipher.version(scope, found.key, found.version))
             case Item():
-                return replace(found, offset=self._seals.offset(scope_of(found), found.offset))
+                return replace(found, offset=self._cipher.offset(scope_of(found), found.offset))
             case Change():
                 return self.change(found)
             case Source():
-                return replace(found, offset=self._seals.offset(found.scope, found.offset))
+                return replace(found, offset=self._cipher.offset(found.scope, found.offset))
             case list() | tuple():
                 return type(found)(self.value(scope, each) for each in found)
             case dict():
@@ -89,29 +89,32 @@ class Opaque:
         return found
 
     def change(self, change: Change) -> Change:
-        scope, seals = (
+        scope, cipher = (
             Scope(change.namespace, change.user, change.agent, change.conversation),
-            self._seals,
+            self._cipher,
         )
         if change.id is None:
-            offset = seals.version(scope, change.key or "", change.offset + 1)
+            offset = cipher.version(scope, change.key or "", change.offset + 1)
         else:
-            offset = seals.offset(scope, change.offset)
-        version = change.version and seals.version(scope, change.key or "", change.version)
+            offset = cipher.offset(scope, change.offset)
+        version = change.version and cipher.version(scope, change.key or "", change.version)
         position = change.position and self.position(change.position)
         return replace(change, offset=offset, version=version, position=position)
 
     def outcome(self, events: Sequence[Event], outcome: Outcome) -> Outcome:
         version = 0
         if events and isinstance(intent := events[0], Keyed):
-            version = self._seals.version(intent.scope, intent.key, outcome.version)
+            version = self._cipher.version(intent.scope, intent.key, outcome.version)
         return Outcome(outcome.verdict, version, outcome.reason, outcome.expires)
 
     def position(self, real: str) -> str:
         """Padded, since its length would give away the number of digits."""
         numbers = re.findall(r"\d+", real.rpartition(":")[2])
         padding = " " * sum(max(_DIGITS - len(number), 0) for number in numbers)
-        return f"{self._seals.epoch}:{self._seals.to_text(b'position', (real + padding).encode())}"
+        sealed = self._cipher.to_text(b"position", (real + padding).encode())
+        return f"{self._cipher.epoch}:{sealed}"
+            f"{self._cipher.epoch}:{self._cipher.to_text(b'position', (real + padding).encode())}"
+        )
 
     def exported(self, event: Content) -> Content:
         if isinstance(event, Remembered | Retired) and event.sources:
@@ -120,9 +123,9 @@ class Opaque:
 
     def real_position(self, sealed: str) -> str:
         epoch, colon, text = sealed.partition(":")
-        if real := self._seals.from_text(b"position", text):
+        if real := self._cipher.from_text(b"position", text):
             return real.decode().rstrip()
-        if colon and epoch != self._seals.epoch:
+        if colon and epoch != self._cipher.epoch:
             raise LogMismatch(
                 'that position is in another log, or from before a restore; watch from "start", '
                 "or from now"
@@ -133,7 +136,7 @@ class Opaque:
 
     def real_bookmark(self, sealed: Cursors) -> Cursors | None:
         is_bytes = all(0 <= number < 256 for number in sealed)
-        plain = self._seals.unwrap(b"bookmark", bytes(sealed)) if is_bytes else None
+        plain = self._cipher.unwrap(b"bookmark", bytes(sealed)) if is_bytes else None
         return None if plain is None else tuple(array("q", plain[_NONCE:]))
 
     def real_read(self, read: Any) -> Any:
@@ -147,7 +150,7 @@ class Opaque:
             before, after = self._real_item(wanted.before), self._real_item(wanted.after)
             fields["filter"] = replace(wanted, before=before, after=after)
         if isinstance(read, Matching) and read.after != (0, b""):
-            if (resume := self._seals.unwrap(b"resume", read.after[1])) is None:
+            if (resume := self._cipher.unwrap(b"resume", read.after[1])) is None:
                 raise _restored()
             fields["after"] = read.after[0], resume[:-1]
         if isinstance(read, EntriesSince | ClearedSince) and read.bookmark is not None:
@@ -157,40 +160,42 @@ class Opaque:
         return replace(read, **fields) if fields else read
 
     def real_event(self, event: ScopedEvent) -> ScopedEvent:
-        seals, scope = self._seals, event.scope
+        cipher, scope = self._cipher, event.scope
         fields: dict[str, Any] = {}
         if isinstance(event, KeyWrite | Unset) and event.if_version:
-            fields["if_version"] = seals.real_version(scope, event.key, event.if_version)
+            fields["if_version"] = cipher.real_version(scope, event.key, event.if_version)
         if isinstance(event, Remembered | Retired | Revised) and event.sources:
             fields["sources"] = [*map(self._real_source, event.sources)]
         if (
             isinstance(event, Revised | Improved | Retracted | Forgotten)
             and event.target is not None
         ):
-            fields["target"] = seals.real_offset(scope, event.target)
+            fields["target"] = cipher.real_offset(scope, event.target)
         if isinstance(event, Set) and event.key.startswith(receipts.PREFIX):
             fields["value"] = self._real_receipt(event)
         if isinstance(event, Intent):
             # The fold knows an intent by its id alone, and would give one tenant's answer to
             # another tenant who used the same id.
             about = scope, subject_of(event), type(event).__name__
-            fields["intent"] = seals.digest(*about, event.intent)
+            fields["intent"] = cipher.digest(*about, event.intent)
         return replace(event, **fields)
 
     def _bookmark(self, real: Cursors) -> Cursors:
         """Never the same twice, or two of them would tell whether anyone had written."""
-        return tuple(self._seals.wrap(b"bookmark", os.urandom(_NONCE) + array("q", real).tobytes()))
+        return tuple(
+            self._cipher.wrap(b"bookmark", os.urandom(_NONCE) + array("q", real).tobytes())
+        )
 
     def _real_target(self, target: Target) -> Target:
         return target if isinstance(target, str) else self._real_source(target)
 
     def _real_source(self, source: Source) -> Source:
         partition = memory_partition(source.scope, self._partitions)
-        offset = self._seals.real_offset(source.scope, source.offset)
+        offset = self._cipher.real_offset(source.scope, source.offset)
         return replace(source, partition=partition, offset=offset)
 
     def _real_item(self, item: Item | None) -> Item | None:
-        return item and replace(item, offset=self._seals.real_offset(scope_of(item), item.offset))
+        return item and replace(item, offset=self._cipher.real_offset(scope_of(item), item.offset))
 
     def _real_receipt(self, event: Set) -> Any:
         try:

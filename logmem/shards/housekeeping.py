@@ -5,8 +5,7 @@ import contextvars
 import logging
 
 from logmem.engine.options import Consistency
-from logmem.shards.holdings import Holdings
-from logmem.shards.purging import Purging
+from logmem.shards.shard_cache import ShardCache
 from logmem_projections.errors import LogmemError
 
 TICK_SECONDS = 2.0
@@ -14,22 +13,21 @@ TICK_SECONDS = 2.0
 logger = logging.getLogger("logmem.shards")
 
 
-class Upkeep:
-    def __init__(self, holdings: Holdings, purging: Purging) -> None:
-        self._holdings = holdings
-        self._purging = purging
+class Housekeeping:
+    def __init__(self, cache: ShardCache) -> None:
+        self._cache = cache
         self._followed: object = None
         self._failure: str | None = None
         self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         """A host that was away has erased what it missed before its handle is given out."""
-        options = self._holdings.control.options
+        options = self._cache.control.options
         if options.fold:
             if options.consistency == "fresh":
                 await self._round("fresh")
             self._task = asyncio.create_task(
-                self._run(), name="logmem-upkeep", context=contextvars.Context()
+                self._run(), name="logmem-housekeeping", context=contextvars.Context()
             )
 
     async def close(self) -> None:
@@ -43,20 +41,20 @@ class Upkeep:
             await asyncio.sleep(TICK_SECONDS)
 
     async def _round(self, consistency: Consistency) -> None:
-        holdings = self._holdings
-        standing = holdings.control.follower.cursors, holdings.engines()
+        cache = self._cache
+        standing = cache.control.follower.cursors, cache.engines()
         try:
-            await holdings.keep_to_budget()
+            await cache.keep_to_budget()
         except LogmemError as error:
             self._failed(error)
         try:
             if standing != self._followed:
-                await self._purging.follow_others(consistency)
+                await cache.purging.follow_others(consistency)
                 self._followed, self._failure = standing, None
         except LogmemError as error:
             self._failed(error)
 
     def _failed(self, error: LogmemError) -> None:
-        if str(error) != self._failure and not self._holdings.control.lifecycle.is_closed:
+        if str(error) != self._failure and not self._cache.control.lifecycle.is_closed:
             logger.warning("cannot yet follow a purge or drop a shard: %s", error)
         self._failure = str(error)

@@ -26,7 +26,7 @@ _ROUNDS = 8
 _NOWHERE = 1 << 2 * _HALF
 
 
-class Seals:
+class OffsetCipher:
     def __init__(self, secret: bytes, log: str) -> None:
         self._key = hmac.digest(secret, log.encode(), "sha512")
         self._cipher = AESSIV(hmac.digest(self._key, b"cipher", "sha512"))
