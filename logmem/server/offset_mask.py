@@ -113,8 +113,6 @@ class OffsetMask:
         padding = " " * sum(max(_DIGITS - len(number), 0) for number in numbers)
         sealed = self._cipher.to_text(b"position", (real + padding).encode())
         return f"{self._cipher.epoch}:{sealed}"
-            f"{self._cipher.epoch}:{self._cipher.to_text(b'position', (real + padding).encode())}"
-        )
 
     def exported(self, event: Content) -> Content:
         if isinstance(event, Remembered | Retired) and event.sources:
