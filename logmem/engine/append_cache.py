@@ -9,7 +9,11 @@ _MOST_BYTES = 2 * 1024 * 1024
 
 
 class AppendCache:
-    """For each partition, one run of consecutive records. What it drops is still in the log."""
+    """Keeps this handle's latest appends, so that the follower need not read them back.
+
+    It holds one run of consecutive records for each partition. Whatever it drops is still in the
+    log.
+    """
 
     def __init__(self) -> None:
         self._runs: dict[int, tuple[int, list[bytes]]] = {}
@@ -29,7 +33,7 @@ class AppendCache:
             self._runs[partition] = (start, list(values))
 
     def take(self, cursors: Cursors) -> list[Batch]:
-        """Those that go on from `cursors`. The rest are dropped."""
+        """Return the batches that continue from `cursors`, and drop the rest."""
         runs, self._runs, self._bytes = self._runs, {}, 0
         epochs = self._epochs
         return [

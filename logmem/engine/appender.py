@@ -78,7 +78,7 @@ class Appender:
         return write.done
 
     async def close(self, timeout: float) -> None:
-        """Finish what was submitted."""
+        """Commit the writes that were already submitted, and take no more."""
         self._closing = True
         settle(self._wake, None)
         if (await asyncio.wait([self._task], timeout=timeout))[1]:
@@ -95,7 +95,10 @@ class Appender:
             self._room.set()
 
     def _stopped(self, task: "asyncio.Task[None]") -> None:
-        """A callback, because a task that is cancelled before it starts runs no `finally`."""
+        """Clean up after the commit task.
+
+        This is a callback, because a task that is cancelled before it starts runs no `finally`.
+        """
         self._closing = True
         for write in self._sending:
             settle(write.done, None, OutcomeUnknown("the handle closed during the write"))
@@ -103,7 +106,7 @@ class Appender:
             settle(write.done, None, Unavailable("the handle closed before the write was sent"))
 
     def _take(self) -> dict[int, list[bytes]]:
-        """Fill one round. What does not fit keeps its place in its partition's order."""
+        """Take the writes for one commit. Those that do not fit keep their place in the queue."""
         batches: dict[int, list[bytes]] = {}
         sizes: dict[int, int] = {}
         queue, self._queue = self._queue, []
@@ -161,7 +164,7 @@ class Appender:
         self._round_deadline = 0.0
 
     def _deserves_another_round(self, write: _Write, error: LogmemError) -> bool:
-        """It was not written, and it was another write's time that ran out."""
+        """Whether a write failed only because another write in its commit ran out of time."""
         return (
             isinstance(error, Unavailable)
             and seconds_until(self._round_deadline) < 3 * self._too_late

@@ -25,7 +25,7 @@ from logmem_projections.fold.projector import Cursors, Projector
 from logmem_projections.format.events import Batch
 
 _UNCHECKED = -1
-# A check is shared, so it outlasts any one caller's timeout.
+# Several callers wait for one check, so the check has a timeout of its own.
 _CHECK_SECONDS = 60
 
 
@@ -77,7 +77,7 @@ class Divergence:
         return not self.losses
 
     def begin(self, partitions: Iterable[int]) -> list["asyncio.Task[None]"]:
-        """The checks under way for those that need one."""
+        """Start a check for each of these partitions that needs one, and return the running checks."""
         running = []
         for partition in partitions:
             if not self.is_checked([partition]):
@@ -103,7 +103,10 @@ class Divergence:
         return described(self._log, [self.losses[partition] for partition in sorted(self.losses)])
 
     def start_again(self) -> Cursors:
-        """For a projection that was emptied. Returns the ends of this term's own writes."""
+        """Forget all checks, because the projection was emptied.
+
+        Returns the offsets after this handle's own writes in the present terms.
+        """
         self.losses, self.checked = {}, (_UNCHECKED,) * len(self.checked)
         self.cancel()
         ends = []
@@ -171,7 +174,7 @@ async def loss_of(
 
 
 def _holds(batches: list[Batch], mark: Mark) -> bool | None:
-    """None if a purge has removed the record."""
+    """Whether the marked record is unchanged, or None if a purge has removed it."""
     for batch in batches:
         for record in batch.records[:1]:
             if record.offset == mark.offset:

@@ -102,7 +102,8 @@ class Engine(Backend):
             reader, self.writer, clock, runs=options.fold and options.sweeps and not frozen_at
         )
         self.indexes = Indexes(options, folder, self.follower, reader, self.now)
-        reader.on_long_read = self.sweeper.hurry  # Expired rows may be what made it long.
+        # A read may be long because it walks over expired rows, so a long read prompts a sweep.
+        reader.on_long_read = self.sweeper.hurry
         self.follower.recovery.before_rebuild = self._accept_loss
         self.watches = Watches(life, log, self.appender, self.follower, reader, worker)
         # The reads that the core projection cannot answer by itself.
@@ -166,7 +167,7 @@ class Engine(Backend):
         return await self.readers[read.projection].read(read, consistency)
 
     async def _accept_loss(self) -> None:
-        """Before the core starts again. Other followers check for themselves."""
+        """Prepare for the core's rebuild after a loss. Other followers check for themselves."""
         await epochs.begin(self.writer, self.clock, [])
         own = {follower.database.folder.name for follower in self.followers.values()}
         await self.worker.run(partial(self.folder.empty_all_but, {*own, VECTORS}))

@@ -21,7 +21,10 @@ _EARLIER_KEPT = 16
 
 
 async def current(reader: Reader) -> tuple[str, dict[str, Any]]:
-    """Its name, empty for the first, and how far each earlier epoch's positions still hold."""
+    """Return the current epoch's name, which is empty for the first epoch.
+
+    Also return how far each earlier epoch's positions are still valid.
+    """
     entry = await reader.read(_READ, "local")
     return ("", {}) if entry is None else (entry.value["name"], dict(entry.value["earlier"]))
 
@@ -29,7 +32,7 @@ async def current(reader: Reader) -> tuple[str, dict[str, Any]]:
 async def begin_after_restore(
     reader: Reader, writer: Writer, clock: Clock, restored: Cursors
 ) -> None:
-    """Positions up to the `restored` ends stay good."""
+    """Begin a new epoch, in which old positions stay valid up to the `restored` offsets."""
     name, earlier = await current(reader)
     await begin(writer, clock, [*earlier.items(), (name, restored)][-_EARLIER_KEPT:])
 

@@ -31,19 +31,19 @@ class Purged(Struct):
     removed: int
     deferred: int
     seconds: float
-    # Those that had lapsed, and were removed too.
+    # The tombstones that were old enough to be removed too.
     tombstones: int = 0
 
 
 async def purge(age: timedelta | None, job: Job) -> tuple[Purged, dict[int, int]]:
-    """Also gives the last offset that it removed from each partition."""
+    """Purge one log. Returns the counts, and the last offset removed from each partition."""
     engine, log = job.engine, job.engine.log
     await log.check_removable(deadline_in(engine.timeout))
     await engine.catch_up()
     await engine.sweeper.sweep()
     cutoff = None if age is None else engine.clock.now() - age
     plan = Plan(await job.scratch(), log.header, log.location, cutoff)
-    # Before the mark, which must follow every record that may be removed.
+    # History is trimmed before `Purging` is logged, since only earlier records may be removed.
     for _ in range(0 if age is None else _RESTATING_ROUNDS):
         await _restate(job, plan, trimming=True)
     await engine.write(Write([Purging(1, engine.clock.now())]))
@@ -67,7 +67,10 @@ async def purge(age: timedelta | None, job: Job) -> tuple[Purged, dict[int, int]
 
 
 async def erase_folder(job: Job, *, whole: bool) -> None:
-    """The part of a purge that is this folder's own. Unless `whole`, just the projections'."""
+    """Erase dead data from this folder, and leave the log alone.
+
+    Unless `whole`, only this handle's projections are rewritten.
+    """
     engine, log = job.engine, job.engine.log
     await engine.catch_up()
     plan, ends = Plan(await job.scratch(), log.header, log.location), await job.ends()
@@ -114,7 +117,10 @@ def _removable(
 
 
 async def _restate(job: Job, plan: Plan, *, trimming: bool) -> None:
-    """A key that is written to meanwhile is left for the next round, or the next purge."""
+    """Log the present value of each key whose earlier records are to go.
+
+    A key that is written to meanwhile is left for the next round, or the next purge.
+    """
     engine, last, v = job.engine, None, await job.engine.writer.log_format()
 
     def stamp() -> tuple[Format, datetime, str]:

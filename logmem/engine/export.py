@@ -31,7 +31,8 @@ async def contents(
             if not (positions := await worker.run(next_page)):
                 del reached[partition]
                 continue
-            # Only a faulty writer can make sources wait on each other. Those go as they come.
+            # Only a faulty writer can make memories cite each other. Those are exported in log
+            # order.
             order = reached if stalled <= 2 * len(reached) else {}
             page = await reader.read(export.MemoryEvents(positions, order), "local")
             stalled = stalled + 1 if page.reached == reached[partition] else 0

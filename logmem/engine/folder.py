@@ -36,7 +36,7 @@ def checked_path(path: object, what: str = "path") -> Path:
 
 
 class Folder:
-    """With no path, a throwaway that is removed when released."""
+    """A store's folder. With no path it is a temporary one, which is removed on release."""
 
     def __init__(self, path: Path | None, timeout: float) -> None:
         system.check_supported()
@@ -59,7 +59,7 @@ class Folder:
 
     def check_is_ours(self) -> None:
         try:
-            # Listed first, so that a process that is creating the store cannot confuse us.
+            # The names are listed first, in case another process is creating the store just now.
             strangers = names_in(self.path) - {self.log.name, self.projection.name}
             strangers |= names_in(self.log)
             strangers |= {n for n in names_in(self.projection) if not CORE_NAME.fullmatch(n)}

@@ -34,7 +34,7 @@ from logmem_projections.storage.generation import Generation
 from logmem_projections.storage.locks import Busy
 from logmem_projections.storage.scans import Masked
 
-# A hop to a thread costs more than folding this much.
+# Batches up to this size are folded on the event loop, since a hop to a thread costs more.
 _INLINE_RECORDS = 512
 _INLINE_BYTES = 256 * 1024
 # A handle that is writing, with nobody waiting, lets events gather: a large fold costs less each.
@@ -49,7 +49,10 @@ logger = logging.getLogger("logmem.follower")
 
 
 class Follower:
-    """With `folds` off, it only watches the cursors that another process moves."""
+    """Keeps one projection up with the log.
+
+    With `folds` off, it only watches the cursors that another process moves.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,8 @@ class Follower:
         self.database = database
         self.cursors: Cursors = (0,) * log.header.partitions
         self.folded = 0
-        # What it last read while someone watched, which saves them reading it again.
+        # The batches that were read last. Watches take them from here, and need not read them
+        # again.
         self.latest: list[Batch] = []
         self.error: LogmemError | None = None
         self.skips = Skips(log, timeout)
@@ -193,7 +197,7 @@ class Follower:
             self._watchers -= 1
 
     def offer(self, partition: int, start: int, values: list[bytes]) -> None:
-        """Take one of this handle's own appends, which then need not be read back."""
+        """Accept a batch that this handle has just appended, so that it need not be read back."""
         self._writing = True
         if self._watchers:
             self._tail.hurry()
@@ -216,7 +220,7 @@ class Follower:
         try:
             self._moved(self._apply(batches, 0))
         except LogmemError:
-            return False  # The thread meets the same error, and deals with it.
+            return False  # The fold's thread will meet this error too, and handles it.
         return True
 
     async def start_over(self, why: str = "it is damaged") -> None:
@@ -234,7 +238,8 @@ class Follower:
         self._changed.set()
         self._fail_waiters(closed())
         if self.recovery.loss is not None and self.generation is self.database.live:
-            with suppress(LogmemError, *STORAGE_ERRORS):  # The next opening would find it again.
+            # If the loss cannot be stored, the next opening finds it again.
+            with suppress(LogmemError, *STORAGE_ERRORS):
                 await self.recovery.store_loss()
         await self._worker.close()
 
@@ -287,7 +292,7 @@ class Follower:
             await self._fold(batches)
 
     async def _checked_of(self, batches: list[Batch], terms: tuple[int, ...]) -> list[Batch]:
-        """The rest are read again, once their partitions have been checked."""
+        """Keep the batches of partitions that have been checked. The rest are read again later."""
         with suppress(Unavailable):
             touched = {batch.partition for batch in batches}
             await self.divergence.wait(touched, deadline_in(_GATHER_SECONDS))
@@ -319,7 +324,10 @@ class Follower:
             self.recovery.end(self.divergence.start_again())
 
     def _back_off(self) -> None:
-        """Another process is folding. If a crowd of them all kept trying, none would get on."""
+        """Wait while another process folds.
+
+        If many processes kept trying, none would make progress.
+        """
         self._backoff = min(self._backoff * 2 + 0.001, _LONGEST_BACKOFF)
 
     def _has_news(self, batches: Sequence[Batch]) -> bool:
@@ -329,7 +337,7 @@ class Follower:
     def _apply(self, batches: Sequence[Batch], lock_timeout: float) -> Cursors:
         began = self._loop.time()
         cursors = self.projector.apply(batches, lock_timeout)
-        # A few patches to a huge value are slow too, which only timing them shows.
+        # A small batch can be slow too, if it patches a huge value. Only timing reveals that.
         self._slow = self._loop.time() - began > _SLOW_SECONDS
         self._backoff = 0.0
         self.folded += sum([len(batch.records) for batch in batches])

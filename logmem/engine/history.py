@@ -44,7 +44,7 @@ class KeyHistories:
         end = (await self._reader.catch_up(consistency))[partition]
         history = KeyHistory(scope, key, self._partitions, read.limit)
         await self._refold(history, partition, end, self._lifecycle.deadline())
-        # Asked last, so that a key forgotten during the scan is not shown either.
+        # This is read last, so that a key which is forgotten during the scan is not shown either.
         born = await self._reader.read(BornAt(scope, key), "local")
         for change in history.changes:
             if change.version is not None and (born is None or change.offset < born):
@@ -54,7 +54,10 @@ class KeyHistories:
     async def decide_again(
         self, event: Event, partition: int, offset: int, deadline: float
     ) -> Decision:
-        """For an intent that stands at or before `offset`."""
+        """Find an intent's outcome by folding its key again.
+
+        The intent is at or before `offset`.
+        """
         assert isinstance(event, Intent)
         subject = subject_of(event) or Subject(event.scope, "memory", "")
         refold = Refold(subject, self._partitions, event.intent)

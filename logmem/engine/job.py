@@ -31,7 +31,7 @@ from logmem_projections.storage.generation import Generation
 _T = TypeVar("_T")
 Sift = Callable[[Batch], Batch]
 
-# A draft this close behind catches up while folding waits.
+# Once a draft is this few records behind, the live fold pauses so that the draft can finish.
 _NEARLY_CAUGHT_UP = 2000
 _CHASES = 20
 _ATTEMPTS = 3
@@ -44,10 +44,11 @@ async def perform(
     *,
     exclusive: bool = True,
 ) -> _T:
-    """Run `work` as a job. Of `exclusive` ones, a folder has one at a time."""
+    """Run `work` as a job. A folder runs only one `exclusive` job at a time."""
 
     async def run() -> _T:
-        # A purge elsewhere can outlive a fold, above all a resumed one. A new fold begins after it.
+        # Another host's purge can remove tombstones that a slow fold still needs. The job then
+        # starts again, with a fold that begins after that purge.
         for _ in range(_ATTEMPTS):
             with suppress(Outlived):
                 return await attempt()
@@ -58,7 +59,8 @@ async def perform(
         try:
             if exclusive:
                 await job.lock_folder()
-                if isinstance(engine.log, EmbeddedLog):  # These jobs read every page of it.
+                # An exclusive job reads the whole log, so damage to any page is looked for first.
+                if isinstance(engine.log, EmbeddedLog):
                     await job.run(engine.log.database.check_pages, engine.timeout)
             return await work(job)
         except STORAGE_ERRORS as error:
@@ -87,7 +89,7 @@ class Job:
         return await to_its_end(self._worker.run(partial(work, *args)), self._stop.set)
 
     def stoppable(self, rows: Iterable[_T]) -> Iterator[_T]:
-        """For a long loop on the thread, which a cancellation then cuts short."""
+        """Wrap the rows of a long loop on the job's thread, so that a cancellation ends the loop."""
         return until_stopped(rows, self._stop)
 
     def at_end(self, cleanup: Callable[[], object]) -> None:
@@ -158,7 +160,7 @@ class Job:
         locked = ExitStack()
         self.at_end(locked.close)
         try:
-            # A user's projection that halts in the draft is switched to as far as it got.
+            # If a user's projection halts in the draft, the switch keeps what it has folded so far.
             with suppress(Halted):
                 for _ in range(_CHASES):
                     if await self.fold(projector, await self.ends(), sift) < _NEARLY_CAUGHT_UP:
@@ -168,13 +170,14 @@ class Job:
             with suppress(Halted):
                 await self.fold(projector, follower.refresh_cursors(), sift)
         except Exception:
-            await self.run(discard, draft)  # A full disk needs the room. Only a kill resumes.
+            # The draft is deleted because the disk may be full. Only a job that was killed resumes.
+            await self.run(discard, draft)
             raise
         await self.run(database.promote, draft)
         await self.run(locked.close)
         await self.run(database.remove_leftovers, self.engine.timeout)
 
     async def empty_other_databases(self, keep: Iterable[str] = ()) -> None:
-        """Indexes, other versions' rows, and projections that this handle was not given."""
+        """Empty the indexes, other versions' rows, and any projection that this handle lacks."""
         own = [follower.database.folder.name for follower in self.engine.followers.values()]
         await self.run(self.engine.folder.empty_all_but, {*own, *keep})

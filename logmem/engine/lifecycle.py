@@ -46,7 +46,7 @@ class Lifecycle:
             )
 
     def deadline(self) -> float:
-        """When the call that is under way must end."""
+        """Return the time by which the current call must end."""
         loop = self.loop
         # Asking asyncio for the running loop costs a system call, and every write comes here.
         if self.is_closed or get_ident() != self._thread or not loop.is_running():

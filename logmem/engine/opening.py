@@ -65,7 +65,7 @@ async def start(options: Options, clock: Clock, connect: Connect = connect_kafka
 
 
 def _close_unwanted(opening: "asyncio.Task[Engine]") -> None:
-    """The cancellation came too late to stop it."""
+    """Close a store that finished opening after its caller was cancelled."""
     if not opening.cancelled() and opening.exception() is None:
         keep(asyncio.create_task(opening.result().close()))
 
@@ -93,7 +93,8 @@ async def _start(options: Options, clock: Clock, connect: Connect) -> Engine:
         engine = Engine(options, folder, log, projections, clock, worker)
         undo.pop_all()
         undo.push_async_callback(engine.close)
-        # With a broker to wait for, local consistency starts from what is there.
+        # A handle with local consistency does not wait for a broker, if the folder has a
+        # projection.
         if options.consistency == "fresh" or options.address is None or source is None:
             with (
                 suppress(*[Diverged] * (options.on_divergence == "salvage")),
@@ -112,13 +113,17 @@ async def _open_embedded(worker: Worker, folder: Folder, options: Options) -> Lo
     try:
         return await asyncio.shield(opening)
     except asyncio.CancelledError:
-        with suppress(LogmemError):  # The thread goes on, and nobody else would close its log.
+        # The opening thread cannot be stopped, and nobody else would close its log.
+        with suppress(LogmemError):
             await (await opening).close(timeout)
         raise
 
 
 def _inspect(folder: Folder, options: Options) -> Source | None:
-    """Which log the folder follows. Refuses a wrong folder before anything is created."""
+    """Return the log that the folder follows.
+
+    A wrong folder is refused before anything is created.
+    """
     folder.check_is_ours()
     # Every core is opened, since that is what refuses a folder that an older release has open.
     sources = [_source_in(folder.derived(name), options.timeout) for name in folder.cores()]
@@ -177,7 +182,7 @@ def _attach_one(
     if copied := next(filter(folder.holds, older), None):
         old = folder.derived(copied)
         projector.check_source(_source_in(old, timeout))
-        # Whoever cannot have the lock or the copy in time folds the log instead.
+        # A process that cannot get the lock or finish the copy in time folds the log instead.
         with (
             closing(folder.maintenance_lock()) as lock,
             suppress(Busy, Damaged),

@@ -43,11 +43,11 @@ from logmem_projections.storage.scans import (
 _T = TypeVar("_T")
 
 _ROWS_ON_THE_LOOP = 2000
-# Someone whose long reads are queued already is probably making another.
+# A tenant with long reads in the queue is probably making another, so it gets less of the loop.
 _ROWS_ON_THE_LOOP_IF_BUSY = 200
-# What a read may touch in each lane, before it starts again in the next.
+# The most rows that a read may touch on each thread, before it starts again on the next one.
 LANE_ROWS = (20_000, 2**62)
-# Reads need not wait, so a loop that polls would never let the writer's task run.
+# Most reads never suspend, so without a yield a polling loop would starve the writer's task.
 _READS_BETWEEN_YIELDS = 256
 _READ_LOCALLY = 'Until then, consistency="local" reads what is folded'
 
@@ -97,7 +97,7 @@ class Reader:
                 return query.run(txn, self._now, charged_to(budget, txn))
             finally:
                 txn.abort()
-                del txn  # It keeps its reader slot for as long as it is referred to.
+                del txn  # A transaction keeps its reader slot for as long as anything refers to it.
         except OverBudget:
             self.on_long_read()
         except (Damaged, *STORAGE_ERRORS):
@@ -111,7 +111,10 @@ class Reader:
         return await self.read(FoldedUpTo(), consistency) or (0,) * len(self._seen)
 
     async def _target(self, query: Query[_T], consistency: Consistency, deadline: float) -> Cursors:
-        """With -1 for a partition that has no leader, and that `query` can do without."""
+        """The offsets that a fresh read must reach.
+
+        A partition has -1 if it has no leader and the query does not need it.
+        """
         follower, log = self._follower, self._log
         if consistency == "local":
             if follower.recovery.loss is None:
@@ -155,7 +158,8 @@ class Reader:
         follower, own, ends = self._follower, self._appender.acknowledged, self._log.known_ends()
         generation, target = None, own
         while True:
-            if generation is not follower.generation:  # After a loss, the target is another.
+            # A projection that was rebuilt after a loss has other offsets to reach.
+            if generation is not follower.generation:
                 generation = follower.generation
                 target = await self._target(query, consistency, deadline)
             self._lifecycle.check_open()
@@ -184,7 +188,7 @@ class Reader:
     async def _read_on_thread(
         self, query: Query[_T], consistency: Consistency | None, deadline: float
     ) -> _T:
-        """A read that meets damage has the projection rebuilt, once."""
+        """Run a long read on a thread. If it meets damage, the projection is rebuilt, once."""
         rebuilt, lane = False, 0
         while True:
             try:
@@ -207,7 +211,7 @@ class Reader:
     def _read_past(
         self, seen: Cursors, query: Query[_T], rows: int, is_unwanted: Callable[[], bool]
     ) -> list[_T]:
-        """Nothing, if the database has been emptied since it caught up."""
+        """Run the read, unless the database has been emptied since it caught up."""
         with self._database.read() as txn:
             caught_up = reached(self._follower.projector.cursors(txn), seen)
             budget = charged_to(Interruptible(rows, is_unwanted), txn)

@@ -32,7 +32,7 @@ class Recovery:
     def __init__(
         self, database: Database, worker: Worker, timeout: float, choice: OnDivergence, folds: bool
     ) -> None:
-        # What the log has lost, while this projection still holds it.
+        # A description of what the log has lost, for as long as this projection still holds it.
         self.loss: str | None = None
         with suppress(Damaged, *STORAGE_ERRORS), database.read() as txn:
             self.loss = marks.known_loss(txn)
@@ -40,7 +40,7 @@ class Recovery:
         self.rebuilds = folds and choice == "rebuild"
         self.on_loss: Callable[[], None] = lambda: None
         self.before_rebuild: Callable[[], Awaitable[None]] | None = None
-        # Told when a rebuild begins, with the ends of the own writes that still stand.
+        # Called when a rebuild begins, with the offsets after this handle's writes that survived.
         self.on_rebuild: list[Callable[[Cursors], None]] = []
         self._stored_loss = self.loss
         self._database = database
@@ -49,7 +49,7 @@ class Recovery:
 
     @property
     def is_due(self) -> bool:
-        """There is a loss, or the folder still says so."""
+        """Whether the log has lost records, or the folder still has a note that it did."""
         return bool(self.loss or self._stored_loss)
 
     def refusal(self) -> LogmemError:
@@ -58,7 +58,11 @@ class Recovery:
         return Diverged(f"{self.loss}; {_REMEDY}")
 
     async def carry_out(self, checked: Generation) -> bool:
-        """True if it emptied the projection. Another process may have replaced `checked` first."""
+        """Refuse or rebuild, and return whether the projection was emptied.
+
+        Another process may have replaced the generation that was `checked`, which leaves nothing to
+        do.
+        """
         database, loss = self._database, self.loss
         if database.live is checked:
             await self.store_loss()
@@ -73,7 +77,7 @@ class Recovery:
         return True
 
     async def store_loss(self) -> None:
-        """So that a handle that opens with no broker refuses too."""
+        """Note the loss in the folder, so that a handle which opens with no broker refuses too."""
         if (loss := self.loss) != self._stored_loss:
             note = partial(self._database.write, partial(marks.note_loss, loss), self._timeout)
             await self._worker.run(note)

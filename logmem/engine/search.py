@@ -38,7 +38,7 @@ class Indexes:
         self._now = now
         self._searcher: Searcher | None = None
         self._common: Common | None = None
-        # Whose models and memory it uses. A shard uses the control log's.
+        # The indexes whose models and memory budget these use. A shard uses the control log's.
         self.lender = self
         follower.recovery.on_rebuild.append(self._forget)
 

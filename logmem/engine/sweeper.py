@@ -45,7 +45,7 @@ class Sweeper:
 
     async def _run(self) -> None:
         while True:
-            # At random, so that the workers of one log seldom sweep the same rows.
+            # The pause is random, so that the workers of one log seldom sweep the same rows.
             await self._pause.wait(random.uniform(*_SECONDS_BETWEEN))
             try:
                 if await self._reader.read(Expired(self._clock.now(), 1), "local"):

@@ -66,7 +66,8 @@ class Watches:
         self._follower = follower
         self._reader = reader
         self._worker = worker
-        # By the user that they watch, or None for those that watch every user.
+        # The watchers' inboxes, by the user that they watch. None is for those that watch every
+        # user.
         self._inboxes: dict[str | None, set[_Inbox]] = {}
         self._delivered: Cursors = ()
         self._task: asyncio.Task[None] | None = None
@@ -83,7 +84,7 @@ class Watches:
         return self._changes(scope, start, epoch, self._losses, follow, turn)
 
     def known_cursors(self) -> Cursors:
-        """With no round trip. Whatever is written from now on lies past them."""
+        """Return cursors that every later write lies past, without asking the broker."""
         known = map(max, self._follower.refresh_cursors(), self._appender.acknowledged)
         return self._log.known_ends() or tuple(known)
 
@@ -91,7 +92,7 @@ class Watches:
         return await self._position(await self._reader.catch_up("fresh"))
 
     async def _position(self, cursors: Sequence[int]) -> str:
-        """The log's id and its epoch, then an offset for each partition."""
+        """A position is the log's id, its epoch, and an offset for each partition."""
         epoch, _ = await epochs.current(self._reader)
         return f"{self._log_id}{'-' * bool(epoch)}{epoch}:{'.'.join(map(str, cursors))}"
 
@@ -118,7 +119,7 @@ class Watches:
         turn: asyncio.Semaphore | None,
     ) -> AsyncIterator[Change]:
         cursors = list(start)
-        # Only as far as the core has got, since that is what knows each event's fate.
+        # The log is read only as far as it is folded, since the fold knows what each event did.
         ends = await self._reader.catch_up("fresh")
         present, earlier = await epochs.current(self._reader)
         if epoch not in (None, present) and not (
@@ -177,7 +178,10 @@ class Watches:
         cursors: list[int],
         turn: asyncio.Semaphore | None,
     ) -> Change | None:
-        """Judged one at a time: the consumer may dawdle, and something be forgotten."""
+        """Turn an event into a change, just before it is delivered.
+
+        The consumer may be slow, and its content may be forgotten meanwhile.
+        """
         cursors[partition] = offset + 1
         if not self._is_shown(event, partition, scope):
             return None
@@ -193,7 +197,7 @@ class Watches:
     def _is_shown(self, event: ScopedEvent, partition: int, scope: Scope) -> bool:
         if not isinstance(event, Cleared):
             return scope.covers(event.scope)
-        # It stands in every partition, and is shown from one.
+        # A clear is logged in every partition, and must be shown only once.
         header = self._log.header
         is_one_of_many = header.shards and scope.user is None
         if is_one_of_many and shard_of(event.scope, header.shards or 1) != header.shard:
@@ -277,7 +281,10 @@ class Watches:
             yield batch
 
     async def _next_cursors(self) -> Cursors:
-        """Wait for the core to pass what has been delivered. An outage is only a longer wait."""
+        """Wait until more is folded than has been delivered.
+
+        An outage only makes the wait longer.
+        """
         while reached(self._delivered, cursors := await self._reader.catch_up("local")):
             await self._follower.wait_for_change(deadline_in(1))
             if (error := self._follower.error) and not isinstance(error, Unavailable):

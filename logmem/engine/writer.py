@@ -51,7 +51,7 @@ _Encoded = dict[int, list[bytes]]
 # The cursors and the acknowledged offsets before a first attempt, which lands past both.
 _Before = tuple[Cursors, Cursors]
 
-# What `retry_since` adds to an event.
+# The most bytes that `retry_since` adds to an event.
 _RETRY_BYTES = 40
 _HOW_TO_RETRY = "`await error.retry()` finishes the call, and applies it at most once"
 
@@ -107,7 +107,10 @@ class Writer:
         return LANDED
 
     async def log_format(self) -> Format:
-        """An older format is asked for each time, since another host may upgrade the log."""
+        """Return the log's format.
+
+        An older one is read each time, since another host may upgrade it.
+        """
         if self._format == 1:
             self._format = await self._reader.read(LogFormat(self._partitions), "fresh")
         return self._format
@@ -200,7 +203,10 @@ class Writer:
         return await self._learn(events[0], offsets)
 
     async def _recall_outcome(self, intent: NamedEvent, offsets: dict[int, int]) -> Decision:
-        """For a repeated request. Its answer is None if the key has been forgotten since."""
+        """Return the outcome of a repeated request's intent.
+
+        The answer is None if the key has been forgotten since.
+        """
         (offset,) = offsets.values()
         try:
             outcome, answer = await self._learn(intent, offsets)
@@ -260,7 +266,7 @@ class Writer:
         return guarded
 
     async def _landed_with_memories(self, write: Write) -> dict[int, int]:
-        """Where a clear and the memories that replace it landed, which they do together."""
+        """Return where a clear landed, if it did. The memories that replace it landed with it."""
         intent, last = write.events[0], write.events[-1]
         if not (write.decides and isinstance(intent, Intent) and isinstance(last, Remembered)):
             return {}
@@ -327,7 +333,7 @@ class Writer:
         return offsets
 
     async def _learn(self, intent: Event, offsets: dict[int, int]) -> Decision:
-        """The outcome of an intent that has landed. Of several partitions', the worst."""
+        """Return the outcome of an intent that has landed. If it has several, return the worst."""
         deadline, target = call_began() + self._lifecycle.timeout, [0] * self._partitions
         for partition, offset in offsets.items():
             target[partition] = offset + 1
@@ -354,7 +360,7 @@ class Writer:
     ) -> Decision:
         assert isinstance(intent, Intent)
         recorded = decision_of(self._follower.database, intent, partition, offset)
-        # The records are bounded, and others may have pushed ours out. The log still has it.
+        # The table of outcomes is bounded, and may have dropped this one. The log still has it.
         return recorded or await self._histories.decide_again(intent, partition, offset, deadline)
 
 

@@ -25,7 +25,7 @@ _SHORT_QUERY = 256
 
 @dataclass(frozen=True)
 class Limits:
-    """For each token, on each server. `rate` is requests a second, and 0 sets none."""
+    """The limits for each token, on each server. `rate` is requests a second, and 0 sets none."""
 
     rate: float = 2000
     streams: int = 256
@@ -34,7 +34,7 @@ class Limits:
 
 
 class Caller:
-    """One token's standing on this server."""
+    """What this server knows of one token: its grant, and how much of its limits it is using."""
 
     def __init__(self, token: str, grant: Grant, limits: Limits) -> None:
         self.token = token
@@ -114,7 +114,7 @@ class Gate:
     def __init__(self, grant_of: Callable[[str], Awaitable[Grant | None]], limits: Limits) -> None:
         self._grant_of = grant_of
         self._limits = limits
-        # By the header as it came, so that a known caller costs one look-up.
+        # Callers by their raw `Authorization` header, so that a known one costs a single look-up.
         self.callers: dict[bytes, Caller] = {}
         self._by_token: dict[str, Caller] = {}
 

@@ -76,12 +76,12 @@ class App:
         self._starlette = Starlette(routes=locations, middleware=[cors] if origins else [])
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
-        # Routed as it was sent, so that an encoded slash stays within its id or key.
+        # The path is routed undecoded, so that an encoded slash stays within its id or key.
         scope["path"] = scope["raw_path"].decode("latin-1")
         await self._starlette(scope, receive, send)
 
 
-# Paths are tried in order.
+# Starlette tries paths in order, so the busiest routes are put first.
 _BUSIEST = ("recall", "remember", "fetch_entry")
 
 
@@ -151,7 +151,7 @@ async def _rest(route: Route, exchange: Exchange) -> int:
             raise Forbidden("this needs a token that was created with --admin")
         check_may_write(grant)
     answer = await route.call(exchange)
-    if type(answer) is int:  # It has streamed its answer.
+    if type(answer) is int:  # A route that has streamed its answer returns the status.
         return answer
     wrote = route.needs != "read" and route.method != "GET"
     if route.answer is not Entry:

@@ -98,12 +98,13 @@ async def _write(exchange: Exchange, call: protocol.Send) -> Decision:
         raise InvalidInput("a write that decides begins with an intent, and has no request record")
     outcome, found = await exchange.tenant.write(protocol.write_of(call, events, _EVENT_LIMIT))
     if store.redactor is not None and isinstance(first, Set) and first.binary is None:
-        return outcome, first.value  # The client has not seen it as the redactor left it.
+        # The server's redactor may have changed the value, so the client is sent what was stored.
+        return outcome, first.value
     return outcome, found
 
 
 def _capped(read: Any) -> Any:
-    """One result past the limit shows that there are too many."""
+    """Limit a read to one more result than may be sent, which reveals that there are too many."""
     limit = getattr(read, "limit", 0)
     return replace(read, limit=MAX_LISTED + 1) if limit is None or limit > MAX_LISTED else read
 

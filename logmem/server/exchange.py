@@ -40,7 +40,7 @@ _PRIVATE = (b"cache-control", b"no-store"), (b"x-content-type-options", b"nosnif
 
 
 class Grouped(NamedTuple):
-    """What a server of a group has besides. `gate` admits forwarded calls, and sets no limits."""
+    """The extra parts of a server in a group. `gate` admits forwarded calls, with no limits."""
 
     router: "Router"
     peers: "Peers"
@@ -105,12 +105,12 @@ class Exchange:
 
     @property
     def sealed(self) -> Memory:
-        """A handle whose versions and positions may be shown."""
+        """A handle whose versions and positions are encrypted, and so may be shown to a tenant."""
         return Memory(self.tenant, self.scope)
 
     @property
     def mem(self) -> Memory:
-        """A handle for a route that shows neither, and so need not pay for sealing them."""
+        """A faster handle, for a route that shows no version or position."""
         return self.sealed if self.attempt else Memory(self.serving.store, self.scope)
 
     def once(self, call: Callable[[], Awaitable[_T]], scope: Scope | None = None) -> Awaitable[_T]:

@@ -93,7 +93,7 @@ class Server:
         grant_of: Callable[[str], Awaitable[tokens.Grant | None]],
         grouped: Grouped | None = None,
     ) -> None:
-        """Until it is cancelled, and then until the requests under way are answered."""
+        """Serve until cancelled, and then finish the requests that are under way."""
         store, gate = backend_of(mem), Gate(grant_of, self._limits)
         serving = Serving(store, store.local.header, cipher, gate, grouped=grouped)
         async with self._app.mcp.running():
@@ -108,6 +108,6 @@ class Server:
 
 
 async def cipher_of(store: Backend, secret: bytes) -> OffsetCipher:
-    """A position begins with its log's identity and epoch."""
+    """Make the cipher for this log and epoch, whose names are the start of any position."""
     position = await store.read(Position(tokens.SCOPE), "fresh")
     return OffsetCipher(secret, position.rpartition(":")[0])

@@ -16,7 +16,7 @@ MAX_HEAD_BYTES = 64 * 1024
 REQUEST_SECONDS = 60
 ANSWER_SECONDS = 60
 DRAIN_SECONDS = 20
-# Above that of common proxies, so that it is they who close an idle connection.
+# This is longer than common proxies wait, so that the proxy closes an idle connection first.
 _KEEP_ALIVE_SECONDS = 75
 _HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-length: 0\r\n\r\n"
 
@@ -88,7 +88,7 @@ class _Bounded(HttpToolsProtocol):
 class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """They are the daemon's, which closes the store after the last request."""
+        """Leave signals to the daemon, which closes the store after the last request."""
         yield
 
 
@@ -99,7 +99,7 @@ class Listener:
             bound = socket.create_server(address, family=family, backlog=2048)
         except (OSError, UnicodeError) as error:
             raise cannot_listen(address, error) from None
-        # Connections inherit it. Without it, a body waits for its head to be acknowledged.
+        # Connections inherit TCP_NODELAY. Without it, a body waits for its head to be acknowledged.
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.address = spelt(address[0], bound.getsockname()[1])
         config = uvicorn.Config(

@@ -18,13 +18,13 @@ from logmem.server.tokens import LOCAL, Grant, Rights
 
 
 async def inspect(mem: Memory, port: int, rights: Rights, announce: Callable[[str], None]) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Serve the inspector until SIGINT or SIGTERM."""
     store, stopping = backend_of(mem), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     token, unused = secrets.token_urlsafe(32), [secrets.token_urlsafe(32)]
     rights = "read" if store.frozen_at else rights
-    # With no right to make tokens, nothing that it grants outlives it.
+    # The visitor may not create tokens, so no access outlives this process.
     grant = Grant(LOCAL, scope_of_handle(mem), rights, "logmem ui", store.clock.now(), None)
 
     def redeem(code: str) -> str | None:

@@ -24,7 +24,10 @@ _ALL_USERS = {"all_users": "true"}
 
 
 def check_origin(headers: dict[bytes, bytes], allowed: Collection[str]) -> None:
-    """A page that has rebound its own name to this address has a matching `Host` too."""
+    """Refuse other sites' pages.
+
+    Comparing with `Host` is not enough, since DNS rebinding fakes it.
+    """
     if (given := headers.get(b"origin")) is None:
         return
     origin, host = given.decode("latin-1").lower(), headers.get(b"host", b"").decode("latin-1")

@@ -18,11 +18,11 @@ from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 from logmem_projections.format.codec import encode_json
 from logmem_projections.format.events import Scope
 
-# 52 bits, so that JavaScript reads every one exactly.
+# An encrypted number has two halves of 26 bits, so that JavaScript reads it exactly.
 _HALF = 26
 _MASK = (1 << _HALF) - 1
 _ROUNDS = 8
-# What a number that no seal made stands for. No log is this long.
+# A number that this cipher did not make decrypts to this offset. No log is so long.
 _NOWHERE = 1 << 2 * _HALF
 
 
@@ -37,7 +37,7 @@ class OffsetCipher:
         return blake2b(encode_json(parts), key=self._key, digest_size=16).hexdigest()
 
     def version(self, scope: Scope, key: str, version: int) -> int:
-        """0, which means absent, stays as it is."""
+        """Encrypt a key's version. The version 0, which means absent, stays as it is."""
         return version and self._permuted((scope, key), version, False) + 1
 
     def real_version(self, scope: Scope, key: str, sealed: int) -> int:
@@ -81,6 +81,6 @@ class OffsetCipher:
 
 
 def _stream_of(scope: Scope) -> tuple[str | None, ...]:
-    """One user's memories in one partition. A conversation's agents share their offsets."""
+    """The tweak for one user's memories in one partition. A conversation's agents share it."""
     agent = None if scope.conversation else scope.agent
     return scope.namespace, scope.user, agent, scope.conversation

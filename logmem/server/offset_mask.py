@@ -66,7 +66,7 @@ class OffsetMask:
         return self.value(read.scope, found)
 
     def value(self, scope: Scope, found: Any) -> Any:
-        """`scope` is the one that its entries belong to."""
+        """Encrypt the offsets in a read's result. `scope` is the one that its entries belong to."""
         match found:
             case Entry():
                 return replace(found, version=self._cipher.version(scope, found.key, found.version))
@@ -108,7 +108,7 @@ class OffsetMask:
         return Outcome(outcome.verdict, version, outcome.reason, outcome.expires)
 
     def position(self, real: str) -> str:
-        """Padded, since its length would give away the number of digits."""
+        """Encrypt a position, padded so that its length does not give away the offsets' digits."""
         numbers = re.findall(r"\d+", real.rpartition(":")[2])
         padding = " " * sum(max(_DIGITS - len(number), 0) for number in numbers)
         sealed = self._cipher.to_text(b"position", (real + padding).encode())
@@ -179,7 +179,7 @@ class OffsetMask:
         return replace(event, **fields)
 
     def _bookmark(self, real: Cursors) -> Cursors:
-        """Never the same twice, or two of them would tell whether anyone had written."""
+        """Encrypt cursors with a nonce, or two equal bookmarks would show that nobody had written."""
         return tuple(
             self._cipher.wrap(b"bookmark", os.urandom(_NONCE) + array("q", real).tobytes())
         )

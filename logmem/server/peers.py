@@ -34,10 +34,11 @@ _T = TypeVar("_T")
 PATH = "/v1/shards/{number}"
 PROOF = "logmem-proof"
 
-# That of the request under way.
+# The token of the request under way, which a forwarded call is sent with.
 caller_token: ContextVar[str] = ContextVar("logmem_caller_token")
 
-# Of the timeout. Less than a client's quarter, so that it is the server that tries the next copy.
+# The share of the timeout to wait for one peer. A client waits a quarter for one server, so with
+# less than that it is this server, and not the client, that tries the next copy.
 _PATIENCE = 0.2
 _SUSPECTED_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 30
@@ -73,7 +74,10 @@ class Peers:
         return None if self.answers_here(number) else _Elsewhere(self, number)
 
     def answers_here(self, number: int) -> bool:
-        """A shard that is still catching up is waited for only if nobody has it warm."""
+        """Whether to answer for a shard here.
+
+        One that is catching up is used only if no peer has it.
+        """
         return self._cache.is_warm(number) or self._group.url in self._answering(number)
 
     async def aclose(self) -> None:

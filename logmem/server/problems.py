@@ -12,7 +12,7 @@ from logmem_projections.errors import InvalidInput, LogmemError, OutcomeUnknown
 MEDIA_TYPE = b"application/problem+json"
 
 _LONGEST_DETAIL = 1000
-# Their own messages name the server's folders, brokers and offsets.
+# These errors' own messages name the server's folders, brokers and offsets, so tenants get these.
 _DETAILS = {
     "unavailable": "the store could not be used in time, and nothing was written; try again",
     "outcome_unknown": "the write may or may not have landed; retry with the same Idempotency-Key",

@@ -101,7 +101,7 @@ async def within(mem: Memory) -> list[Grant]:
 
 
 async def revoke(mem: Memory, id: str) -> bool:
-    """`id` may be the whole token. Returns whether the handle's scope had it."""
+    """Revoke a token by its id or its whole text. Returns whether the handle's scope had it."""
     backend, shaped = backend_of(mem), _TOKEN.fullmatch(id)
     stored = await _fetch(backend, shaped[1] if shaped else id[:64])
     if stored is None or not scope_of_handle(mem).covers(stored.scope):
@@ -114,7 +114,7 @@ async def revoke(mem: Memory, id: str) -> bool:
 
 
 async def shared_secret(backend: Backend) -> bytes:
-    """The first server to start makes it."""
+    """Return the secret that all servers of a log share. The first server to start makes it."""
     keys = _keys(backend)
     while (secret := await keys.fetch_named(_SECRET, consistency="fresh")) is None:
         if backend.frozen_at:
@@ -129,7 +129,7 @@ async def shared_secret(backend: Backend) -> bytes:
 async def _fetch(backend: Backend, id: str) -> _Stored | None:
     value = await _keys(backend).fetch_named(_TOKENS + id, consistency="fresh")
     stored = None if value is None else msgspec.convert(value, _Stored)
-    # By the clock, since in a past store the time that keys expire by stands still.
+    # This goes by the real clock, since in a past store the time that keys expire by stands still.
     has_expired = stored and stored.expires and stored.expires <= backend.clock.now()
     return None if has_expired else stored
 

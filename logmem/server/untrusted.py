@@ -128,7 +128,10 @@ def _text(value: Any, what: str) -> None:
 
 
 def _namespace(value: Any, what: str) -> None:
-    """A scope's is a name, and a LangGraph store's a run of labels."""
+    """Check a scope's namespace.
+
+    That of a LangGraph store is a list of labels, and needs no check.
+    """
     if isinstance(value, str):
         check_name(value, what)
 

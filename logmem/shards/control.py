@@ -28,7 +28,7 @@ class Layout(Struct):
 
 
 class Purge(Struct):
-    """A shard's last. `lasts` has the last offset that it removed from each partition.
+    """A shard's latest purge. `lasts` has the last offset that it removed from each partition.
 
     Its `name` is random, since a version would come round again if the control log lost records.
     """
@@ -56,7 +56,7 @@ async def purges(control: Engine, consistency: Consistency) -> dict[int, Purge]:
 
 
 async def announce_purge(control: Engine, number: int, lasts: dict[int, int]) -> str:
-    """Returns its name."""
+    """Log that a shard was purged, so that other hosts follow. Returns the purge's name."""
     name = control.clock.nonce()
     await _set(control, f"{_PURGED}{number}", [name, [*map(list, lasts.items())]], None)
     return name

@@ -46,20 +46,27 @@ class Folders:
         return {number: size_of(self.path_of(number)) for number in self.stored()}
 
     def claim(self, number: int) -> FileLock:
-        """Close it to let go."""
+        """Take a shared lock that keeps other handles from deleting the shard.
+
+        Close it to let go.
+        """
         lock = self._lock(number)
         for _ in range(_LOCK_ATTEMPTS):
             try:
                 lock.share()
                 return lock
-            except BlockingIOError as error:  # Another process is dropping it, in one rename.
+            except BlockingIOError as error:
+                # Another process is deleting the shard, which takes it only one rename.
                 busy = error
                 time.sleep(0.002)
         lock.close()
         raise explained(busy, self._root)
 
     def drop(self, number: int, marks: list[Mark]) -> bool:
-        """False if another handle has it open. Any `marks` are left in its place."""
+        """Delete a shard's folder, and leave any `marks` in its place.
+
+        Returns False if another handle has the shard open.
+        """
         try:
             with closing(self._lock(number)) as lock:
                 if not lock.try_exclusive():
@@ -105,7 +112,7 @@ def erased_as(purge: str, followers: Mapping[str, Follower]) -> set[str]:
 
 
 def erased_in(folder: Path) -> set[str]:
-    """Of a shard's folder, or the control log's."""
+    """Return the purges that a shard's folder, or the control log's, has noted as followed."""
     return set((read_text(folder / "projection" / _ERASED) or "").splitlines())
 
 

@@ -24,7 +24,8 @@ from logmem_projections.errors import LogmemError
 _BEAT_SECONDS = 1.0
 _RETRY_SECONDS = 0.25
 _WARNING_SECONDS = 60.0
-# Others may still forward by an earlier placement, and a server that restarts soon takes it back.
+# How long a server keeps a shard that was placed elsewhere. Others may still forward to it by the
+# earlier placement, and a server that restarts soon gets the shard back.
 LINGER_SECONDS = 5.0
 HANDOVER_SECONDS = 15.0
 
@@ -79,7 +80,7 @@ class Group:
         await self._placed.wait()
 
     async def run(self) -> None:
-        """Until it is cancelled. Only a refusal of the first join ends it."""
+        """Stay in the group until cancelled. It fails only if the broker refuses the first join."""
         dropping = asyncio.create_task(self._drop_the_unwanted())
         try:
             while True:
@@ -125,7 +126,7 @@ class Group:
         return is_known and [self.url] not in placement.answering
 
     async def _step(self) -> float:
-        """Returns how long to rest."""
+        """Take one step in the group's protocol, and return how many seconds to pause afterwards."""
         cache = self._cache
         now = replace(self._me, warm=frozenset(cache.engines()))
         told = self._told

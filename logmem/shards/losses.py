@@ -20,7 +20,7 @@ logger = logging.getLogger("logmem.shards")
 
 
 async def confirmed_marks(engine: Engine) -> list[Mark]:
-    """One for each partition. Raises `LogMismatch` if the log lacks what was folded."""
+    """Return each partition's mark. Raises `LogMismatch` if the log lacks what was folded."""
     timeout, follower = min(engine.timeout, _CHECK_SECONDS), engine.follower
     await follower.reach(engine.appender.acknowledged, deadline_in(timeout))
     with follower.database.read() as txn:
@@ -31,7 +31,7 @@ async def confirmed_marks(engine: Engine) -> list[Mark]:
 
 
 async def accepts_a_loss(log: Log, marks: list[Mark], options: Options) -> bool:
-    """False if nothing was lost. Raises unless the handle was opened to accept that."""
+    """Return whether the log has lost records. That raises, unless the handle accepts losses."""
     losses = await _losses(log, marks, options.timeout)
     if losses and options.on_divergence != "rebuild":
         raise Diverged(

@@ -21,7 +21,7 @@ class Parts:
     def __init__(self, cache: ShardCache) -> None:
         self.cache = cache
         self.count = cache.count
-        # In a group, gives the stand-in for a shard that is others' to answer.
+        # In a group, this returns a client for a shard that other servers answer for, or else None.
         self.elsewhere: Callable[[int], Store | None] = lambda _: None
         self._control = cache.control
 
@@ -29,7 +29,7 @@ class Parts:
         return CONTROL if scope.namespace == RESERVED else shard_of(scope, self.count)
 
     def covered_by(self, scope: Scope) -> Sequence[int]:
-        """With no user, a scope takes in every user's data."""
+        """Return the shards that hold a scope's data. A scope with no user covers every shard."""
         is_narrow = scope.user is not None or scope.namespace == RESERVED
         return (self.home_of(scope),) if is_narrow else self.cache.shown
 
@@ -59,7 +59,7 @@ class Parts:
     async def on_each(
         self, numbers: Sequence[int], call: Callable[[int, Store], Awaitable[_T]]
     ) -> list[_T]:
-        """All at once. No call outlives a failure."""
+        """Make the call on all these shards at once. A failure is raised when all have ended."""
         results = await self.outcomes_on_each(numbers, call)
         for result in results:
             if isinstance(result, BaseException):
@@ -85,7 +85,7 @@ class Parts:
 
 
 def _pinning(unknown: OutcomeUnknown, pin: Pin) -> OutcomeUnknown:
-    """A retry needs the engine that made the first attempt, so that stays while the error does."""
+    """Keep the shard open for as long as the error exists, since its retry needs the same engine."""
     if (resume := unknown.resume) is not None:
 
         async def resumed() -> Any:

@@ -10,7 +10,10 @@ from msgspec import Struct
 
 
 class Member(Struct, frozen=True):
-    """`warm` shards have caught up there, and `stored` ones have a folder."""
+    """A server of the group.
+
+    Its `warm` shards have caught up, and its `stored` ones have a folder.
+    """
 
     url: str
     copies: int = 1
@@ -29,7 +32,7 @@ class Placement(Struct):
 
 
 def placed(members: Sequence[Member], shards: int) -> Placement:
-    """Even to within one shard, and no shard moves that need not."""
+    """Spread the shards evenly, to within one, and move no shard that need not move."""
     by_url = {member.url: member for member in sorted(members, key=lambda member: member.url)}
     staying = [url for url, member in by_url.items() if not member.is_leaving]
     hosts = {url: by_url[url] for url in staying} or by_url
@@ -42,7 +45,7 @@ def placed(members: Sequence[Member], shards: int) -> Placement:
 
 
 def _cost(member: Member, shard: int) -> int:
-    """Of having it there."""
+    """How much work it is for that server to take the shard on."""
     return (
         (shard not in member.warm) + (shard not in member.stored) + (shard not in member.assigned)
     )
@@ -84,12 +87,12 @@ def _even_out(held: dict[str, set[int]], hosts: dict[str, Member]) -> None:
 
 
 def _answering(shard: int, holders: list[str], members: dict[str, Member]) -> list[str]:
-    """Former holders go on until every new one has caught up."""
+    """A shard's former servers go on answering until every new one has caught up."""
     warm = [url for url, member in members.items() if shard in member.warm]
     urls = holders if set(holders) <= set(warm) else warm or holders
     return sorted(urls, key=lambda url: (url not in holders, _rank(shard, url)))
 
 
 def _rank(shard: int, url: str) -> int:
-    """The same on every server and in every generation, and different for each shard."""
+    """A tie-breaker that every server computes alike, and that differs for each shard."""
     return int.from_bytes(sha256(f"{shard} {url}".encode()).digest()[:8])

@@ -22,7 +22,7 @@ class Place(NamedTuple):
 
     @classmethod
     def of(cls, position: str) -> "Place":
-        """From one shard's own position."""
+        """Parse the position that one shard's watch gave."""
         name, _, offsets = position.rpartition(":")
         return cls(name.partition("-")[2], tuple(map(int, offsets.split("."))))
 
@@ -41,7 +41,7 @@ class Positions:
         return f"{self._log}{epoch}:{'.'.join(map(str, place.cursors))}"
 
     def joined(self, places: dict[int, Place]) -> str:
-        """`places` is in order of shard."""
+        """Join the shards' places, given in order of shard, into one position."""
         which = next(iter(places)) if len(places) == 1 else "all"
         epochs = "".join([f"/{n}-{place.epoch}" for n, place in places.items() if place.epoch])
         offsets = ".".join([str(offset) for place in places.values() for offset in place.cursors])

@@ -56,7 +56,7 @@ EXACT = frozenset(
         *(Versions, VersionAt, GetExact, ClearedSince, History, SearchItems, Repeats),
     )
 )
-# A walk goes through two tables in each shard.
+# `Matching` walks two tables in each shard.
 _TABLES = 2
 _OWN_SOURCES = (
     "on a sharded log a source must be of the same user, or with no user, of the same agent or "
@@ -80,7 +80,7 @@ def shards_for(parts: Parts, scope: Scope, shared: Sequence[Scope]) -> Sequence[
 
 
 class Reads:
-    """For one call."""
+    """Answers one read by asking each shard that it covers, and merging their answers."""
 
     def __init__(self, parts: Parts, consistency: Consistency | None) -> None:
         self._parts = parts
@@ -142,7 +142,10 @@ class Reads:
         return await self._parts.on_each(numbers, lambda _, p: p.read(read, self._consistency))
 
     def _holding(self, scope: Scope, targets: Sequence[Target]) -> Sequence[int]:
-        """An id may be in any shard that the scope covers, but a reference says whose it is."""
+        """Return the shards that may hold a memory.
+
+        A bare id may be in any shard that the scope covers, but a reference names its own scope.
+        """
         exact = [target for target in targets if not isinstance(target, str)]
         if len(exact) < len(targets) or not all(scope.covers(each.scope) for each in exact):
             return self._parts.covered_by(scope)
@@ -166,7 +169,10 @@ class Reads:
     async def _walked(
         self, numbers: Sequence[int], read: Matching
     ) -> tuple[list[Source], Resume | None]:
-        """One shard after another. The number of the table also counts the shards gone through."""
+        """Walk the shards one after another.
+
+        The table number in the cursor also says which shard.
+        """
         passed, table = divmod(read.after[0], _TABLES)
         if not 0 <= passed < len(numbers):
             raise InvalidInput("that is no place in this walk; make the call again")
@@ -199,7 +205,10 @@ class Reads:
         return read.shown(entry, await all_of([*map(self._the_one, read.lookups(entry))]))
 
     async def _largest(self, numbers: Sequence[int], read: LargestUsers) -> list[Usage]:
-        """What has no user is spread over the shards, and shows as one."""
+        """Merge the shards' usage.
+
+        Data with no user lies in several shards, and is shown as one row.
+        """
         one_more = replace(read, limit=None if read.limit is None else read.limit + 1)
         found = [u for page in await self._each(numbers, one_more) for u in page if u.user]
         rest = await self._each(numbers, UsageOf(read.scope))

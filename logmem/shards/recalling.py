@@ -132,7 +132,8 @@ def _seen_from(parts: Parts, number: int, wanted: Filter) -> Filter:
     def moved(bound: Item | None) -> Item | None:
         if bound is None or (home := parts.home_of(scope_of(bound))) == number:
             return bound
-        if home < number:  # The log's header is there, so no memory is.
+        # Offset 0 of partition 0 holds the log's header, so it comes before every memory.
+        if home < number:
             return replace(bound, partition=0, offset=0)
         return replace(bound, partition=_LAST_PARTITION, offset=_LAST_OFFSET)
 

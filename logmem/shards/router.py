@@ -41,7 +41,10 @@ class Router(Layer):
 
     @classmethod
     async def over(cls, control: Engine, copy_of: str | None = None) -> Self:
-        """Closes `control` if it fails. Only a reshard, from the log `copy_of`, gives that."""
+        """Put a router over the control log's engine, which is closed if that fails.
+
+        Only a reshard gives `copy_of`, the id of the log that it copies.
+        """
         try:
             router = cls(control)
             if control.options.fold:
@@ -87,7 +90,10 @@ class Router(Layer):
 
 
 async def _check_layout(control: Engine, copy_of: str | None) -> None:
-    """Only until the layout is logged may a missing shard be created, since later it was lost."""
+    """Create the shards' topics, unless the layout has been logged.
+
+    After that, a missing topic has been lost, and must not come back empty.
+    """
     layout = await control_log.layout_of(control, "local")
     layout = layout if layout and layout.is_whole else await control_log.layout_of(control, "fresh")
     while layout is None:
@@ -102,11 +108,12 @@ async def _check_layout(control: Engine, copy_of: str | None) -> None:
 
 
 async def _check_layout_unfolded(control: Engine) -> None:
-    """If the folder does not show it whole, a throwaway folds the control log to see."""
+    """Check the layout for a handle that does not fold, in a temporary folder if need be."""
     layout = await control_log.layout_of(control, "local")
     if layout is None or not layout.is_whole:
         options = replace(control.options, path=None, fold=True, projections=(), sweeps=False)
-        with suppress(StuckAt):  # A handle that folds nothing is how such a record is set aside.
+        # An operator opens such a handle to set a stuck record aside, so that must not stop it.
+        with suppress(StuckAt):
             throwaway = await opening.start(options, control.clock)
             try:
                 await _check_layout(throwaway, None)

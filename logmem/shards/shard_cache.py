@@ -114,7 +114,10 @@ class ShardCache(ShardSet):
         return held
 
     async def engine_of(self, number: int, held: CachedShard, deadline: float | None) -> Engine:
-        """With no deadline it waits as `open` does: for as long as the fold gets on."""
+        """Wait for the shard to open.
+
+        With no deadline, wait for as long as its fold makes progress.
+        """
         if held.engine is None:
             timeout = None if deadline is None else seconds_until(deadline)
             await asyncio.wait([held.opening], timeout=timeout)
@@ -320,7 +323,7 @@ class ShardCache(ShardSet):
 
 
 def _in_background(work: Coroutine[Any, Any, _T]) -> "asyncio.Task[_T]":
-    """In a context of its own, so that it inherits no caller's deadline."""
+    """Start a task in a context of its own, so that it inherits no caller's deadline."""
     return keep(asyncio.create_task(work, name="logmem-shard", context=contextvars.Context()))
 
 

@@ -22,7 +22,7 @@ from logmem_projections.errors import LogmemError
 
 
 class ShardSet:
-    """That of a store with no shards. `ShardCache` adds the shards of one that has them."""
+    """The one log of a store with no shards. `ShardCache` adds the logs of a sharded store."""
 
     def __init__(self, control: Engine) -> None:
         self.control = control
@@ -75,7 +75,7 @@ def shards_of(backend: Backend) -> ShardSet:
 
 
 async def for_each(numbers: Iterable[int], work: Callable[[int], Awaitable[None]]) -> None:
-    """One after another. A shard that fails keeps no other from its turn."""
+    """Do the work on one shard after another. A failure is raised after all have had their turn."""
     failures = []
     for number in numbers:
         try:

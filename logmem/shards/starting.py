@@ -27,7 +27,7 @@ async def started(
     seen: Cursors | None,
     closing: AsyncExitStack,
 ) -> Engine:
-    """`seen` is how far this handle had read or written the shard, if it had it open before."""
+    """Open a shard. `seen` is how far this handle had read or written it, if it was open before."""
     marks = await control.worker.run(partial(folders.marks_left, number))
     followed: control_log.Purge | None = None
     has_lost = False
@@ -53,7 +53,8 @@ async def started(
         await epochs.begin(engine.writer, control.clock, [])
     if marks or (seen and not reached(engine.follower.refresh_cursors(), seen)):
         await engine.catch_up(options.progress)
-    elif options.consistency == "local":  # Nothing followed it while it was closed.
+    elif options.consistency == "local":
+        # The shard was not folded while it was closed, so it gets a moment to catch up.
         with suppress(LogmemError, TimeoutError):
             async with asyncio.timeout(min(_GRACE_SECONDS, control.timeout / 4)):
                 await engine.catch_up()

@@ -19,7 +19,7 @@ _CREATED_AT_ONCE = 8
 
 
 async def create_all(control: Engine) -> None:
-    """Safe to repeat and to race: whoever begins a shard gives it the same identity."""
+    """Create every shard's topic. Hosts may race, since each gives a shard the same identity."""
     turns = asyncio.Semaphore(_CREATED_AT_ONCE)
 
     def header(number: int, partitions: int) -> Created:

@@ -20,7 +20,7 @@ class ShardWarmer:
         self._cache = cache
         self._pause = Pause()
         self._failing: set[int] = set()
-        # Those that waiting cannot mend, and when each is next tried, in case an operator has.
+        # The shards that need an operator, and when each is next tried in case it has been mended.
         self._broken: dict[int, float] = {}
         self._warming: dict[int, asyncio.Task[None]] = {}
 
@@ -37,7 +37,11 @@ class ShardWarmer:
         return self.cold & self._broken.keys()
 
     async def run(self) -> None:
-        """A broken shard stops no other. If it ended this server, it would end the next one too."""
+        """Open the wanted shards until cancelled.
+
+        A broken shard must not end this server, or it would end the next server that is given it
+        too.
+        """
         warming = self._warming
         try:
             while True:
@@ -48,7 +52,8 @@ class ShardWarmer:
                 resting = {n for n, until in self._broken.items() if seconds_until(until) > 0}
                 if waiting := self.cold - warming.keys() - resting:
                     stored = set(await self._cache.stored())
-                    # Those with a folder are nearly caught up, and so serve soonest.
+                    # Shards with a folder go first, since they are nearly caught up and can serve
+                    # soonest.
                     by_cost = sorted(waiting, key=lambda n: (n in self._failing, n not in stored))
                     for number in by_cost[: _WARMED_AT_ONCE - len(warming)]:
                         warming[number] = asyncio.create_task(self._warm(number))

@@ -42,7 +42,7 @@ class Watching:
             engines = self._parts.cache.engines()
             known = {n: engines[n].watches.known_cursors() for n in numbers if n in engines}
             finding = self._cursors_then(numbers, known, datetime.now(UTC))
-            # At once, and not at the first step, which may be much later.
+            # The start is looked up now, since the stream's first step may come much later.
             found = keep(asyncio.create_task(finding, context=contextvars.Context()))
             return self._changes(scope, partial(self._places_at, scope, found), follow)
         if after == "start":
@@ -52,7 +52,7 @@ class Watching:
     async def _cursors_then(
         self, numbers: list[int], known: dict[int, Cursors], then: datetime
     ) -> dict[int, Cursors]:
-        """Where a shard that is not open stood, the broker says by its records' times."""
+        """Ask the broker where a closed shard's log ended at a given time."""
         control = self._parts.cache.control
 
         async def cursors_of(number: int) -> Cursors:

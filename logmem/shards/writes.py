@@ -24,7 +24,7 @@ def _home_of(parts: Parts, event: Event) -> int:
 
 
 async def send(parts: Parts, write: Write) -> Decision:
-    """Returns the outcome from the first event's own shard."""
+    """Send each event to its shard, and return the outcome from the first event's shard."""
     events, control = write.events, parts.cache.control
     if events:
         home = _home_of(parts, events[0])
@@ -83,7 +83,7 @@ async def send(parts: Parts, write: Write) -> Decision:
 
 
 def _bookmark_for(parts: Parts, number: int, since: Cursors, home: int) -> Cursors:
-    """A shard's part of a wide bookmark, or the whole of its own."""
+    """Return one shard's cursors from a bookmark, which covers either that shard or all of them."""
     size = parts.cache.control.partitions
     if len(since) == size * parts.count:
         return since[number * size : (number + 1) * size]

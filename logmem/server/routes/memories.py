@@ -64,7 +64,7 @@ async def recall(exchange: Exchange, body: Any) -> Any:
 
 
 def _cursor_at(exchange: Exchange, last: logmem.Item) -> str:
-    """It holds the place itself, so it outlives the memory that was there."""
+    """A cursor holds the place in the log, so it still works if that memory is forgotten."""
     place = _PLACE.pack(last.partition, last.offset)
     plain = _encode((last.at, last.user, last.agent, last.conversation, place))
     return exchange.serving.cipher.to_text(_encode(("page", exchange.scope)), plain)

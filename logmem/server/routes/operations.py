@@ -87,7 +87,7 @@ class Projection(Struct):
 
 
 class Shard(Struct):
-    """One that this server holds."""
+    """A shard that this server holds."""
 
     number: int
     lag: int | None
@@ -215,7 +215,7 @@ async def status(exchange: Exchange) -> Status:
 
 
 def _unsealed(exchange: Exchange) -> logmem.Memory:
-    """Tokens lie outside every tenant's scope."""
+    """A handle that is not held to the caller's scope, since tokens are stored outside it."""
     return logmem.Memory(exchange.store, exchange.scope)
 
 
