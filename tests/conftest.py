@@ -7,7 +7,7 @@ from tests.support.sites import PATIENCE, ShardedSite, Site
 pytest_plugins = ["tests.support.brokers", "tests.support.clocks"]
 
 _OF_HANDLES = ("tests/contract/", "tests/api/", "tests/agents/", "tests/integrations/")
-_IN_CI = {"connect": _OF_HANDLES, "sharded": ("tests/contract/",), "grouped": ()}
+_IN_CI = {"connect": _OF_HANDLES, "sharded": ("tests/contract/",), "grouped": ("tests/contract/",)}
 
 settings.register_profile(
     "seeded",

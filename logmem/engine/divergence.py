@@ -77,7 +77,7 @@ class Divergence:
         return not self.losses
 
     def begin(self, partitions: Iterable[int]) -> list["asyncio.Task[None]"]:
-        """Start a check for each of these partitions that needs one, and return the running checks."""
+        """Start a check for each of these partitions that needs one. Returns those that run."""
         running = []
         for partition in partitions:
             if not self.is_checked([partition]):

@@ -89,7 +89,7 @@ class Job:
         return await to_its_end(self._worker.run(partial(work, *args)), self._stop.set)
 
     def stoppable(self, rows: Iterable[_T]) -> Iterator[_T]:
-        """Wrap the rows of a long loop on the job's thread, so that a cancellation ends the loop."""
+        """Wrap the rows of a long loop on the job's thread, so that a cancellation ends it."""
         return until_stopped(rows, self._stop)
 
     def at_end(self, cleanup: Callable[[], object]) -> None:

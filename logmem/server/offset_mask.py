@@ -179,7 +179,7 @@ class OffsetMask:
         return replace(event, **fields)
 
     def _bookmark(self, real: Cursors) -> Cursors:
-        """Encrypt cursors with a nonce, or two equal bookmarks would show that nobody had written."""
+        """Encrypt cursors with a nonce, or equal bookmarks would show that nobody had written."""
         return tuple(
             self._cipher.wrap(b"bookmark", os.urandom(_NONCE) + array("q", real).tobytes())
         )

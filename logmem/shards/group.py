@@ -126,7 +126,7 @@ class Group:
         return is_known and [self.url] not in placement.answering
 
     async def _step(self) -> float:
-        """Take one step in the group's protocol, and return how many seconds to pause afterwards."""
+        """Take one step in the group's protocol, and return the seconds to pause afterwards."""
         cache = self._cache
         now = replace(self._me, warm=frozenset(cache.engines()))
         told = self._told

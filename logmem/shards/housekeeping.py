@@ -21,7 +21,7 @@ class Housekeeping:
         self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Follow the purges that this host missed, before its handle is given out, and then go on."""
+        """Follow the purges that this host missed before its handle is given out, and go on."""
         options = self._cache.control.options
         if options.fold:
             if options.consistency == "fresh":

@@ -85,7 +85,7 @@ class Parts:
 
 
 def _pinning(unknown: OutcomeUnknown, pin: Pin) -> OutcomeUnknown:
-    """Keep the shard open for as long as the error exists, since its retry needs the same engine."""
+    """Keep the shard open while the error exists, since its retry needs the same engine."""
     if (resume := unknown.resume) is not None:
 
         async def resumed() -> Any:

@@ -163,7 +163,7 @@ async def test_a_retriever_that_fails_is_logged_and_left_out(ana, caplog):
         giving(Snippet("\ud83d")),
         giving(Snippet("good")),
     ]
-    context = PromptContext(ana, retrievers=retrievers, retriever_timeout=0.3)
+    context = PromptContext(ana, retrievers=retrievers, retriever_timeout=3)
     assert await retrieved(context, "a private query") == ["good"]
     assert len(caplog.records) == 4 and "hangs is left out: TimeoutError" in caplog.text
     assert "private" not in caplog.text

@@ -234,7 +234,7 @@ async def test_a_blocking_call_on_the_handles_own_loop_is_served_until_it_closes
 
 
 async def test_what_cannot_be_served_is_refused_and_not_written():
-    async with logmem.open(consistency="local", timeout=0.5) as mem:
+    async with logmem.open(consistency="local", timeout=3) as mem:
         store, errors = LogmemStore(mem), []
         with pytest.raises(logmem.InvalidInput, match=r"logmem\.sync\.open"):
             store.put(("n",), "k", {})

@@ -84,6 +84,33 @@ async def test_a_failing_cluster_loses_no_acknowledged_write(own_cluster, tmp_pa
     assert history.longest < TIMEOUT + SLACK
 
 
+@pytest.mark.timeout(400)
+async def test_a_broker_that_is_killed_under_load_loses_no_acknowledged_write(tmp_path):
+    require_local_kafka()
+    history = History()
+    async with AsyncExitStack() as stack:
+        cluster = stack.enter_context(Cluster.create(tmp_path / "kafka"))
+        url = f"kafka://{cluster.servers}/memory"
+        await (await logmem.open(log=url, partitions=2, timeout=60)).close()
+        hosts = [
+            await stack.enter_async_context(logmem.open(tmp_path / name, log=url, timeout=TIMEOUT))
+            for name in "ab"
+        ]
+        load = asyncio.gather(*(history.keep_calling(mem) for mem in hosts))
+        stack.callback(load.cancel)
+        await history.progress(20)
+        await asyncio.to_thread(cluster.kill, 1)
+        assert (await history.record("while down", hosts[0].fetch_named("n"))).error
+        await asyncio.to_thread(cluster.start, 1)
+        await history.progress(20)
+        history.stopping = True
+        await load
+        await history.settle_doubts()
+        for mem in (*hosts, await stack.enter_async_context(logmem.open(log=url, timeout=60))):
+            contents = [item.content for item in await mem.recall(limit=None)]
+            history.check(await mem.fetch_named("n"), contents)
+
+
 async def test_sasl_over_tls_and_a_wrong_password(tmp_path, caplog):
     require_local_kafka()
     with (

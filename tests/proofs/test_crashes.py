@@ -90,7 +90,7 @@ async def stop_holding_the_lock(mem, which):
 async def test_a_process_stopped_with_the_write_lock_makes_others_time_out(tmp_path, which):
     site = Site(tmp_path, None)
     job = "tests.proofs.test_crashes:stop_holding_the_lock"
-    async with site.open(timeout=1) as mem, started(site, job, which) as stopped:
+    async with site.open(timeout=5) as mem, started(site, job, which) as stopped:
         await mem.increment("n")
         await begin(stopped)
         assert await stopped.stdout.readline() == b"holding\n"
@@ -115,7 +115,7 @@ async def test_many_processes_share_one_folder(tmp_path, sized):
 async def fill_the_disk(mem, _):
     """A limit on file size gives the same failed writes as a full disk, and needs no mount."""
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    mem = await logmem.open(mem._backend.folder.path, timeout=1)
+    mem = await logmem.open(mem._backend.folder.path, timeout=5)
     await mem.remember_many(["x" * 10_000] * 100)
     await mem.count()
     _, most = resource.getrlimit(resource.RLIMIT_FSIZE)

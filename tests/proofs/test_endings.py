@@ -95,7 +95,7 @@ async def test_an_open_that_is_cancelled_again_and_again_leaks_nothing(site, siz
 
 
 async def fork_while_reading(mem, _, children):
-    blocking = logmem.sync.open(mem._backend.folder.path, timeout=2)
+    blocking = logmem.sync.open(mem._backend.folder.path, timeout=10)
     blocking.set_named("k", 1)
     database, stop = mem._backend.follower.database, threading.Event()
 

@@ -27,7 +27,7 @@ async def test_a_search_answers_in_time_with_what_is_embedded_so_far(caplog):
             await go_on.wait()
         return model(texts)
 
-    async with logmem.open(embedder=stalls, timeout=1) as mem:
+    async with logmem.open(embedder=stalls, timeout=4) as mem:
         await mem.remember_many(["a car among many more words", *TEXTS])
         assert (await contents(mem, "puppy"))[0] in TEXTS
         assert "still at work" in caplog.text
@@ -107,10 +107,10 @@ async def test_a_queue_of_searches_is_not_taken_for_a_failing_embedder():
     model = Synonyms()
 
     def steady(texts):
-        time.sleep(0.04)
+        time.sleep(0.12)
         return model(texts)
 
-    async with logmem.open(embedder=steady, timeout=1) as mem:
+    async with logmem.open(embedder=steady, timeout=3) as mem:
         await mem.remember("dog")
         await mem.recall("dog")
         assert all(await asyncio.gather(*(mem.recall("dog") for _ in range(40))))

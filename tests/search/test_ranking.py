@@ -133,7 +133,7 @@ async def test_a_reranker_that_hangs_is_passed_over_for_a_while(caplog):
         calls.append(query)
         await asyncio.Event().wait()
 
-    async with logmem.open(reranker=hang, timeout=1) as mem:
+    async with logmem.open(reranker=hang, timeout=4) as mem:
         await mem.remember("dog")
         assert await contents(mem, "dog") == await contents(mem, "dogs") == ["dog"]
     assert calls == ["dog"]

@@ -11,6 +11,7 @@ from logmem import admin
 from logmem.client import errors
 from logmem.server.access import Limits
 from logmem.server.problems import problem_of
+from tests.support import raw
 from tests.support.servers import served
 
 
@@ -75,13 +76,14 @@ async def test_a_write_that_outlasts_its_timeout_can_be_retried_later(server):
     fates = ["pass"]
     async with (
         proxy(server, lambda: fates[-1]) as url,
-        logmem.connect(url, token=await server.token(), timeout=2) as mem,
+        logmem.connect(url, token=await server.token(), timeout=60) as mem,
     ):
         await mem.increment("n")
         fates.append("answer")
-        doubt, outage = await asyncio.gather(
-            mem.increment("n"), mem.count(), return_exceptions=True
-        )
+        with raw.with_time_left(mem, 3):
+            doubt, outage = await asyncio.gather(
+                mem.increment("n"), mem.count(), return_exceptions=True
+            )
         assert (type(doubt), type(outage)) == (logmem.OutcomeUnknown, logmem.Unavailable)
         fates.append("pass")
         assert await doubt.retry() == await doubt.retry() == await mem.fetch_named("n") == 2

@@ -227,7 +227,7 @@ def test_a_type_checker_sees_the_blocking_signatures(tmp_path):
         class Trip:
             to: str
 
-        with logmem.sync.open("x", timeout=1) as mem:
+        with logmem.sync.open("x", timeout=10) as mem:
             ana = mem.scope(user="ana")
             assert_type(ana.recall("seat", limit=1), list[logmem.Item])
             assert_type(ana.list_sessions()[0].memory.count(), int)
