@@ -27,6 +27,8 @@ META_BYTES = 152
 # Of the transaction number in a meta page, which decides between the two.
 TRANSACTION = range(144 * 8, META_BYTES * 8)
 ROW_COUNT = 120 * 8
+# Of the flags of the free list and of the rows, which LMDB asserts on.
+FLAGS = [*range(44 * 8, 45 * 8), *range(92 * 8, 93 * 8)]
 
 
 @contextmanager
@@ -68,7 +70,8 @@ def bits_to_flip(saved, chance, sample):
         if file.name == "data.mdb":
             for start in range(0, 8 * len(content), 8 * PAGE):
                 steering += bits[start : start + 8 * (META_BYTES if start < 16 * PAGE else 32)]
-            always += [bits[8 * meta + bit] for meta in (0, PAGE) for bit in TRANSACTION[:10]]
+            for meta in (0, PAGE):
+                always += [bits[8 * meta + bit] for bit in (*TRANSACTION[:10], *FLAGS)]
         else:
             steering += bits[: 8 * 48]
     if sample is None:

@@ -19,8 +19,10 @@ from typing import NamedTuple
 from logmem_projections.storage import system
 
 _MAGIC = 0xBEEFC0DE
-# From the start of an LMDB meta page: its magic, page size, number of rows and last page.
-_META = struct.Struct("=16xI20xI76xQ8xQ")
+# From the start of an LMDB meta page: its magic, page size, flags, number of rows and last page.
+_META = struct.Struct("=16xI20xIH46xH26xQ8xQ")
+# Of the free list, which has integer keys, and of the rows. Other flags make LMDB abort.
+_FLAGS = [0x08, 0]
 # The cost of a walk is counted in pages, and a row costs as much as four. This many take under a
 # tenth of a second, and cover a log of about 350 MB.
 QUICK_WALK_PAGES = 100_000
@@ -74,11 +76,14 @@ def _header_of(data_file: Path) -> _Header | None:
     """From both meta pages, so that damage to one of them never spares the file a walk."""
     with data_file.open("rb") as file:
         try:
-            magic, page_size, rows, last = _META.unpack(file.read(_META.size))
+            magic, page_size, *flags, rows, last = _META.unpack(file.read(_META.size))
             file.seek(page_size)
-            other_magic, _, other_rows, other_last = _META.unpack(file.read(_META.size))
+            other_magic, _, *other_flags, other_rows, other_last = _META.unpack(
+                file.read(_META.size)
+            )
         except struct.error:
             return None
-    if magic != _MAGIC or other_magic != _MAGIC or not 512 <= page_size <= 65536:
+    is_ours = magic == other_magic == _MAGIC and flags == other_flags == _FLAGS
+    if not is_ours or not 512 <= page_size <= 65536:
         return None
     return _Header(page_size, min(rows, other_rows), max(last, other_last) + 1)
