@@ -110,7 +110,7 @@ async def test_a_long_read_ends_at_its_timeout_and_gives_up_its_thread(site, mon
 
 async def test_a_burst_of_patches_to_a_large_value_needs_no_second_fold(mem, monkeypatch):
     monkeypatch.setattr(outcomes, "ANSWER_BYTES", 50_000)
-    monkeypatch.setattr(history.History, "decide_again", None)
+    monkeypatch.setattr(history.KeyHistories, "decide_again", None)
     await mem.set_named("k", {"large": "x" * 20_000})
     entries = await asyncio.gather(*(mem.update_named("k", {str(n): n}) for n in range(64)))
     assert [len(entry.value) for entry in entries] == list(range(2, 66))

@@ -74,7 +74,7 @@ async def test_each_read_agrees_with_one_store(host, embedded):
             found.append([(await mem.get("14")).feedback, len(await mem.list_feedback("14"))])
             await mem.revise("21", "revised")
             found.append([await mem.forget("28"), await mem.forget("28")])
-            found.append(await mem.forget_where({"odd": 1}))
+            found.append(await mem.forget_where({"odd": 1}, everything=True))
             found.append([(item.id, item.content) for item in await mem.recall(limit=None)])
             return found
 

@@ -154,7 +154,7 @@ async def test_a_clear_of_every_shard_is_finished_by_its_retry(host, land):
             await mem.scope(user=user, agent="x").remember("goes")
             await mem.scope(user=user).remember("stays")
         with raw.doubtful_appends(mem, land=land), pytest.raises(logmem.OutcomeUnknown) as doubt:
-            await mem.scope(agent="x").forget_all()
+            await mem.scope(agent="x").forget_all(everything=True)
         await doubt.value.retry()
         assert [item.content for item in await mem.recall()] == ["stays"] * 4
 

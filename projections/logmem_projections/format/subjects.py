@@ -99,8 +99,10 @@ def in_format(event: Event, v: Format) -> Event | None:
 
     Forgetting works on every format, so a tombstone gives up its cause and its right to lapse.
     """
-    if event.v <= v:
+    if event.v <= v or isinstance(event, Upgraded):
         return event
+    if isinstance(event, Set):  # A receipt, which a host of format 1 would list as a user's key.
+        return None
     if isinstance(event, Forgotten | Cleared):
         event = replace(event, cause=None)
     elif isinstance(event, Remembered):
