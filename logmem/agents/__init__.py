@@ -1,7 +1,7 @@
 """What an agent keeps, as thin layers on memories and named keys. Each takes a `Memory` first."""
 
+from logmem.agents.consolidation.batches import Consolidated
 from logmem.agents.consolidation.consolidator import Consolidator
-from logmem.agents.consolidation.conversation import Consolidated
 from logmem.agents.consolidation.openai import OpenAICompatible
 from logmem.agents.context import PromptContext
 from logmem.agents.documents import DocumentStore

@@ -25,11 +25,11 @@ from logmem.api.sessions.messages import (
     without_tool_noise,
 )
 from logmem.api.sessions.session import Session, Sessions, part_of
-from logmem.api.sessions.shapes import common_form
 from logmem.api.sessions.tokens import counting_with, tokens_in
 from logmem.api.sessions.windows import Block
 from logmem.runtime.timing import call_began, call_begun_at
 from logmem_projections.errors import InvalidInput
+from logmem_projections.format.messages import common_form
 from logmem_projections.rows.types import Item
 
 

@@ -164,6 +164,11 @@ def without_blocks(history: list[Message]) -> list[Message]:
     return kept
 
 
+def without_own_blocks(text: str) -> str:
+    """The text without any profile or retrieved block that logmem put into it."""
+    return _BLOCK.sub("", text) if _has_block(text) else text
+
+
 async def _ask(retriever: Retriever, query: str, limit: int, timeout: float) -> list[_Found]:
     try:
         async with asyncio.timeout(timeout):

@@ -91,9 +91,11 @@ def scheduled(
 
     if trim_history is not None and purge_every is None:
         raise click.UsageError("--trim-history needs --purge-every")
-    model = models.chosen(**chosen)
+    model, steering = models.chosen(**chosen)
     logs.log_as_json(verbosity)
-    return service.Schedule(purge_every, model, consolidate_every, trim_history, None, snapshot)
+    return service.Schedule(
+        purge_every, model, consolidate_every, trim_history, None, snapshot, steering
+    )
 
 
 @command(EMBEDDER, PROJECTION)

@@ -4,13 +4,12 @@ from datetime import datetime
 from typing import Any
 
 import click
-import msgspec
 
 from logmem import Memory, NotFound, Unavailable
 from logmem.agents import Consolidator, PromptContext
 from logmem.cli import arguments, models, output
 from logmem.cli.command import command, json_option
-from logmem.cli.declared import options_of
+from logmem.cli.declared import option_of, options_of
 from logmem.cli.memories import for_people, form_option
 from logmem.cli.target import CONSISTENCY, EMBEDDER, SCOPE, SHARED, Target
 
@@ -113,27 +112,47 @@ async def receipt(target: Target, id: str, as_json: bool) -> None:
 
 @command(*SCOPE[:2], EMBEDDER)
 @models.options
-@click.option("--since", type=arguments.time, help="Pass over earlier messages, for good.")
+@option_of(Consolidator.__init__, "since")
+@option_of(Consolidator.run, "dry_run")
+@option_of(Consolidator.run, "max_calls")
 @json_option
-async def consolidate(target: Target, since: datetime | None, as_json: bool, **chosen: Any) -> None:
+async def consolidate(
+    target: Target,
+    since: datetime | None,
+    dry_run: bool | None,
+    max_calls: int | None,
+    as_json: bool,
+    **chosen: Any,
+) -> None:
     """Have a model turn new messages into facts.
 
-    Fails if some have to wait for another run.
+    Fails if the model failed on some, which then wait for another run.
 
     Examples:
       logmem consolidate --model qwen3:8b --model-url http://localhost:11434/v1
-      logmem consolidate --user ana --model-function my_models:extract
+      logmem consolidate --user ana --model-function my_models:extract --dry-run
     """
-    if (model := models.chosen(**chosen)) is None:
+    model, steering = models.chosen(**chosen)
+    if model is None:
         raise click.UsageError("name a model with --model or --model-function")
     async with target.open() as scope:
-        done = await Consolidator(scope, model, since=since).run()
-    output.result(
-        as_json,
-        msgspec.structs.asdict(done),
+        consolidator = Consolidator(scope, model, since=since, **steering)
+        with output.progress("Consolidating", "messages") as bar:
+            done = await consolidator.run(dry_run=bool(dry_run), max_calls=max_calls, progress=bar)
+    if dry_run and not as_json:
+        names = ("user", "action", "key", "at", "text")
+        output.table([{n: getattr(d, n) for n in names} for d in done.decisions], "No decisions.")
+    left = output.counted(done.waiting, "conversation")
+    said = [
         f"Read {output.counted(done.messages, 'message')}. Facts added: {done.added:,}; "
         f"superseded: {done.superseded:,}; retired: {done.retired:,}.",
-    )
-    if done.waiting:
-        left = output.counted(done.waiting, "conversation")
+        f"It took {output.counted(done.calls, 'call')} and {output.counted(done.tokens, 'token')}.",
+    ]
+    if done.passed_over:
+        passed = output.counted(done.passed_over, "memory", "memories")
+        said.append(f"Passed over {passed} with no user, or of a kind that --kind does not name.")
+    said += ["This was a dry run, so nothing was written."] * bool(dry_run)
+    said += [f"Left for another run: {left}."] * bool(done.waiting and not done.error)
+    output.result(as_json, done.to_dict(), "\n".join(said))
+    if done.waiting and (done.error or max_calls is None):
         raise Unavailable(f"left for another run: {left}; {done.error or 'run it again'}")

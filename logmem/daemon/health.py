@@ -25,7 +25,7 @@ class Health:
         self.folded = 0
         self.fold_rate = 0.0
         self.purged_events = 0
-        self.unconsolidated = 0
+        self.unconsolidated = self.model_calls = self.model_tokens = 0
         self.last_purge = 0.0
         self.failures = dict.fromkeys(("open", "status", "index", "purge", "consolidate"), 0)
 

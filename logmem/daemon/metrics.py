@@ -41,6 +41,8 @@ class Metrics(Collector):
         yield Gauge(
             "logmem_unconsolidated", "Conversations that wait for the model.", health.unconsolidated
         )
+        yield Counter("logmem_model_calls", "Calls that consolidation made.", health.model_calls)
+        yield Counter("logmem_model_tokens", "Tokens that those calls took.", health.model_tokens)
         failures = Counter("logmem_failures", "Attempts that failed.", labels=["job"])
         for job, count in health.failures.items():
             failures.add_metric([job], count)

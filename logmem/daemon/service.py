@@ -7,7 +7,7 @@ import asyncio
 import logging
 import signal
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
@@ -43,6 +43,8 @@ class Schedule(NamedTuple):
     # On a sharded log: the group to join, and a snapshot that new shards start from.
     joining: "Joining | None" = None
     snapshot: Path | None = None
+    # The options of `Consolidator`.
+    steering: Mapping[str, Any] = {}
 
 
 class Front(Protocol):
@@ -113,9 +115,9 @@ class _Jobs:
                 jobs.append(self._repeat("purge", partial(self._purge, mem, every), pause))
             if (model := schedule.model) is not None:
                 run = (
-                    partial(sharded.consolidate, mem.namespace, model)
+                    partial(sharded.consolidate, mem.namespace, model, schedule.steering)
                     if sharded
-                    else Consolidator(mem, model).run
+                    else Consolidator(mem, model, **schedule.steering).run
                 )
                 job = partial(self._consolidate, run)
                 jobs.append(self._repeat("consolidate", job, schedule.consolidate_every))
@@ -201,6 +203,9 @@ class _Jobs:
     async def _consolidate(self, run: Callable[[], Awaitable[Consolidated]]) -> None:
         counts = asdict(await run())
         error, self._health.unconsolidated = counts.pop("error"), counts["waiting"]
+        del counts["decisions"]
+        self._health.model_calls += counts["calls"]
+        self._health.model_tokens += counts["tokens"]
         if counts["messages"]:
             _log(logging.INFO, "consolidated", **counts)
         if error is not None:

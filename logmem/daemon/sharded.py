@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,8 @@ from typing import Any
 from logmem import Memory, admin
 from logmem.admin import inspection, snapshots
 from logmem.admin.erasure import age_of
+from logmem.agents.consolidation.batches import Consolidated
 from logmem.agents.consolidation.consolidator import Consolidator, ShardConsolidator
-from logmem.agents.consolidation.conversation import Consolidated
 from logmem.engine.engine import Engine
 from logmem.shards import control
 from logmem.shards.control import CONTROL
@@ -102,7 +102,9 @@ class Sharded:
 
         await for_each([CONTROL] * (0 in numbers) + [*numbers], purge_if_due)
 
-    async def consolidate(self, namespace: str, model: Callable[..., Any]) -> Consolidated:
+    async def consolidate(
+        self, namespace: str, model: Callable[..., Any], steering: Mapping[str, Any]
+    ) -> Consolidated:
         total, open_ones = Consolidated(), self._cache.engines().values()
         self._consolidators = {e: c for e, c in self._consolidators.items() if e in open_ones}
 
@@ -110,10 +112,11 @@ class Sharded:
             async with self._cache.borrowed(number) as engine:
                 if engine not in self._consolidators:
                     mem = Memory(engine, Scope(namespace))
-                    self._consolidators[engine] = ShardConsolidator(mem, model)
+                    self._consolidators[engine] = ShardConsolidator(mem, model, **steering)
                 done = await self._consolidators[engine].run()
-            for name in ("messages", "added", "superseded", "retired", "waiting"):
-                setattr(total, name, getattr(total, name) + getattr(done, name))
+            for name in Consolidated.__struct_fields__:
+                if isinstance(count := getattr(done, name), int):
+                    setattr(total, name, getattr(total, name) + count)
             total.error = total.error or done.error
 
         await for_each(self._duties(), run)

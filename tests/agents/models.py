@@ -12,7 +12,7 @@ def shown_in(prompt):
 
 
 def decisions(*rows):
-    fields = ("action", "key", "text", "sources")
+    fields = ("action", "key", "text", "sources", "until")
     return json.dumps({"decisions": [dict(zip(fields, row, strict=False)) for row in rows]})
 
 
@@ -21,7 +21,9 @@ async def moves(prompt):
     rows = []
     for message in shown_in(prompt)["messages"]:
         if message["text"].startswith("I live in "):
-            rows.append(("add", "Home", f"Lives in {message['text'][10:]}", [message["number"]]))
+            rows.append(
+                ("supersede", "Home", f"Lives in {message['text'][10:]}", [message["number"]])
+            )
         elif message["text"] == "I am homeless":
             rows.append(("retire", "home", None, [message["number"]]))
     return f"<think>{{hm}}</think>Here:\n```json\n{decisions(*rows)}\n```"
@@ -41,7 +43,9 @@ def stand_in_server(mishaps=()):
                 ended.wait()
             message = {"role": "assistant", "content": asyncio.run(moves(body["messages"]))}
             status, answer = 200, {"choices": [{"index": 0, "message": message}]}
-            if isinstance(mishap, int) or self.path != "/v1/chat/completions":
+            if callable(mishap):
+                status, answer = mishap(body, answer)
+            elif isinstance(mishap, int) or self.path != "/v1/chat/completions":
                 status, answer = mishap or 404, {"error": {"message": str(body)}}
             with suppress(ConnectionError):
                 self.send_response(status)

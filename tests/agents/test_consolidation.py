@@ -33,7 +33,8 @@ async def test_facts_are_added_superseded_retired_and_withdrawn(mem):
     done = await Consolidator(mem, model).run()
     assert (done.messages, done.superseded, done.waiting) == (1, 1, 0)
     assert asked[1]["facts"] == [{"key": "home", "text": "Lives in Berlin"}]
-    assert [each["text"] for each in asked[1]["messages"]] == ["Where else?", "I live in Lisbon"]
+    assert [each["text"] for each in asked[1]["messages"]] == ["I live in Lisbon"]
+    assert [each["text"] for each in asked[1]["earlier"]] == ["I live in Berlin", "Where else?"]
     [fact] = await ana.recall(kind="fact")
     assert (fact.sources, fact.at, fact.conversation) == ([said], (await ana.get(said)).at, None)
 

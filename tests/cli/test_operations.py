@@ -69,14 +69,18 @@ def test_verify_names_a_row_that_differs_and_replay_mends_it(cli):
 
 def test_status_shows_a_record_that_was_set_aside(cli):
     cli("remember one")
-    with_engine(lambda engine: engine.log.append({1: [b"junk"]}, asyncio.get_running_loop().time() + 5))
+    with_engine(
+        lambda engine: engine.log.append({1: [b"junk"]}, asyncio.get_running_loop().time() + 5)
+    )
     assert cli("status").stdout.splitlines()[-1].split()[:4] == ["core", "1", "0", "not"]
 
 
 def test_a_foreign_record_that_looks_newer_can_be_set_aside(cli):
     cli("remember one")
     foreign = b'{"v":220,"type":"x","time":"2025-01-01T00:00:00Z","scope":{"namespace":"a"}}'
-    with_engine(lambda engine: engine.log.append({1: [foreign]}, asyncio.get_running_loop().time() + 5))
+    with_engine(
+        lambda engine: engine.log.append({1: [foreign]}, asyncio.get_running_loop().time() + 5)
+    )
     cli("count", status=1)
     cli("set-aside 1 5", status=1)
     cli("set-aside 1 0")

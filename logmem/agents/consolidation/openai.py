@@ -1,20 +1,28 @@
 """A model behind an OpenAI-compatible endpoint, such as Ollama's, vLLM's or llama.cpp's."""
 
 import os
+import re
 from typing import Any
 
-from logmem.agents.consolidation.protocol import REPLY_SCHEMA, BadReply
+from logmem.agents.consolidation.asking import Refused
+from logmem.agents.consolidation.replies import REPLY_SCHEMA, BadReply, Reply, TooLong
 from logmem.api.sessions.messages import Message
 from logmem.runtime.extras import require
-from logmem_projections.errors import InvalidInput, Unavailable
+from logmem_projections.errors import InvalidInput, LogmemError, Unavailable
 from logmem_projections.format.values import check_name
 
 API_KEY_VARIABLE = "LOGMEM_MODEL_API_KEY"
 
 _OPENAI = "https://api.openai.com/v1"
 _JSON_HEADERS = {"Accept": "application/json", "Content-Type": "application/json"}
-# These blame the request, as for a prompt past the context window. Others blame the service.
+# These blame the request. Other statuses blame the service.
 _BAD_REQUEST = (400, 413, 422)
+# How OpenAI, vLLM, llama.cpp and Ollama each say that a prompt is past the model's context.
+_PAST_THE_CONTEXT = re.compile(
+    r"context_length_exceeded|maximum context length|maximum model length|exceed_context_size"
+    r"|exceeds the (?:available )?context"
+)
+_BLAMES_THE_MESSAGES = ("content_filter", "invalid_prompt", "content_policy_violation")
 
 
 class OpenAICompatible:
@@ -54,14 +62,44 @@ class OpenAICompatible:
                 answer = await client.chat.completions.create(
                     model=self._model, messages=messages, extra_body=self._options
                 )
-            return str(answer.choices[0].message.content)
+            return _reply_in(answer)
         except self._openai.APIStatusError as error:
-            kind = BadReply if error.status_code in _BAD_REQUEST else Unavailable
-            raise kind(
-                f"the model's server answered {error.status_code}; check the model's name, "
-                f"{API_KEY_VARIABLE}, your quota, and that it takes a JSON schema"
-            ) from None
+            raise self._error_for(error) from None
         except self._openai.APIConnectionError:
             raise Unavailable("cannot reach the model's server; check its url") from None
         except (AttributeError, IndexError, TypeError, ValueError):
             raise Unavailable("the server's answer is no chat completion; check its url") from None
+
+    def _error_for(self, error: Any) -> LogmemError:
+        """The server's own words may quote a message, so only logmem's options are repeated."""
+        status, said = error.status_code, str(error.body)
+        answered = f"the model's server answered {status}"
+        if status == 413 or (status in (*_BAD_REQUEST, 500) and _PAST_THE_CONTEXT.search(said)):
+            return TooLong(f"{answered}, since the prompt is past the model's context")
+        if status not in _BAD_REQUEST:
+            return Unavailable(
+                f"{answered}; check the model's name, {API_KEY_VARIABLE} and your quota"
+            )
+        if error.code in _BLAMES_THE_MESSAGES:
+            return BadReply(f"{answered}, since its filter refuses a message")
+        named = [name for name in self._options if name in said]
+        about = f" about {' or '.join(named)}" if named else ""
+        return Refused(
+            f"{answered}{about}; leave out an option that it does not take, and if it takes no "
+            "JSON schema, pass response_format=None (--no-json-schema)"
+        )
+
+
+def _reply_in(answer: Any) -> Reply:
+    if len(answer.choices) == 0:
+        raise BadReply("the model's server gave no answer, as some do when they filter a message")
+    choice = answer.choices[0]
+    if choice.finish_reason == "length":
+        raise TooLong("the model's reply was cut short")
+    if not isinstance(choice.message.content, str):
+        raise BadReply("the model gave no text, as when it refuses")
+    reply = Reply(choice.message.content)
+    if answer.usage is not None:
+        reply.prompt_tokens = answer.usage.prompt_tokens
+        reply.completion_tokens = answer.usage.completion_tokens
+    return reply

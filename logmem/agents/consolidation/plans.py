@@ -6,7 +6,7 @@ applied. A user's plans take turns, numbered by the version of one named key:
 1. A worker reads the turn, then the facts and the messages, and asks the model.
 2. It remembers its plan under the turn's id. An id is used once, so the first plan wins.
 3. Whoever finds a plan applies it. Its writes have ids of their own, so a repeat adds nothing.
-4. It moves the conversation's cursor and the turn on, by compare-and-set, and forgets the plan.
+4. It moves the conversations' cursors and the turn on, by compare-and-set, and forgets the plan.
 
 A plan is a memory with its messages as sources, so it is withdrawn and purged with them.
 """
@@ -16,6 +16,7 @@ from datetime import datetime
 
 from msgspec import MsgspecError, Struct, convert, json, to_builtins
 
+from logmem.api import calls
 from logmem.api.calls import verbatim
 from logmem.api.memory import Memory
 from logmem.api.scoped import backend_of, scope_of_handle
@@ -27,6 +28,7 @@ from logmem_projections.rows.types import Entry, Item
 FACT_KIND = "fact"
 PLAN_KIND = "consolidation"
 CURSOR_KEY = "consolidation/cursor"
+SINGLES_KEY = "consolidation/read"
 _TURN_KEY = "consolidation/turn"
 
 
@@ -40,6 +42,14 @@ class Cursor(Struct):
     at: Time | None = None
 
 
+class Move(Struct):
+    """A conversation's new cursor, and the version of the one that it replaces."""
+
+    conversation: str
+    cursor: Cursor
+    cursor_version: int
+
+
 class Step(Struct):
     """With no `text` it retires the key. `sources` are places in the plan's `messages`."""
 
@@ -48,14 +58,16 @@ class Step(Struct):
     text: str | None
     at: datetime
     sources: list[int]
+    action: str = ""
+    # The id of a retirement that was dated in the future, and that no longer applies.
+    cancels: str | None = None
 
 
 class Plan(Struct):
-    conversation: str
-    cursor: Cursor
-    cursor_version: int
     messages: list[Item]
     steps: list[Step]
+    moves: list[Move] = []
+    singles: dict[str, int] = {}
 
 
 class Turn:
@@ -101,6 +113,8 @@ class Turn:
     async def _apply(self, plan: Plan) -> None:
         for step in plan.steps:
             sources = [plan.messages[place] for place in step.sources]
+            if step.cancels is not None:
+                await self._user.forget(step.cancels)
             with suppress(NotFound):
                 if step.text is None:
                     await self._user.retire(step.key, id=step.id, at=step.at, sources=sources)
@@ -113,9 +127,14 @@ class Turn:
                         at=step.at,
                         sources=sources,
                     )
-        chat, cursor = self._user.scope(conversation=plan.conversation), to_builtins(plan.cursor)
+        if plan.singles:
+            await self._user.update_named(SINGLES_KEY, verbatim(plan.singles))
+        await calls.for_each(self._move, plan.moves)
+
+    async def _move(self, move: Move) -> None:
+        chat, cursor = self._user.scope(conversation=move.conversation), to_builtins(move.cursor)
         with suppress(Conflict):
-            await chat.set_named(CURSOR_KEY, verbatim(cursor), if_version=plan.cursor_version)
+            await chat.set_named(CURSOR_KEY, verbatim(cursor), if_version=move.cursor_version)
 
 
 def cursor_in(entry: Entry | None) -> Cursor:
@@ -128,7 +147,11 @@ def cursor_in(entry: Entry | None) -> Cursor:
 def _plan_in(item: Item | None) -> Plan | None:
     if item and item.kind == PLAN_KIND and isinstance(item.content, bytes):
         with suppress(MsgspecError):
-            return json.decode(item.content, type=Plan)
+            plan = json.decode(item.content, type=Plan)
+            # A plan that was stored with one conversation has that move's fields as its own.
+            if not (plan.moves or plan.singles):
+                plan.moves = [json.decode(item.content, type=Move)]
+            return plan
     return None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from logmem.api.sessions.messages import as_text
-from logmem.api.sessions.shapes import Message
+from logmem_projections.format.messages import Message
 
 # A call's arguments must stay JSON, reasoning is signed, and media is useless in part.
 _HOLDS_TEXT = ("content", "text", "output", "parts", "data")
@@ -41,8 +41,18 @@ def _within(value: Any, length: int) -> Any:
     if value.get("part_kind") == "tool-return":  # Pydantic AI keeps a result as any JSON value.
         text = as_text(value.get("content"))
         return value if (short := _within(text, length)) == text else value | {"content": short}
-    if value.get("part_kind") == "thinking":
+    if value.get("part_kind") == "thinking" or value.get("thought"):
         return value
+    for name in value.keys() & ("functionResponse", "function_response"):
+        if isinstance(result := value[name], dict):  # Gemini wants a result to stay an object.
+            text = as_text(result.get("response"))
+            if (short := _within(text, length)) != text:
+                return value | {name: result | {"response": {"output": short}}}
+    if value.get("type") in ("json", "text") and "value" in value:  # A result of Vercel's.
+        text = as_text(value["value"])
+        return (
+            value if (short := _within(text, length)) == text else {"type": "text", "value": short}
+        )
     return {
         name: _within(member, length)
         if name in _HOLDS_TEXT and not (name == "data" and isinstance(member, str))

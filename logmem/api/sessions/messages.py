@@ -1,4 +1,4 @@
-"""Reading chat messages: OpenAI chat, OpenAI Responses, Anthropic, and those of shapes.py.
+"""What a chat message says and which tools it calls, read from the form in `format/messages.py`.
 
 Stored messages are any JSON objects, so nothing here may trust a field's type.
 """
@@ -6,10 +6,16 @@ Stored messages are any JSON objects, so nothing here may trust a field's type.
 import json
 from typing import Any
 
-from logmem.api.sessions.shapes import Message as Message
-from logmem.api.sessions.shapes import common_form, is_pydantic_ai, langchain_body, objects_in
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.conversion import is_model
+from logmem_projections.format.messages import Message as Message
+from logmem_projections.format.messages import (
+    common_form,
+    is_pydantic_ai,
+    langchain_body,
+    objects_in,
+    read_part,
+)
 from logmem_projections.format.values import as_json
 from logmem_projections.rows.types import Item
 from logmem_projections.search.text import text_of
@@ -18,7 +24,10 @@ MESSAGE_KIND = "message"
 
 _TOOL_FIELDS = ("tool_calls", "function_call", "invalid_tool_calls", "tool_call_chunks")
 # Endings, since Anthropic's own tools have parts such as `web_search_tool_result`.
-_NOISY_PARTS = ("tool_use", "tool_result", "thinking", "tool_call", "function_call", "reasoning")
+_NOISY_PARTS = (
+    *("tool_use", "tool_result", "tool_call", "function_call", "tool-call", "tool-result"),
+    *("thinking", "reasoning"),
+)
 _SPOKEN_PARTS = ("user-prompt", "system-prompt", "text", "file")
 
 
@@ -56,7 +65,7 @@ def calls_in(message: Message) -> list[str]:
     """The ids of the tool calls that it makes."""
     message = common_form(message)
     if is_call_item(message):
-        return [str(message["call_id"])]
+        return [str(message.get("call_id", message.get("id")))]
     calls = objects_in(message.get("tool_calls")) or _parts(message, "tool_use")
     ids = [str(call.get("id")) for call in calls]
     return ids or [str(call.get("name")) for call in objects_in([message.get("function_call")])]
@@ -65,18 +74,24 @@ def calls_in(message: Message) -> list[str]:
 def results_in(message: Message) -> list[str]:
     """The ids of the tool calls that it answers."""
     message = common_form(message)
-    if _type(message).endswith("_call_output"):
+    if _type(message).endswith("_output"):
+        # A tool search that OpenAI runs itself has a null call id, in its call and its output.
         return [str(message.get("call_id", message.get("id")))]
+    if _type(message) == "mcp_approval_response":
+        return [str(message.get("approval_request_id"))]
+    if results := _parts(message, "tool_result"):
+        return [str(part.get("tool_use_id")) for part in results]
     if message.get("role") == "tool":
         return [str(message.get("tool_call_id"))]
-    if message.get("role") == "function":
-        return [str(message.get("name"))]
-    return [str(part.get("tool_use_id")) for part in _parts(message, "tool_result")]
+    return [str(message.get("name"))] if message.get("role") == "function" else []
 
 
 def is_call_item(message: Message) -> bool:
     """A Responses call. Several in a row are one step, where the other shapes use one message."""
-    return _type(message).endswith("_call") and "call_id" in message
+    kind = _type(message)
+    return kind in ("program", "mcp_approval_request") or (
+        kind.endswith("_call") and "call_id" in message
+    )
 
 
 def is_reasoning(message: Message) -> bool:
@@ -102,10 +117,11 @@ def transcript_line(message: Message) -> str:
     """Later lines are indented, so that no text can pass for another speaker's."""
     message = common_form(message)
     texts = [_text(message.get("content")), _text(message.get("output"))]
-    texts += [_text(part.get("content")) for part in _parts(message, "tool_result")]
+    results = _parts(message, "tool_result", "server_tool_result")
+    texts += [_text(part.get("content")) for part in results]
     calls = [call.get("function", call) for call in objects_in(message.get("tool_calls"))]
     calls += [message] if is_call_item(message) else [message.get("function_call")]
-    for call in objects_in(calls) or _parts(message, "tool_use"):
+    for call in objects_in(calls) or _parts(message, "tool_use", "server_tool_use"):
         given = call.get("arguments", call.get("input", call.get("args", "")))
         texts.append(f"[calls {call.get('name', 'a tool')} {as_text(given)}]")
     speaker = "tool" if results_in(message) else message.get("role", "assistant")
@@ -138,6 +154,9 @@ def _cleaned(message: Message) -> Message | None:
     if "role" not in message and is_pydantic_ai(message):
         parts = [p for p in objects_in(message["parts"]) if p.get("part_kind") in _SPOKEN_PARTS]
         return message | {"parts": parts} if parts else None
+    if "role" in message and "content" not in message and isinstance(message.get("parts"), list):
+        parts = [p for p in message["parts"] if read_part(p) and not _is_noise(read_part(p)[0])]
+        return message | {"parts": parts} if parts else None
     if "role" not in message and (body := langchain_body(message)) is not message:
         inner = _cleaned(body)
         return inner and message | {"data": inner}
@@ -160,8 +179,8 @@ def _type(part: Message) -> str:
     return str(part.get("type", ""))
 
 
-def _parts(message: Message, wanted: str) -> list[Message]:
-    return [part for part in objects_in(message.get("content")) if _type(part) == wanted]
+def _parts(message: Message, *wanted: str) -> list[Message]:
+    return [part for part in objects_in(message.get("content")) if _type(part) in wanted]
 
 
 def _text(content: Any) -> str:

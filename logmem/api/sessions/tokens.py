@@ -6,8 +6,8 @@ from numbers import Integral
 from typing import Any, TypeAlias
 
 from logmem.api.sessions.messages import Message, as_text, checked_message
-from logmem.api.sessions.shapes import common_form
 from logmem_projections.errors import InvalidInput
+from logmem_projections.format.messages import common_form
 
 Count: TypeAlias = Callable[[str], int]
 
@@ -18,8 +18,13 @@ _PER_ATTACHMENT = 1000
 _ATTACHMENTS = (
     *("image", "image_url", "input_image", "computer_screenshot"),
     *("audio", "input_audio", "file", "input_file", "base64"),
+    *("image_generation_call", "media", "image-data", "file-data", "redacted_thinking"),
 )
-_NOT_READ = ("role", "id", "turn_id", "type", "status")
+# Labels, and the signed or encrypted fields that a provider wants back and no model reads as text.
+_NOT_READ = (
+    *("role", "id", "turn_id", "type", "status", "providerOptions", "providerMetadata"),
+    *("encrypted_content", "encrypted_index", "signature", "fingerprint"),
+)
 
 # Tokenizers split at changes of case and around digits and signs, which is why code costs more.
 _ASCII_PIECE = re.compile(
