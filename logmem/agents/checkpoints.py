@@ -3,6 +3,7 @@
     langgraph.checkpoint.THREAD.NAMESPACE.ID       -> a Row, compressed
     langgraph.writes.THREAD.NAMESPACE.ID.TASK      -> one list of Writes for each call, compressed
     langgraph.chunk.THREAD.NAME                    -> part of a large value, compressed
+    langgraph.chat.THREAD.                         -> which of its messages its session has had
 
 A checkpoint shares the chunks that its parent or its parent's writes have too, so a list that grows
 is stored once. Chunks are written before their row, and new ones get a new name, so pruning never
@@ -36,6 +37,9 @@ from logmem_projections.rows.types import Entry
 Typed = tuple[str, bytes]
 
 _ROWS, _WRITES, _CHUNKS = "langgraph.checkpoint.", "langgraph.writes.", "langgraph.chunk."
+_CHAT = "langgraph.chat."
+# The field of a message's metadata that names the thread which holds its text too.
+THREAD_FIELD = "langgraph_thread"
 _CHUNK_SIZES = (512 * 1024, 32 * 1024, 2048)
 # A list's length is written at its start, so those bytes are kept out of the chunks.
 _HEAD_BYTES = 8
@@ -196,8 +200,12 @@ async def behind(mem: Memory, key: str, value: Any) -> tuple[Place | None, list[
     return None, []
 
 
+def chat_key(thread: str) -> str:
+    return _key(_CHAT, thread)
+
+
 async def delete_thread(mem: Memory, thread: str) -> None:
-    for root in (_ROWS, _WRITES, _CHUNKS):
+    for root in (_ROWS, _WRITES, _CHUNKS, _CHAT):
         async for page in _pages(mem, _key(root, thread)):
             await for_each(mem.forget_named, [entry.key for entry in page])
 
@@ -223,7 +231,7 @@ async def delete(mem: Memory, thread: str, choose: Callable[[list[Row]], list[Ro
 async def copy_thread(mem: Memory, source: str, target: str) -> None:
     """The rows are read first and written last, so each finds all that it needs."""
     rows = await select(mem, source, None, lambda _: True)
-    for root in (_CHUNKS, _WRITES):
+    for root in (_CHAT, _CHUNKS, _WRITES):
         old, new = _key(root, source), _key(root, target)
         async for page in _pages(mem, old):
             await _set_all(mem, [(new + each.key.removeprefix(old), each.value) for each in page])

@@ -18,7 +18,7 @@ from logmem_projections.query.facts import Versions
 from logmem_projections.query.filters import EVERYTHING, Filter
 from logmem_projections.query.lookups import Feedback, Get, ListFeedback
 from logmem_projections.query.recall import Count, Recent, Selection
-from logmem_projections.query.receipts import GetReceipt, Receipt
+from logmem_projections.query.receipts import GetReceipt, ListReceipts, Receipt, ReceiptSummary
 from logmem_projections.query.scopes import Field, ListScopes
 from logmem_projections.query.search import Search
 from logmem_projections.rows.types import Item, scope_of
@@ -152,6 +152,25 @@ class MemoryReads(ScopedHandle):
     ) -> Receipt | None:
         """What a recall with this `receipt` returned, less what is now forgotten."""
         read = GetReceipt(self._scope, check_name(id, "the receipt's id"), self._shared(shared))
+        return await self._backend.read(read, consistency)
+
+    async def list_receipts(
+        self,
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        limit: Limit | None = 100,
+        consistency: Consistency | None = None,
+    ) -> list[ReceiptSummary]:
+        """The receipts of this scope and below, newest first.
+
+        Args:
+            since: Only those from this time on.
+            until: Only those from before this time.
+        """
+        arguments.check_count(limit, "limit")
+        wanted = self._filter(None, None, since, until)
+        read = ListReceipts(self._scope, wanted.since, wanted.until, limit)
         return await self._backend.read(read, consistency)
 
     async def list_feedback(

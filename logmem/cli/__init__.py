@@ -131,7 +131,8 @@ def completion(shell: str) -> None:
 
 for _command in (
     *(memories.remember, memories.recall, memories.get, memories.count, memories.scopes),
-    *(facts.revise, facts.versions, facts.retire, facts.profile, facts.receipt, facts.consolidate),
+    *(facts.revise, facts.versions, facts.retire, facts.profile, facts.consolidate),
+    *(facts.receipt, facts.receipts),
     *(feedback.improve, feedback.feedback, memories.forget, state.state, tasks.task),
     *(files.import_, files.export, changes.tail),
     *(operations.status, operations.usage, operations.replay, operations.verify, operations.purge),

@@ -110,6 +110,25 @@ async def receipt(target: Target, id: str, as_json: bool) -> None:
         output.table(rows, "It holds no memory that is still there.")
 
 
+@command(*SCOPE, CONSISTENCY)
+@options_of(Memory.list_receipts)
+@json_option
+async def receipts(target: Target, as_json: bool, **how: Any) -> None:
+    """List receipts, newest first.
+
+    Examples:
+      logmem receipts --user ana --since 7d
+    """
+    async with target.open() as scope:
+        found = await scope.list_receipts(**how)
+    if as_json:
+        for each in found:
+            output.say_json(each)
+    else:
+        rows = [{"id": r.id, "at": r.at, **target.open_fields(r), "query": r.query} for r in found]
+        output.table(rows, "This scope has no receipts from that time.")
+
+
 @command(*SCOPE[:2], EMBEDDER)
 @models.options
 @option_of(Consolidator.__init__, "since")

@@ -3,6 +3,7 @@
 import gc
 import re
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,6 +11,7 @@ import click
 
 from logmem import NotFound
 from logmem.admin.stores import show_only
+from logmem.agents import Consolidator
 from logmem.cli import arguments, output
 from logmem.cli.arguments import Setting
 from logmem.cli.command import command, json_option
@@ -126,7 +128,15 @@ def serve(
     schedule, options = scheduled(**jobs)._replace(joining=joining), target.options()
     if joining is not None:  # A log that a group creates would be of no use to it without shards.
         options["shards"] = target.shards or _SHARDS_FOR_A_GROUP
-    front = Server(listen, limits=Limits(rate, streams), origins=allow_origin)
+    consolidator_for = schedule.model and partial(
+        Consolidator, model=schedule.model, **schedule.steering
+    )
+    front = Server(
+        listen,
+        limits=Limits(rate, streams),
+        origins=allow_origin,
+        consolidator_for=consolidator_for,
+    )
     _run(service.run(target.path, options, front, schedule))
 
 

@@ -64,6 +64,7 @@ _READS: tuple[type[Read[Any]], ...] = (
     *(conversations.NewestOfEach, scopes.ListScopes, store_items.FindItems, usage.LargestUsers),
     *(progress.Bookmark, progress.ClearedSince, views.ViewValue, views.ViewItems),
     *(scopes.Owners, Search, store_items.SearchItems, History, Position),
+    receipts.ListReceipts,
 )
 # All that a client may ask.
 READS = {read.__name__: read for read in _READS}

@@ -7,9 +7,10 @@ from typing import Any
 
 from logmem import InvalidInput, Item, Memory, OutcomeUnknown
 from logmem.agents import one_user
-from logmem.api.sessions.messages import MESSAGE_KIND
+from logmem.api.sessions.messages import MESSAGE_KIND, is_from_user, said_in
 from logmem.api.sessions.replacing import replace_run
 from logmem.engine.options import Consistency
+from logmem.integrations import injecting
 from logmem.integrations.bridge import Bridge, Handle
 from logmem.integrations.names import fitted
 from logmem.runtime.extras import require
@@ -25,6 +26,7 @@ from agents.memory import (  # noqa: E402
     coerce_session_settings,
     resolve_session_limit,
 )
+from agents.run_config import ModelInputData  # noqa: E402
 
 __all__ = ["LogmemSession"]
 
@@ -69,7 +71,8 @@ class LogmemSession(SessionABC):
     _windowed_get_items = get_items
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
-        if plain := _plain(items):
+        # The runner may save its input as `with_memory` left it.
+        if plain := [item for item in _plain(items) if not injecting.is_block(item)]:
             await self._change(
                 lambda mem: self._in(mem).remember_many(plain, kind=self._kind, atomic=True)
             )
@@ -84,6 +87,22 @@ class LogmemSession(SessionABC):
             await self._in(mem).forget_all(kind=self._kind)
 
         await self._change(clear)
+
+    def with_memory(self, **options: Any) -> Callable[[Any], Awaitable[ModelInputData]]:
+        """A `call_model_input_filter` that puts the user's memory before their last message.
+
+        `options` are those of `PromptContext`.
+        """
+
+        async def filtered(call: Any) -> ModelInputData:
+            items, instructions = [*call.model_data.input], call.model_data.instructions
+            if asked := [place for place, item in enumerate(items) if is_from_user(item)]:
+                question, chat = said_in(items[asked[-1]]), self._conversation
+                if block := await self._bridge.run(injecting.block_for, question, chat, options):
+                    items.insert(asked[-1], {"role": "user", "content": block})
+            return ModelInputData(items, instructions)
+
+        return filtered
 
     def close(self) -> None:
         """Does nothing, since the handle is its owner's to close. `SQLiteSession` has one."""

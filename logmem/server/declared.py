@@ -40,6 +40,7 @@ class WithContent(Given):
 _IN_A_QUERY: dict[Any, Any] = {
     bool: bool,
     int: Annotated[int, Meta(ge=0, le=10**8)],
+    float: float,
     str: Annotated[str, Meta(max_length=1024 * 1024)],
     datetime: Time,
     arguments.Name: Name,

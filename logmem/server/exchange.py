@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from starlette.types import Receive, Send
 
+from logmem.agents import Consolidator
 from logmem.api import calls
 from logmem.api.memory import Memory
 from logmem.client.errors import NotReady, Problem, TooLarge
@@ -58,6 +59,8 @@ class Serving:
     gate: Gate
     draining: asyncio.Event = field(default_factory=asyncio.Event)
     grouped: Grouped | None = None
+    # Set if the server has a model.
+    consolidator_for: Callable[[Memory], Consolidator] | None = None
 
     def __post_init__(self) -> None:
         self.mask = OffsetMask(self.cipher, self.header.partitions)

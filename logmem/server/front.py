@@ -8,6 +8,7 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from logmem import Memory, OutcomeUnknown, Unavailable
+from logmem.agents import Consolidator
 from logmem.api.scoped import backend_of
 from logmem.daemon.endpoints import Pages, pages_of
 from logmem.daemon.health import Health
@@ -35,11 +36,13 @@ class Server:
         *,
         limits: Limits = Limits(),  # noqa: B008
         origins: Collection[str] = (),
+        consolidator_for: Callable[[Memory], Consolidator] | None = None,
     ) -> None:
         self.is_serving = asyncio.Event()
         self._address = address
         self._limits = limits
         self._origins = origins
+        self._consolidator_for = consolidator_for
         self._app: App
         self._listener: Listener
 
@@ -95,7 +98,14 @@ class Server:
     ) -> None:
         """Serve until cancelled, and then finish the requests that are under way."""
         store, gate = backend_of(mem), Gate(grant_of, self._limits)
-        serving = Serving(store, store.local.header, cipher, gate, grouped=grouped)
+        serving = Serving(
+            store,
+            store.local.header,
+            cipher,
+            gate,
+            grouped=grouped,
+            consolidator_for=self._consolidator_for,
+        )
         async with self._app.mcp.running():
             self._app.serving = serving
             self.is_serving.set()

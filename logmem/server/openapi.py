@@ -76,6 +76,8 @@ def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]
     if route.notes.get("events"):
         headers["Last-Event-ID"] = {}
         answer["content"] = {"text/event-stream": {"x-data": schemas[Change], "schema": {}}}
+    if route.notes.get("lines"):
+        answer["content"] = {"application/x-ndjson": {"schema": {}}}
     if route.answer is Entry:
         answer["headers"] = {"ETag": {"required": True, "schema": {"type": "string"}}}
         if route.method == "GET":

@@ -38,7 +38,7 @@ from logmem_projections.query.lookups import (
 )
 from logmem_projections.query.progress import Bookmark, ClearedSince
 from logmem_projections.query.recall import Count, Recent, Resume
-from logmem_projections.query.receipts import GetReceipt, Receipt, ReceiptEntries
+from logmem_projections.query.receipts import GetReceipt, ListReceipts, Receipt, ReceiptEntries
 from logmem_projections.query.requests import Records, Repeats
 from logmem_projections.query.scopes import ListScopes, Owners
 from logmem_projections.query.search import Search
@@ -121,6 +121,8 @@ class Reads:
                 return await self._walked(numbers, read)
             case GetReceipt():
                 return await self._receipt(read)
+            case ListReceipts():
+                return read.newest_of([*chain.from_iterable(await self._each(numbers, read))])
             case ListScopes():
                 names = (name for name, _ in groupby(merge(*await self._each(numbers, read))))
                 return list(islice(names, read.limit))

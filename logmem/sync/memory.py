@@ -122,6 +122,7 @@ class Memory(Blocking, ScopedHandle, of=logmem.Memory):
     increment = method(logmem.Memory.increment)
     list_feedback = method(logmem.Memory.list_feedback)
     list_named = method(logmem.Memory.list_named)
+    list_receipts = method(logmem.Memory.list_receipts)
     list_scopes = method(logmem.Memory.list_scopes)
     recall = method(logmem.Memory.recall)
     receipt = method(logmem.Memory.receipt)

@@ -5,6 +5,7 @@ that the person last saw is read. Messages keep the export's ids, so a later exp
 is new. Neither format is documented, so no field's type is trusted.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -19,15 +20,20 @@ _OTHER_BRANCH = "messages that were edited or regenerated"
 _NO_TEXT = "messages with no text"
 _TOOLS = "tool calls, tool results and reasoning"
 _MEDIA = "pictures, sounds and files, whose content the export does not give as text"
+# ChatGPT draws citations and other widgets from runs of private-use characters.
+_MARKERS = re.compile(" ?\ue200[^\ue200\ue201]*\ue201|[\ue200-\ue206]")
+_ENTITY = re.compile('\ue200entity\ue202\\["[^"]*", ?"([^"]*)"')
 
 
 def product_of(value: object) -> str | None:
     """Whose export a JSON value is one conversation of, if anyone's."""
-    if isinstance(value, dict) and isinstance(value.get("mapping"), dict):
+    if not isinstance(value, dict):
+        return None
+    # A conversation that is damaged, or was never loaded, lacks its messages and has the rest.
+    if isinstance(value.get("mapping"), dict) or value.keys() >= {"title", "create_time"}:
         return "ChatGPT"
-    if isinstance(value, dict) and isinstance(value.get("chat_messages"), list):
-        return "Claude"
-    return None
+    is_claudes = value.keys() >= {"uuid", "name", "created_at", "account"}
+    return "Claude" if is_claudes or isinstance(value.get("chat_messages"), list) else None
 
 
 def rows_of(conversation: _Object, skipped: Skipped) -> Iterator[_Object]:
@@ -60,7 +66,7 @@ def rows_of(conversation: _Object, skipped: Skipped) -> Iterator[_Object]:
 
 
 def _chatgpt_messages(chat: _Object, skipped: Skipped) -> Iterator[tuple[Any, str, str, Any]]:
-    nodes = {name: _object(node) for name, node in chat["mapping"].items()}
+    nodes = {name: _object(node) for name, node in _object(chat.get("mapping")).items()}
     last = chat.get("current_node")
     if not (isinstance(last, str) and last in nodes):
         parents = {str(node.get("parent")) for node in nodes.values()}
@@ -89,11 +95,18 @@ def _chatgpt_messages(chat: _Object, skipped: Skipped) -> Iterator[tuple[Any, st
             texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
             if media := texts.count(None):
                 skipped[_MEDIA] += media
-            yield name, role, "\n".join(filter(None, map(_text, texts))), message.get("create_time")
+            text = _MARKERS.sub(_shown_for, "\n".join(filter(None, map(_text, texts))))
+            yield name, role, text, message.get("create_time")
+
+
+def _shown_for(marker: re.Match[str]) -> str:
+    """An entity's marker stands for its name in the sentence. A citation stands for nothing."""
+    entity = _ENTITY.search(marker[0])
+    return marker[0][: marker[0].index("\ue200")] + entity[1] if entity else ""
 
 
 def _claude_messages(chat: _Object, skipped: Skipped) -> Iterator[tuple[Any, str, str, Any]]:
-    messages = [*map(_object, chat["chat_messages"])]
+    messages = [*map(_object, _list(chat.get("chat_messages")))]
     nodes = {str(message.get("uuid")): message for message in messages}
     # Older exports name no parents, and are one branch.
     if any(_text(message.get("parent_message_uuid")) in nodes for message in messages):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from logmem.transfer.columns import MARKER, Columns, plain
 from logmem.transfer.escapes import unguard_cell
+from logmem.transfer.json_stream import COMMENT
 from logmem.transfer.source import (
     MAX_ROW_CHARACTERS,
     MOST_BLANK_LINES,
@@ -138,6 +139,12 @@ class CsvRows:
 
     def _by_name(self, cells: list[str], exported: bool) -> dict[str, str]:
         width = len(self._names)
+        if (
+            cells[0].lstrip().startswith(COMMENT)
+            and _width(cells) == 1 < width
+            and len(cells) < width
+        ):
+            raise InvalidInput("the line looks like a comment, which CSV does not have; remove it")
         if len(cells) < width:
             raise InvalidInput(
                 f"the row has {len(cells)} of the header's {width} cells; add the missing ones"

@@ -41,7 +41,7 @@ async def export_to(
     if is_binary or not hasattr(out, "write") or getattr(out, "closed", False):
         raise InvalidInput('out must be an open text file, such as open(path, "w", newline="")')
     write, rows = _row_writer(out, format), 0
-    async with aclosing(_rows(memory, format == "jsonl", history)) as found:
+    async with aclosing(exported_rows(memory, typed=format == "jsonl", history=history)) as found:
         async for row in found:
             write(row)
             rows += 1
@@ -50,7 +50,9 @@ async def export_to(
     return rows
 
 
-async def _rows(memory: Memory, typed: bool, history: bool) -> AsyncGenerator[dict[str, Any], None]:
+async def exported_rows(
+    memory: Memory, *, typed: bool, history: bool
+) -> AsyncGenerator[dict[str, Any], None]:
     # Closed here and now, since it holds files that must not outlive the store.
     async with aclosing(cast(AsyncGenerator[Content, None], dump(memory))) as events:
         async for event in events:

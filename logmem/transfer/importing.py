@@ -17,7 +17,7 @@ from logmem.engine.backend import Write
 from logmem.engine.options import Progress
 from logmem.runtime.tasks import on_own_thread
 from logmem.transfer.notes import NOTE_KIND, Folder
-from logmem.transfer.reading import CheckedFile, File, Reading, ReadOptions, check_file
+from logmem.transfer.reading import CheckedFile, File, Reading, ReadOptions, all_skipped, check_file
 from logmem_projections.errors import InvalidInput, QuotaExceeded
 from logmem_projections.format.codec import MAX_RECORD_BYTES
 from logmem_projections.format.events import Remembered, Scope, Set
@@ -53,6 +53,8 @@ async def write_checked(memory: Memory, checked: CheckedFile, progress: Progress
     await backend_of(memory).write(Write([], format=checked.log_format))
     reading, done = checked.reading, 0
     stale = await _stored_notes(memory, checked.folder) if checked.folder else {}
+    if reading.skipped and not (reading.events or stale):
+        raise InvalidInput(f"nothing was imported, since {all_skipped(reading)}")
     before, batches = await memory.count(), checked.batches()
     while batch := await on_own_thread(lambda: next(batches, None)):
         if progress:

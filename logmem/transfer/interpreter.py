@@ -211,7 +211,7 @@ class Interpreter:
         content, binary = fields.payload("content")
         metadata = fields.get("metadata", cells.metadata) or {}
         for name, value in others.items():
-            if metadata.setdefault(name, value) != value:
+            if metadata.setdefault(name, value) is not value and metadata[name] != value:
                 raise InvalidInput(f"{name!r:.40} is a column and a metadata key; rename one")
         check_metadata(metadata)
         kind, at = fields.name("kind"), fields.get("at", self._times.read)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from logmem.transfer import chat_exports
+from logmem.transfer import chat_exports, tool_files
 from logmem.transfer.columns import MARKER, SCOPE_FIELDS, Columns, plain
 from logmem.transfer.json_stream import JsonStream, parse_json
 from logmem.transfer.source import MOST_BLANK_LINES, Row, Source, lines_of, too_many_blanks
@@ -12,6 +12,14 @@ from logmem_projections.errors import InvalidInput
 
 # mem0 wraps its rows in "results", and chat APIs in "messages".
 _WRAPPERS = ("results", "memories", "messages", "items", "data")
+# These describe a page of results, and not its rows.
+_PAGING = ("count", "next", "previous")
+# mem0's open-source `get_all` gives this many unless it is asked for more, and does not say so.
+_MEM0_PAGE = 20
+_MANIFEST = (
+    "this is the manifest of Claude's export, and holds no conversation; download the zips that it "
+    "links to, and import them or their folder"
+)
 # A list with this many things that can be no rows is not read to its end twice.
 _MOST_NON_ROWS = 10_000
 
@@ -25,6 +33,7 @@ class JsonRows:
         self._wrapper: str | None = None
         self._shared: dict[str, Any] = {}
         self._unnamed_transcripts = 0
+        self._pages: list[dict[str, Any]] = []
         self.notes: set[str] = set()
         self.skipped: Counter[str] = Counter()
         self.is_chat_export = False
@@ -34,10 +43,42 @@ class JsonRows:
             self.description += f", rows under {self._wrapper!r}"
 
     def __iter__(self) -> Iterator[Row]:
+        count = from_mem0 = 0
+        for row in self._rows():
+            count, from_mem0 = (
+                count + 1,
+                from_mem0 + (isinstance(row.cells, dict) and "memory" in row.cells),
+            )
+            yield row
+        self._note_missing_pages(count, from_mem0)
+
+    def _note_missing_pages(self, count: int, from_mem0: int) -> None:
+        """A file may hold the pages of several listings. Each page gives its listing's total."""
+        totals = [page for page in self._pages if type(page.get("count")) is int]
+        firsts = [page["count"] for page in totals if not page.get("previous")]
+        expected = max([sum(firsts), *(page["count"] for page in totals)])
+        if expected > count or (not totals and self._pages and self._pages[-1].get("next")):
+            share = f"{count:,} of {expected:,} rows" if totals else "one page of its rows"
+            self.notes.add(f"the file has only {share}; fetch the other pages, and import them too")
+        elif from_mem0 == _MEM0_PAGE and not totals:
+            self.notes.add(
+                f"mem0's get_all gives one page of {_MEM0_PAGE} by default, so there may be more; "
+                "pass it a larger top_k"
+            )
+
+    def _rows(self) -> Iterator[Row]:
+        tool = None
         with self._source.text() as text:
             for line, value in self._lines(text) if self._by_line else self._values(text):
                 product = chat_exports.product_of(value)
-                if product and MARKER not in value and not self._columns.has_content(value):
+                tool = tool or tool_files.tool_of(value)
+                if tool and isinstance(value, dict):
+                    self.description, self.is_chat_export = tool, True
+                    rows = tool_files.rows_of(tool, value, self.skipped)
+                    yield from (Row(line, row) for row in rows)
+                elif isinstance(value, dict) and isinstance(value.get("data_files"), list):
+                    yield Row(line, InvalidInput(_MANIFEST))
+                elif product and MARKER not in value and not self._columns.has_content(value):
                     self.description, self.is_chat_export = f"An export from {product}", True
                     yield from (Row(line, row) for row in chat_exports.rows_of(value, self.skipped))
                 elif isinstance(value, dict) and (wrapper := self._wrapper_of(value)):
@@ -117,7 +158,7 @@ class JsonRows:
     def _check_is_one_row(self, members: dict[str, Any]) -> None:
         """A file that is one object may be a whole table, which must not become one memory."""
         has_content = self._columns.has_content
-        if MARKER in members or not has_content(members):
+        if MARKER in members or not has_content(members) or tool_files.tool_of(members):
             return
         otherwise = "If it is one memory, put it between [ and ]"
         for key in _lists_in(members):
@@ -142,10 +183,12 @@ class JsonRows:
     def _shared_cells(self, members: dict[str, Any], wrapper: str) -> dict[str, Any]:
         """What stands beside the rows, such as a transcript's user, holds for each of them."""
         shared = {}
+        paging = {key: members[key] for key in _PAGING if key in members and wrapper != "messages"}
+        self._pages += [paging] * bool(paging)
         for key, value in members.items():
             field = self._columns.field_of(key)
             is_id = plain(key) == "id" and field in (None, "id")
-            if value is None or key == wrapper:
+            if value is None or key == wrapper or key in paging:
                 continue
             if is_id and plain(wrapper) == "messages":
                 filled = [name for name in members if members[name] is not None]

@@ -10,6 +10,8 @@ from logmem.transfer.source import MAX_ROW_CHARACTERS, ROW_TOO_LONG, marks_in
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.values import MAX_EVENT_BYTES
 
+COMMENT = ("#", "//", "/*")
+
 _CHUNK = 1 << 16
 _SPACE = re.compile(r"[ \t\r\n]*")
 # A number or a literal that the end of the buffer cuts short still looks whole, or merely wrong.
@@ -48,6 +50,8 @@ class _Decoder:
 def parse_json(text: str) -> Any:
     """One whole JSON text."""
     text = text.strip(" \t\r\n\ufeff")
+    if text.startswith(COMMENT):
+        raise InvalidInput("not JSON, which has no comments; remove the line")
     try:
         value, end = _Decoder().decode(text, 0)
         if end < len(text):

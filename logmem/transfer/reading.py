@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from pathlib import Path
 from typing import IO, Literal, NamedTuple, TypeAlias, cast
 
@@ -18,6 +19,7 @@ from logmem.transfer.columns import Columns
 from logmem.transfer.csv_rows import CsvRows
 from logmem.transfer.interpreter import Interpreter
 from logmem.transfer.json_rows import JsonRows
+from logmem.transfer.json_stream import COMMENT
 from logmem.transfer.notes import MARKDOWN, Folder, NoteRows
 from logmem.transfer.source import Source, conversations_at, open_sources
 from logmem.transfer.times import AmbiguousDate, Dates, Times
@@ -77,6 +79,11 @@ class Reading:
     @property
     def events(self) -> int:
         return self.memories + self.feedback + self.keys + self.retirements
+
+
+def all_skipped(reading: Reading) -> str:
+    counts = ", ".join(f"{why} ({count:,})" for why, count in reading.skipped.items())
+    return f"it holds only what is skipped: {counts}; check that it is the right file or folder"
 
 
 class _Largest(NamedTuple):
@@ -269,6 +276,8 @@ class _Checker:
             checked.folder = rows.folder if isinstance(rows, NoteRows) else None
             checked.is_chat_export |= isinstance(rows, JsonRows) and rows.is_chat_export
         reading.notes, reading.skipped = sorted(notes | types.suggestions()), dict(skipped)
+        if not reading.events and skipped and checked.folder is None:
+            raise InvalidInput(all_skipped(reading))
         if not reading.events:
             reading.notes.append("the file has no rows")
 
@@ -279,7 +288,10 @@ class _Checker:
         if chosen not in (None, "json", "jsonl", "csv"):
             raise InvalidInput("the format must be json, jsonl or csv, or notes for a path")
         with source.text() as text:
-            start = text.read(4096).lstrip(" \t\r\n\ufeff")[:2]
+            head = text.read(4096).lstrip(" \t\r\n\ufeff")
+        # JSON under a comment is still JSON, whose reader then names the comment as the fault.
+        lines = dropwhile(lambda line: line.startswith(COMMENT) or not line, head.splitlines())
+        start = '{"' if next(lines, "").startswith('{"') else head[:2]
         if chosen is None:
             # A table's title may open with a bracket, but hardly with a brace and a quote.
             bracketed = start[:1] in ("{", "[") and source.suffix not in (".csv", ".tsv")

@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
-from typing import IO, Any, NamedTuple, TextIO, cast
+from typing import IO, Any, NamedTuple, TextIO
 
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.values import MAX_EVENT_BYTES
@@ -27,6 +27,12 @@ MOST_BLANK_LINES = 1_100_000
 _ZIP = b"PK\x03\x04"
 # A long history comes as conversations-000.json and so on.
 _CONVERSATIONS = re.compile(r"([^/]+/)?conversations(-\d+)?\.json")
+# Claude Code names a transcript by its session.
+_TRANSCRIPT = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.jsonl")
+# An export from OpenAI's privacy portal holds the ordinary export, and large zips of files.
+_INNER_ZIP = re.compile(r"(.*/)?[^/]*conversations[^/]*\.zip", re.IGNORECASE)
+# A zip hardly shrinks when it is zipped again, so one that grows this much on unpacking is none.
+_MOST_GROWTH = 100
 _NOT_TEXT = {
     _ZIP: (
         "an Excel workbook, or a zip archive that is damaged or has no conversations.json; "
@@ -146,10 +152,15 @@ def open_sources(
             spool.seek(0)
             raw = spool
         start, sources = raw.tell(), []
-        for member in cast(list[str | None], _conversations_in(raw) or [None]):
+        for label, archive in [(name, raw), *_inner_zips(raw, name, stack)]:
+            first = start if archive is raw else 0
+            archive.seek(first)
+            for member in _members_of(archive, _CONVERSATIONS):
+                archive.seek(first)
+                sources.append(Source(archive, label, encoding, member))
+        if not sources:
             raw.seek(start)
-            sources.append(Source(raw, name, encoding, member))
-        yield sources
+        yield sources or [Source(raw, name, encoding)]
 
 
 def encoding_of(head: bytes, asked: str | None) -> str:
@@ -183,19 +194,53 @@ def too_many_blanks(line: int) -> InvalidInput:
 
 
 def conversations_at(folder: str | os.PathLike[str]) -> list[Path]:
-    """Browsers often unpack the zip."""
-    files = Path(folder).glob("conversations*.json") if os.path.isdir(folder) else ()
-    return sorted(file for file in files if _CONVERSATIONS.fullmatch(file.name))
-
-
-def _conversations_in(raw: IO[bytes]) -> list[str]:
-    if raw.read(len(_ZIP)) != _ZIP:
+    """The files of a chat export in a folder: unpacked, still zipped, or Claude Code's own."""
+    if not os.path.isdir(folder):
         return []
+    top = sorted(Path(folder).iterdir())
+    if unpacked := [file for file in top if _CONVERSATIONS.fullmatch(file.name)]:
+        return unpacked
+    if any(file.suffix.lower() == ".md" for file in top):
+        return []  # It is a folder of notes, whatever else lies in it.
+    files = [*top, *sorted(Path(folder).glob("*/*"))]
+    return [file for file in files if _TRANSCRIPT.fullmatch(file.name) or _is_export(file)]
+
+
+def _is_export(file: Path) -> bool:
+    if file.suffix.lower() != ".zip" or not file.is_file():
+        return bool(_CONVERSATIONS.fullmatch(file.name))
+    with file.open("rb") as raw:
+        return bool(_members_of(raw, _CONVERSATIONS) or _members_of(raw, _INNER_ZIP))
+
+
+def _members_of(raw: IO[bytes], wanted: re.Pattern[str]) -> list[str]:
+    start = raw.tell()
     try:
+        if raw.read(len(_ZIP)) != _ZIP:
+            return []
         with zipfile.ZipFile(raw) as archive:
-            return sorted(filter(_CONVERSATIONS.fullmatch, archive.namelist()))
+            return sorted(filter(wanted.fullmatch, archive.namelist()))
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
         return []
+    finally:
+        raw.seek(start)
+
+
+def _inner_zips(raw: IO[bytes], name: str, stack: ExitStack) -> list[tuple[str, IO[bytes]]]:
+    """Each is copied out, since a zip is read from its end."""
+    found: list[tuple[str, IO[bytes]]] = []
+    for member in _members_of(raw, _INNER_ZIP):
+        spool = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        try:
+            with zipfile.ZipFile(raw) as archive, _opened(archive, member) as inner:
+                about = archive.getinfo(member)
+                if about.file_size > _MOST_GROWTH * about.compress_size + _CHUNK:
+                    raise zipfile.BadZipFile(f"{member} is no zip")
+                shutil.copyfileobj(inner, spool)
+        except (zipfile.BadZipFile, EOFError, zlib.error) as error:
+            raise InvalidInput(f"{name} is damaged zip ({error}); copy it again") from None
+        found.append((f"{member} in {name}", spool))
+    return found
 
 
 def _opened(archive: zipfile.ZipFile, member: str) -> IO[bytes]:

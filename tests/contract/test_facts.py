@@ -349,3 +349,18 @@ async def test_time_travel_counts_what_it_left_out(mem, ana, tmp_path):
     await ana.forget(gone)
     past = await admin.replay_until(mem, then, tmp_path / "past", shard=admin.shard_of(ana))
     assert past.left_out == 1
+
+
+async def test_receipts_are_listed_by_scope_and_time(mem, clock):
+    ana = mem.scope(user="ana")
+    await ana.remember("Likes tea")
+    await ana.recall("tea", receipt="first", receipt_ttl=100)
+    await mem.scope(user="bo").recall("coffee", receipt="his")
+    await ana.scope(conversation="c").recall(receipt="second")
+    second, first = await ana.list_receipts()
+    assert (first.id, first.query, first.count, second.conversation) == ("first", "tea", 1, "c")
+    assert await ana.list_receipts(since=second.at) == [second]
+    assert await ana.list_receipts(until=second.at) == [first]
+    assert [each.id for each in await mem.list_receipts(limit=2)] == ["second", "his"]
+    clock.advance(101)
+    assert await ana.list_receipts() == [second]

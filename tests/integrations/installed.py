@@ -42,7 +42,7 @@ assert "[redaction]" in cli("remember", "x", "--redactor", "secrets").stderr
 assert "[consolidation]" in cli("consolidate", "--model", "any").stderr
 
 assert "[mcp]" in cli("mcp").stderr
-for extra in ("langgraph", "openai-agents", "otel"):
+for extra in ("langgraph", "openai-agents", "pydantic-ai", "otel"):
     try:
         import_module(f"logmem.integrations.{extra.replace('-', '_')}")
     except ImportError as error:

@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+import tomllib
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
@@ -68,7 +69,7 @@ async def test_no_argument_leaves_the_scope(mem):
     await bob.set_named("key", "bob's")
     async with Client(server(mem.scope(user="ana"))) as client:
         for tool in (await client.list_tools()).tools:
-            assert tool.description and tool.input_schema["additionalProperties"] is False
+            assert tool.description
             for field in ("user", "agent", "conversation", "namespace", "self"):
                 assert field not in tool.input_schema["properties"]
                 assert f"{field}: Unexpected" in await refusal(client, tool.name, **{field: "bob"})
@@ -223,3 +224,68 @@ async def test_nonsense_finds_nothing_though_it_has_nearest_memories():
         assert (await call(client, "recall", query="xqzv flurb", min_score=0))["memories"]
         [found] = (await call(client, "recall", query="puppy"))["memories"]
         assert found["content"] == "has a dog"
+
+
+async def test_the_schemas_are_short_and_in_the_subset_that_every_provider_takes(embedded):
+    async with Client(server(embedded)) as client:
+        tools = (await client.list_tools()).tools
+    sent = [
+        {"name": t.name, "description": t.description, "inputSchema": t.input_schema} for t in tools
+    ]
+    assert len(json.dumps(sent, separators=(",", ":"))) <= 6000
+    for tool in tools:
+        assert tool.input_schema.keys() <= {"type", "properties", "required"}
+        for each in tool.input_schema["properties"].values():
+            assert each.keys() <= {"type", "description", "items", "enum"}
+            assert each["type"] in ("string", "integer", "number", "boolean", "array")
+            assert each["type"] != "array" or each["items"] == {"type": "string"}
+
+
+async def test_what_n8n_adds_is_ignored_and_a_misspelling_is_not(embedded):
+    added = dict.fromkeys(("sessionId", "action", "chatInput", "toolCallId"), "x")
+    async with Client(server(embedded)) as client:
+        await call(client, "remember", content="Tea", **added)
+        assert "qeury" in await refusal(client, "recall", qeury="tea", **added)
+
+
+async def test_a_patch_keeps_an_object_that_was_set_as_text(embedded):
+    async with Client(server(embedded)) as client:
+        await call(client, "set_named", key="k", value='{"city":"Oslo","nights":2}', ttl=999)
+        await call(client, "update_named", key="k", patch={"nights": 3})
+        await call(client, "set_named", key="plain", value="A plan")
+        assert "set_named" in await refusal(client, "update_named", key="plain", patch={"a": 1})
+    entry = await embedded.fetch_entry("k")
+    assert entry.value == {"city": "Oslo", "nights": 3} and entry.expires
+
+
+async def test_a_model_sees_its_keys_what_changed_and_the_profile(embedded):
+    async with Client(server(embedded.scope(user="ana"))) as client:
+
+        async def shown(tool, **arguments):
+            found = (await call(client, tool, **arguments))["memories"]
+            return {each["content"]: "valid_until" in each for each in found}
+
+        for key in ("Home", "job", "pet"):
+            await call(client, "remember", content=f"old {key}", key=key, at="2020-01-01")
+        await call(client, "remember", content="Lisbon", key="home ")
+        await call(client, "retire", key="JOB")
+        assert "did you mean 'pet'" in await refusal(client, "retire", key="pets")
+        assert await shown("recall", keyed=True) == {"Lisbon": False, "old pet": False}
+        assert await shown("versions") == {"Lisbon": False, "old Home": True, "old job": True}
+        rival = await call(client, "remember", content="Porto", key="home-city")
+        assert rival["similar_keys"] == ["Home"]
+        [profile] = (await client.list_resources()).resources
+        assert "Lisbon" in (await client.read_resource(profile.uri)).contents[0].text
+
+
+async def test_the_printed_configuration_starts_a_server_from_anywhere(tmp_path):
+    command = [sys.executable, "-m", "logmem", "mcp", "--path", "here", "--user", "ana", "--config"]
+    printed = {
+        client: subprocess.check_output([*command, client], cwd=tmp_path, text=True)
+        for client in ("cursor", "codex")
+    }
+    configured = json.loads(printed["cursor"])["mcpServers"]["memory"]
+    assert tomllib.loads(printed["codex"])["mcp_servers"]["memory"] == configured
+    async with Client(StdioServerParameters(**configured, cwd="/")) as client:
+        await call(client, "remember", content="Tea")
+    assert (tmp_path / "here").is_dir()

@@ -43,7 +43,7 @@ async def test_schemathesis_finds_no_fault(tmp_path, sized):
     assert " passed" in output
 
 
-async def test_a_generated_typescript_client_does_a_round_trip(server, tmp_path):
+async def test_a_generated_typescript_client_takes_an_agents_turn(server, tmp_path):
     if not shutil.which("npm"):
         pytest.skip("needs Node.js")
     example = Path(__file__).parents[2] / "examples/typescript"
@@ -51,5 +51,6 @@ async def test_a_generated_typescript_client_does_a_round_trip(server, tmp_path)
     await run("npm", "install", "--no-audit", "--no-fund", cwd=folder)
     token = await server.token(user="ana")
     output = await run("npm", "start", cwd=folder, LOGMEM_URL=server.url, LOGMEM_TOKEN=token)
-    assert output.endswith("Moved to Lisbon\n")
+    assert output.endswith("In Lisbon.\n")
+    assert await server.mem.scope(user="ana").session("friday").count() == 2
     assert await server.mem.scope(user="ana").fetch_named("profile") == {"tier": "gold"}

@@ -44,6 +44,7 @@ CALLS = {
     "list_scopes": lambda m: m.list_scopes("user"),
     "list_sessions": lambda m: m.list_sessions(),
     "recall": lambda m: m.recall("pear", receipt="r"),
+    "list_receipts": lambda m: m.list_receipts(),
     "receipt": lambda m: m.receipt("r"),
     "remember": lambda m: m.remember("x", key="home", sources=["a"]),
     "remember_many": lambda m: m.remember_many([logmem.NewMemory("x", sources=["a"])] * 3),

@@ -22,6 +22,7 @@ from logmem import InvalidInput, Memory
 from logmem.agents import checkpoints
 from logmem.agents.checkpoints import Loaded, Place, Row, Typed
 from logmem.integrations.bridge import Bridge, Handle
+from logmem.integrations.langgraph import chat
 from logmem_projections.format.values import check_json, check_name
 
 _Rows = list[Row]
@@ -34,7 +35,10 @@ class _OwnedThread(str):
 
 
 class LogmemSaver(BaseCheckpointSaver[int]):
-    """With `user_key`, each call works in the scope of the user that its config names there."""
+    """With `user_key`, each call works in the scope of the user that its config names there.
+
+    With `messages_key`, the messages under that key of the state are also the user's session.
+    """
 
     def __init__(
         self,
@@ -42,10 +46,14 @@ class LogmemSaver(BaseCheckpointSaver[int]):
         *,
         serde: SerializerProtocol | None = None,
         user_key: str | None = None,
+        messages_key: str | None = None,
     ) -> None:
         super().__init__(serde=serde)
         self._whole = Bridge(memory)
         self._user_key = None if user_key is None else check_name(user_key, "user_key")
+        self._messages_key = (
+            None if messages_key is None else check_name(messages_key, "messages_key")
+        )
 
     def for_user(self, user: str) -> Self:
         """A saver for one user, for the calls that take no config, such as `delete_thread`."""
@@ -119,7 +127,9 @@ class LogmemSaver(BaseCheckpointSaver[int]):
     ) -> RunnableConfig:
         bridge = self._bridge(config)
         row, values = self._row(config, checkpoint, metadata)
-        bridge.block(checkpoints.put, row, values)
+        bridge.block(
+            _put, row, values, self._chat(row.place, checkpoint["channel_values"], new_versions)
+        )
         return self._config(row.place, bridge)
 
     async def aput(
@@ -131,7 +141,9 @@ class LogmemSaver(BaseCheckpointSaver[int]):
     ) -> RunnableConfig:
         bridge = self._bridge(config)
         row, values = self._row(config, checkpoint, metadata)
-        await bridge.run(checkpoints.put, row, values)
+        await bridge.run(
+            _put, row, values, self._chat(row.place, checkpoint["channel_values"], new_versions)
+        )
         return self._config(row.place, bridge)
 
     def put_writes(
@@ -159,10 +171,10 @@ class LogmemSaver(BaseCheckpointSaver[int]):
         )
 
     def delete_thread(self, thread_id: str) -> None:
-        self._bridge().block(checkpoints.delete_thread, _thread(thread_id))
+        self._bridge().block(chat.delete_thread, _thread(thread_id))
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await self._bridge().run(checkpoints.delete_thread, _thread(thread_id))
+        await self._bridge().run(chat.delete_thread, _thread(thread_id))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         self._bridge().block(self._delete_for_runs, run_ids)
@@ -200,6 +212,11 @@ class LogmemSaver(BaseCheckpointSaver[int]):
             dump(get_checkpoint_metadata(config, metadata)),
         )
         return row, {name: dump(value) for name, value in checkpoint["channel_values"].items()}
+
+    def _chat(self, place: Place, state: dict[str, Any], changed: ChannelVersions) -> chat.Chat:
+        """A subgraph's messages are left out. Those that it returns reach its parent's state."""
+        key = self._messages_key
+        return chat.chat_in(state, key) if key and key in changed and not place.namespace else {}
 
     def _numbered(self, writes: Sequence[tuple[str, Any]]) -> builtins.list[tuple[int, str, Typed]]:
         return [
@@ -257,7 +274,7 @@ class LogmemSaver(BaseCheckpointSaver[int]):
             raise InvalidInput(f'strategy must be "keep_latest" or "delete", not {strategy!r:.60}')
         for thread in [*map(_thread, _several(thread_ids, "thread_ids"))]:
             if strategy == "delete":
-                await checkpoints.delete_thread(mem, thread)
+                await chat.delete_thread(mem, thread)
             else:
                 await checkpoints.delete(mem, thread, self._superseded)
 
@@ -271,6 +288,12 @@ class LogmemSaver(BaseCheckpointSaver[int]):
             while row and row.parent and (unseeded := unseeded - row.values.keys()):
                 row = left.pop(row.place._replace(id=row.parent), None)
         return [*left.values()]
+
+
+async def _put(mem: Memory, row: Row, values: dict[str, Typed], messages: chat.Chat) -> None:
+    await checkpoints.put(mem, row, values)
+    if messages:
+        await chat.keep(mem, row.place.thread, messages)
 
 
 def _thread(thread_id: object) -> str:

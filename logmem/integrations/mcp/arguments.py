@@ -53,39 +53,63 @@ def _duration(value: Any) -> Any:
     return seconds_in(value.strip()) if isinstance(value, str) else value
 
 
-_WHEN = "A date such as 2026-03-01 or 2026, a time with its zone, or an age such as 2h or 7d."
 _DEFAULT_PAGE = 100
 
 Text = Annotated[str, _checked(_said)]
 # It goes after any bounds, which would otherwise be missing from the schema.
 NOT_BOOL = _checked(lambda value: value)
 Seconds = Annotated[float, _checked(_duration)]
-Object = Annotated[dict[str, Any], _checked(lambda v: parse_json(v) if isinstance(v, str) else v)]
+_AS_TEXT = WithJsonSchema({"type": "string"})
+# Gemini refuses an object whose fields are not listed, so the schemas ask for one as JSON text.
+Object = Annotated[
+    dict[str, Any], _checked(lambda v: parse_json(v) if isinstance(v, str) else v), _AS_TEXT
+]
 Ids = Annotated[list[str], _checked(_listed)]
-Kinds = Annotated[str | list[str], WithJsonSchema({"type": "string"})]
-Time = Annotated[AwareDatetime, _checked(_time), WithJsonSchema({"type": "string"})]
-_ANY_TYPE = ["string", "number", "boolean", "object", "array", "null"]
-Value = Annotated[Any, WithJsonSchema({"type": _ANY_TYPE, "description": "Any JSON value."})]
+Kinds = Annotated[str | list[str], _AS_TEXT]
+Time = Annotated[AwareDatetime, _checked(_time), _AS_TEXT]
+Value = Annotated[Any, WithJsonSchema({"type": "string", "description": "Text or JSON."})]
+_PATCH = "A JSON object. A null removes its field."
+Patch = Annotated[Object, WithJsonSchema({"type": "string", "description": _PATCH})]
 
-
-# How a tool spells each type of argument that a call declares. `about` is added to its help.
+# How a tool spells each type of argument that a call declares, and the bounds that it has.
 _DECLARED: dict[Any, tuple[Any, dict[str, Any]]] = {
     bool: (bool, {}),
     str: (str, {}),
-    datetime: (Time, {"about": _WHEN}),
+    datetime: (Time, {}),
     types.Name: (str, {}),
     types.Zone: (str, {}),
     types.Kinds: (Kinds, {}),
-    types.Sources: (Ids, {"about": "Give their ids."}),
+    types.Sources: (Ids, {}),
     types.Metadata: (Object, {}),
-    types.Where: (Object, {"about": 'Such as {"topic": "food"} or {"priority": {"$gte": 2}}.'}),
-    types.Duration: (Seconds, {"about": "In seconds."}),
+    types.Where: (Object, {}),
+    types.Duration: (Seconds, {}),
     int: (int, {"ge": 0}),
     types.Limit: (int, {"ge": 1, "le": 1000}),
     types.Version: (int, {"ge": 0}),
     types.Score: (float, {"ge": 0, "le": 1}),
     types.Weight: (float, {}),
 }
+# A model reads every definition on every turn, so these replace the declared help where they fit.
+_BRIEFLY = {
+    "id": "Rarely needed.",
+    "key": "The subject of a fact that can change, such as 'home'.",
+    "kind": "A label.",
+    "metadata": "A JSON object.",
+    "where": 'A JSON filter on metadata, such as {"n":{"$gte":2}}.',
+    "since": "A date, a time with its zone, or an age such as 7d.",
+    "until": "Like since.",
+    "timezone": "The user's, such as Europe/Lisbon.",
+    "min_score": "From 0 to 1.",
+    "ttl": "Seconds to keep it.",
+    "sources": "Ids that it is drawn from.",
+    "weight": "1 if it helped, -1 if not.",
+    "if_version": "Only at this version; 0 if absent.",
+    "after": "The last key seen.",
+}
+# n8n adds these to every call of a tool.
+_ADDED_BY_CLIENTS = ("sessionId", "action", "chatInput", "toolCallId")
+# All that OpenAI, Anthropic and Gemini each take in a tool's schema.
+_KEYWORDS = ("type", "description", "properties", "required", "items", "enum")
 
 
 def takes_those_of(call: Callable[..., Any], *, without: str = "") -> Callable[[_Tool], _Tool]:
@@ -113,12 +137,11 @@ def takes_those_of(call: Callable[..., Any], *, without: str = "") -> Callable[[
 
 
 def _parameter(argument: Argument) -> inspect.Parameter:
-    plain, notes = _DECLARED[argument.type]
-    bounds = {name: bound for name, bound in notes.items() if name != "about"}
+    plain, bounds = _DECLARED[argument.type]
     default = argument.default or (
         _DEFAULT_PAGE if argument.type == types.Limit else argument.default
     )
-    described = about(f"{argument.help} {notes.get('about', '')}".strip(), **bounds)
+    described = about(_BRIEFLY.get(argument.name, argument.help), **bounds)
     checks = (described, NOT_BOOL) if plain in (int, float) else (described,)
     annotation = Annotated[(plain | None if default is None else plain, *checks)]  # type: ignore[valid-type]
     keyword = inspect.Parameter.KEYWORD_ONLY
@@ -131,20 +154,22 @@ def about(text: str, **bounds: Any) -> Any:
 
 def without_blanks(tool: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
     """Models fill optional arguments with null or "" instead of leaving them out."""
+    given = {name: value for name, value in given.items() if name not in _ADDED_BY_CLIENTS}
     parameters = inspect.signature(tool).parameters.values()
     optional = {each.name for each in parameters if each.default is not each.empty}
     return {n: value for n, value in given.items() if n not in optional or value not in (None, "")}
 
 
 class PlainSchemas(GenerateJsonSchema):
-    """Some clients skip a tool unless each of its properties has a `type`."""
+    """Each property has one `type`. Bounds and defaults are left out, and checked on each call."""
 
     def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
         return self.generate_inner(schema["schema"])
 
-    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
-        made = super().default_schema(schema)
-        return {name: value for name, value in made.items() if value is not None}
+    def generate(self, *arguments: Any, **options: Any) -> JsonSchemaValue:
+        made = _plain(super().generate(*arguments, **options))
+        return made | {"properties": {n: _plain(each) for n, each in made["properties"].items()}}
 
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
+
+def _plain(schema: JsonSchemaValue) -> JsonSchemaValue:
+    return {name: value for name, value in schema.items() if name in _KEYWORDS}

@@ -6,6 +6,7 @@ import logmem
 from logmem import Memory
 from logmem.server.declared import expose
 from logmem.server.shapes import Forgotten, Id, Item, Receipt, listing, schema_of
+from logmem_projections.query.receipts import ReceiptSummary
 
 _FEEDBACK = "/v1/memories/{id}/feedback"
 
@@ -18,6 +19,9 @@ class Retired(Struct):
 
 Feedback = schema_of(logmem.Feedback, "`giver` is null where nobody was named.")
 
+_Summary = schema_of(ReceiptSummary, "A receipt without its items. `count` is how many it had.")
+
+expose("GET", "/v1/receipts", Memory.list_receipts, listing("Receipts", "items", _Summary))
 expose("GET", "/v1/facts/{key}/versions", Memory.versions, listing("Versions", "items", Item))
 expose("POST", "/v1/facts/{key}/retire", Memory.retire, Retired, body="Retirement")
 expose("POST", _FEEDBACK, Memory.improve, Id, body="NewFeedback")

@@ -13,8 +13,8 @@ from logmem_projections.format.results import Result
 from logmem_projections.query.base import Now, Read
 from logmem_projections.query.lookups import Get
 from logmem_projections.rows import keys
-from logmem_projections.rows.types import Entry, Item, unpack_entry
-from logmem_projections.storage.scans import Budget, Transaction, streams
+from logmem_projections.rows.types import Entry, Item, unpack_entry, unpack_named
+from logmem_projections.storage.scans import Budget, Transaction, rows_under, streams
 
 PREFIX = usage.RECEIPTS
 
@@ -30,6 +30,18 @@ class Receipt(Result):
     query: str | None
     at: datetime
     items: list[ReceiptItem]
+
+
+class ReceiptSummary(Result):
+    """A receipt without its items. `count` is how many were returned."""
+
+    id: str
+    query: str | None
+    at: datetime
+    user: str | None
+    agent: str | None
+    conversation: str | None
+    count: int
 
 
 class _Returned(Struct):
@@ -77,6 +89,36 @@ class GetReceipt(Read[Receipt | None]):
                 revised = item.revision != each.revision
                 receipt.items.append(ReceiptItem(**msgspec.structs.asdict(item), revised=revised))
         return receipt
+
+
+class ListReceipts(Read[list[ReceiptSummary]]):
+    """Those of the scope and below, newest first. They are stored by id, so this reads them all."""
+
+    since: datetime | None
+    until: datetime | None
+    limit: int | None
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> list[ReceiptSummary]:
+        names, moment, found = keys.tokens(self.scope), now(), []
+        for prefix in streams(txn.cursor(), keys.NAMED + names.namespace, names.wanted()):
+            budget.spend(1)
+            for _, packed in budget.limit(rows_under(txn, prefix + PREFIX.encode())):
+                row = unpack_named(packed)
+                is_within = (self.since or row.at) <= row.at and not (
+                    self.until and row.at >= self.until
+                )
+                if is_within and (row.expires is None or row.expires > moment):
+                    owner = row.scope.user, row.scope.agent, row.scope.conversation
+                    id, query, count = (
+                        row.key[len(PREFIX) :],
+                        row.value["query"],
+                        len(row.value["items"]),
+                    )
+                    found.append(ReceiptSummary(id, query, row.at, *owner, count))
+        return self.newest_of(found)
+
+    def newest_of(self, found: list[ReceiptSummary]) -> list[ReceiptSummary]:
+        return sorted(found, key=lambda each: (each.at, each.id), reverse=True)[: self.limit]
 
 
 class ReceiptEntries(Read[list[Entry]]):
