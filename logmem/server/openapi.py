@@ -51,7 +51,18 @@ def document() -> bytes:
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
-    return msgspec.json.encode(whole)
+    return msgspec.json.encode(_with_open_objects(whole))
+
+
+def _with_open_objects(value: Any) -> Any:
+    """Generators take an object with no listed fields for one that must be empty."""
+    if isinstance(value, list):
+        return [*map(_with_open_objects, value)]
+    if not isinstance(value, dict):
+        return value
+    is_free = value.get("type") == "object" and "properties" not in value
+    members = {name: _with_open_objects(member) for name, member in value.items()}
+    return {"additionalProperties": True, **members} if is_free else members
 
 
 def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]) -> dict[str, Any]:

@@ -110,6 +110,7 @@ async def test_no_repeat_undoes_a_forget_a_revocation_or_a_newer_write(tmp_path,
 async def test_every_route_that_writes_honours_the_key(server):
     ana = await server.http("admin", user="ana")
     bodies = {(method, path.partition("?")[0]): body for method, path, body in WRITES}
+    bodies["POST", "/v1/consolidate"] = {}
     names = {"id": "m", "key:path": "k", "key": "home", "feedback_id": "f"}
     for route in ROUTES:
         if route.method != "GET" and route.needs != "read":
