@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from logmem.agents import one_user, retrieval
-from logmem.agents.profile import current_facts, profile_of
-from logmem.agents.retrieval import Retriever, Snippet
+from logmem.agents.profile import Facts, facts_for, profile_of
+from logmem.agents.retrieval import Found, Retriever
 from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
 from logmem.api.memory import Memory
@@ -32,31 +32,44 @@ from logmem_projections.errors import InvalidInput
 from logmem_projections.format.messages import common_form
 from logmem_projections.rows.types import Item
 
+# A short snippet takes about this many tokens, with its tags and its date.
+_TOKENS_PER_SNIPPET = 30
+# The share of the snippets' room that is kept back for the user's facts, if she has that many.
+_FOR_FACTS = 0.4
+
 
 class _Draft(Struct):
-    """A prompt's parts, in order. `steps` are what has followed the input: mostly tool use."""
+    """A prompt's parts, in order. `steps` are what has followed the input: mostly tool use.
+
+    `more_facts` is the block of those that fill the room which the snippets left. `facts` are the
+    memories in it and in the profile.
+    """
 
     system: list[Message]
     earlier: list[Block]
-    snippets: list[Snippet]
+    snippets: list[Found]
     input: Message
     steps: list[Block]
     profile: str = ""
+    more_facts: str = ""
+    facts: list[Item] = []
+
+    def data(self) -> str:
+        blocks = [retrieval.quoted(self.snippets) if self.snippets else "", self.more_facts]
+        return "\n\n".join(filter(None, blocks))
 
     def messages(self) -> list[Message]:
         # As the user's, since a system message would lend the snippets its authority.
-        data = [{"role": "user", "content": retrieval.quoted(self.snippets)}]
+        data = [{"role": "user", "content": text} for text in [self.data()] if text]
         # The profile comes before all that changes, so that a provider can cache it.
         opening = [*self.system, *[{"role": "user", "content": self.profile}] * bool(self.profile)]
-        return windows.joined(
-            [opening, *self.earlier, data if self.snippets else [], [self.input], *self.steps]
-        )
+        return windows.joined([opening, *self.earlier, data, [self.input], *self.steps])
 
     def text(self) -> str:
         sections = [
             "".join(map(said_in, self.system)),
             self.profile,
-            retrieval.quoted(self.snippets) if self.snippets else "",
+            self.data(),
             _lines(windows.joined([*self.earlier, [self.input], *self.steps])),
         ]
         return "\n\n".join(filter(None, sections))
@@ -80,8 +93,8 @@ class PromptContext:
         turns: int = 10,
         search_memory: bool = False,
         retrievers: Sequence[Retriever] = (),
-        top: int = 5,
-        min_score: float = 0.4,
+        top: int | None = None,
+        min_score: float | None = None,
         retriever_timeout: Duration = 10,
         cleaner: Callable[[list[Message]], list[Message]] | None = without_tool_noise,
         counter: Any = None,
@@ -94,14 +107,15 @@ class PromptContext:
             raise InvalidInput(f"system must be a string, not {type(system).__name__}")
         if not isinstance(retrievers, list | tuple):
             raise InvalidInput(f"retrievers must be a list, not {type(retrievers).__name__}")
-        arguments.check_score(min_score, "min_score")
+        if min_score is not None:
+            arguments.check_score(min_score, "min_score")
         self._mem = calls.checked_memory(mem)
         self._system = system
         self._max_tokens = arguments.checked_size(max_tokens, "max_tokens")
         self._turns = arguments.checked_size(turns, "turns")
         self._search_memory = search_memory
         self._retrievers = [calls.checked_function(each, "a retriever") for each in retrievers]
-        self._top = arguments.checked_size(top, "top")
+        self._top = retrieval.MOST_RESULTS if top is None else arguments.checked_size(top, "top")
         self._min_score = min_score
         self._timeout = arguments.duration(retriever_timeout, "retriever_timeout").total_seconds()
         self._cleaner = list if cleaner is None else calls.checked_function(cleaner, "cleaner")
@@ -117,9 +131,10 @@ class PromptContext:
         self._all_users = one_user.checked_flag(all_users)
 
     async def profile(self, max_tokens: int = 1000) -> str:
-        """The current facts as one block, or "". It stays the same until a fact changes."""
-        facts = await current_facts(self._mem, self._shared)
-        return profile_of(facts, arguments.checked_size(max_tokens, "max_tokens"), self._count)[0]
+        """The current facts as one block, or "". If not all fit, it says how many did not."""
+        max_tokens = arguments.checked_size(max_tokens, "max_tokens")
+        facts = await facts_for(self._mem, self._shared, max_tokens)
+        return profile_of(facts, max_tokens, self._count)[0]
 
     async def messages(
         self, input: Message | str | None = None, *, session: Session | str | None = None
@@ -136,11 +151,22 @@ class PromptContext:
         self, input: Message | str | None = None, *, session: Session | str | None = None
     ) -> str:
         """The same as one text, with the turns as a transcript."""
+        return (await self._text_draft(input, session)).text()
 
+    async def memories(
+        self, input: Message | str | None = None, *, session: Session | str | None = None
+    ) -> list[Item]:
+        """The facts and the retrieved memories that `text` would show, such as to measure it."""
+        draft = await self._text_draft(input, session)
+        return [*draft.facts, *[each.item for each in draft.snippets if each.item]]
+
+    async def _text_draft(
+        self, input: Message | str | None, session: Session | str | None
+    ) -> _Draft:
         def size(message: Message) -> int:
             return self._count(transcript_line(message) + "\n")
 
-        return (await self._draft(input, session, size, lambda d: self._count(d.text()))).text()
+        return await self._draft(input, session, size, lambda d: self._count(d.text()))
 
     async def _draft(
         self,
@@ -164,10 +190,10 @@ class PromptContext:
             earlier, asked, steps = await self._history(given, session, size)
             # This check follows the read, so it also sees a user who has only just written.
             searched = await self._owner(session)
-            facts = await current_facts(searched, self._shared) if self._profile_tokens else []
+            facts = await self._facts(searched)
         system = [{"role": "system", "content": self._system}] if self._system else []
         draft = _Draft(system, [], [], asked, steps[-1:])
-        draft.profile, facts = profile_of(facts, self._profile_tokens, self._count)
+        draft.profile, draft.facts = profile_of(facts, self._profile_tokens, self._count)
         if self._clip:
             draft.input, *step = clipped(
                 [asked, *windows.joined(steps[-1:])],
@@ -187,12 +213,9 @@ class PromptContext:
         assured = windows.joined(windows.newest_within(optional, room // 2, size))
         allowance = self._max_tokens - min(room // 2, sum(map(size, windows.joined(optional))))
         shown = [*assured, *windows.joined(steps), asked]
-        for snippet in await self._retrieve(searched, asked, shown, facts):
-            for form in retrieval.forms_of(snippet):
-                draft.snippets.append(form)
-                if total(draft) <= allowance:
-                    break
-                draft.snippets.pop()
+        if (query := said_in(asked).strip()) and self._top:
+            found = await self._retrieve(searched, query, shown, draft.facts, allowance - needed)
+            self._fill(draft, query, found, facts, lambda: allowance - total(draft))
         kept = len(windows.newest_within(optional, self._max_tokens - total(draft), size))
         for start in range(len(optional) - kept, len(optional) + 1):
             draft.earlier = windows.from_first_user(earlier[start:]) if start else earlier
@@ -262,22 +285,55 @@ class PromptContext:
             )
         return messages
 
+    async def _facts(self, mem: Memory) -> Facts:
+        """For the profile, and for the room that a search of memory leaves."""
+        tokens = self._max_tokens if self._search_memory and self._top else self._profile_tokens
+        return await facts_for(mem, self._shared, tokens) if tokens else Facts([])
+
     async def _retrieve(
-        self, mem: Memory, asked: Message, shown: list[Message], facts: list[Item]
-    ) -> list[Snippet]:
-        retrievers = list(self._retrievers)
+        self, mem: Memory, query: str, shown: list[Message], facts: list[Item], room: int
+    ) -> list[Found]:
+        given = self._min_score
+        retrievers = [(r, retrieval.STRONG if given is None else given) for r in self._retrievers]
         if self._search_memory:
-            retrievers.append(
-                retrieval.memory_retriever(
-                    mem, self._shared, self._min_score, shown, facts, all_users=self._all_users
-                )
+            least = retrieval.WEAK if given is None else given
+            search = retrieval.memory_retriever(
+                mem, self._shared, least, shown, facts, all_users=self._all_users
             )
-        if not (query := said_in(asked).strip()) or not self._top:
-            return []
+            retrievers.append((search, least))
+        limit = min(self._top, max(room, 0) // _TOKENS_PER_SNIPPET + 5)
         users = None if self._all_users else {each.user for each in (mem, *self._shared)}
-        return await retrieval.retrieve(
-            retrievers, query, self._top, self._min_score, self._timeout, users
-        )
+        return await retrieval.retrieve(retrievers, query, limit, self._timeout, users)
+
+    def _fill(
+        self, draft: _Draft, query: str, found: list[Found], facts: Facts, left: Callable[[], int]
+    ) -> None:
+        """Give the draft its snippets, and then facts, for as long as it has tokens `left`."""
+        # The analyser is loaded only by programs that retrieve.
+        from logmem.agents import subjects
+
+        def size(snippet: Found) -> int:
+            return self._count(retrieval.line_of(snippet) + "\n")
+
+        # A fact that was found and gets no room may have a later word, so it is not filled in.
+        placed = [*draft.facts, *[each.item for each in found if each.item and each.item.key]]
+        places = {(each.partition, each.offset, each.id) for each in placed}
+        others = [f for f in facts.items if (f.partition, f.offset, f.id) not in places]
+        facts = Facts(others if self._search_memory else [], facts.complete)
+        room = left() - self._count(retrieval.quoted([]))
+        kept_back = self._count(profile_of(facts, int(_FOR_FACTS * room), self._count)[0])
+        taken = subjects.chosen(found, query, size, room, kept_back, self._top) if found else []
+        draft.snippets = subjects.in_reading_order(taken)
+        while (spare := left()) < 0 and taken:
+            while spare < 0 and taken:
+                spare += max(size(taken.pop()), 1)
+            draft.snippets = subjects.in_reading_order(taken)
+        while facts.items:
+            draft.more_facts, shown = profile_of(facts, spare, self._count)
+            if not shown or (over := -left()) <= 0:
+                draft.facts = [*draft.facts, *shown]
+                break
+            spare -= over
 
 
 def _says_the_same(stored: Message, given: Message) -> bool:

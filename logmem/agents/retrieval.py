@@ -9,7 +9,6 @@ from numbers import Real
 from typing import Any, TypeAlias
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from logmem.agents import one_user, profile
 from logmem.api import calls
@@ -26,7 +25,10 @@ from logmem.api.sessions.messages import (
     without_tool_noise,
 )
 from logmem.runtime.callbacks import call_hook
+from logmem_projections.format.messages import is_chat
 from logmem_projections.rows.types import Item, scope_of
+from logmem_projections.search import cues
+from logmem_projections.search.text import without_base64
 
 # Called with the query and how many are wanted. Returns `Snippet`s, or the `Item`s of a recall.
 Retriever: TypeAlias = Callable[[str, int], Any]
@@ -40,7 +42,12 @@ _BLOCK = re.compile(
 _CHATTER = [MESSAGE_KIND, PLACEHOLDER_KIND]
 # Some of what recall finds is tool traffic, or is in the prompt already.
 _SPARE_RESULTS = 20
-_MOST_RESULTS = 2000
+MOST_RESULTS = 2000
+_SHARE_APART, _LEAST_APART = 4, 5
+# The least score of a retriever's snippet, and of a memory that may use room that is left over.
+STRONG, WEAK = 0.4, 0.25
+# Without an embedder, the user's latest few words of change are shown just below a strong match.
+_RECENT_TURNS, _RECENT_CHANGES, _UNSURE = 200, 5, 0.39
 
 
 class Snippet(Struct):
@@ -52,12 +59,16 @@ class Snippet(Struct):
     at: datetime | None = None
 
 
-class _Found(Snippet):
-    """Facts with a key come first, and lines of chat last."""
+class Found(Snippet):
+    """Facts with a key have the first `rank`, and lines of chat the last.
+
+    `item` is the memory that it shows, if it is one. Snippets on one `subject` share that number.
+    """
 
     rank: int = 1
     passage: str | None = None
-    user: str | None = None
+    item: Item | None = None
+    subject: int = 0
 
 
 def memory_retriever(
@@ -74,83 +85,96 @@ def memory_retriever(
     known = {(scope_of(fact), fact.id) for fact in in_profile}
     users = {each.user for each in (mem, *shared)}
 
-    def usable(item: Item) -> _Found | None:
+    def usable(item: Item) -> Found | None:
         # A scope's first user may have written since the prompt found that it had none.
         if item.user not in users and not all_users:
             return None
-        if isinstance(item.content, bytes) or (scope_of(item), item.id) in known:
+        if isinstance(item.content, bytes) or (known and (scope_of(item), item.id) in known):
             return None
-        whole = as_text(item.content)
-        if _has_block(whole) or (_is_message(item) and said_in(item.content) in said):
+        if _is_message(item) and said_in(item.content) in said:
             return None
-        if _is_message(item) and not without_tool_noise([item.content]):
-            return None
-        return _snippet_of(item, clean=True)
+        found = _snippet_of(item, clean=True)
+        return found if found.text and not _has_block(found.text) else None
 
-    async def best(query: str, limit: int, **which: Any) -> list[_Found]:
+    async def best(query: str, limit: int, **which: Any) -> tuple[list[Found], bool]:
+        """The snippets, and whether they are all that match."""
         wanted = limit + len(shown) + _SPARE_RESULTS
+        which |= {"min_score": min_score, "shared": shared, "distinct": True, "explain": True}
         while True:
-            items = await mem.recall(
-                query, limit=wanted, min_score=min_score, shared=shared, distinct=True, **which
-            )
+            items = await mem.recall(query, limit=wanted, **which)
             found = [*filter(None, map(usable, items))]
-            if len(found) >= limit or len(items) < wanted or wanted >= _MOST_RESULTS:
-                return found
+            if len(found) >= limit or len(items) < wanted or wanted >= MOST_RESULTS:
+                return found, len(items) < wanted
             wanted *= 4
 
-    async def memory(query: str, limit: int) -> list[_Found]:
-        # Apart, so that no number of old messages can crowd out a fact.
-        found = await best(query, limit, keyed=True)
-        if len(found) < limit:
-            found += await best(query, limit, keyed=False, kind={"$nin": _CHATTER})
-        if len(found) < limit:
-            found += await best(query, limit, kind=MESSAGE_KIND)
+    async def changes_since(statement: Item) -> list[Found]:
+        """Keywords cannot lead from "I live in Berlin" to "We moved", but a model can."""
+        changes: list[Found] = []
+        for item in await mem.recall(since=statement.at, limit=_RECENT_TURNS, keyed=False):
+            if item.id != statement.id and _is_change(item):
+                item.score = _UNSURE
+                changes += filter(None, [usable(item)])
+                if len(changes) == _RECENT_CHANGES:
+                    break
+        return changes[::-1]
+
+    async def memory(query: str, limit: int) -> list[Found]:
+        found, is_all = await best(query, limit)
+        if not is_all:
+            # Apart, so that no number of old messages can crowd out a fact.
+            few = max(limit // _SHARE_APART, _LEAST_APART)
+            found += (await best(query, few, keyed=True))[0]
+            found += (await best(query, few, keyed=False, kind={"$nin": _CHATTER}))[0]
+        first = found[0].item if found and found[0].score >= STRONG > min_score else None
+        by_keywords = first is not None and "meaning" not in (first.explanation or ())
+        if first and by_keywords and (not _is_message(first) or is_from_user(first.content)):
+            found += await changes_since(first)
         return found
 
     return memory
 
 
 async def retrieve(
-    retrievers: Sequence[Retriever],
+    retrievers: Sequence[tuple[Retriever, float]],
     query: str,
     limit: int,
-    min_score: float,
     timeout: float,
     users: set[str | None] | None,
-) -> list[Snippet]:
-    """The best of all the retrievers' snippets, each text once.
+) -> list[Found]:
+    """The snippets of all the retrievers, each text once. Each retriever has its least score.
 
     A memory of a user who is not among `users` is left out. None lets in every user's.
     """
-    answers = await asyncio.gather(*(_ask(each, query, limit, timeout) for each in retrievers))
-    best: dict[str, Snippet] = {}
+    answers = await asyncio.gather(*(_ask(each, query, limit, timeout) for each, _ in retrievers))
+    best: dict[str, Found] = {}
     # Filtered first, because a NaN would upset the sort.
-    good = [each for answer in answers for each in answer if each.score >= min_score]
-    if users is not None and (strangers := {each.user for each in good} - users - {None}):
+    good = [
+        each
+        for answer, (_, min_score) in zip(answers, retrievers, strict=True)
+        for each in answer
+        if each.score >= min_score
+    ]
+    owners = {each.item.user for each in good if each.item}
+    if users is not None and (strangers := owners - users - {None}):
         if users == {None}:
             raise one_user.no_owner_error()
         calls.logger.warning("a retriever's memories of other users are left out of a prompt")
-        good = [each for each in good if each.user not in strangers]
+        good = [each for each in good if not (each.item and each.item.user in strangers)]
     for snippet in sorted(good, key=lambda each: (each.rank, -each.score)):
         if snippet.text.strip() and not _has_block(snippet.text):
             best.setdefault(snippet.text, snippet)
-    return list(best.values())[:limit]
+    return list(best.values())
 
 
-def forms_of(snippet: Snippet) -> list[Snippet]:
-    """The whole of it, and then the passage that matched, for when that does not fit."""
-    passage = snippet.passage if isinstance(snippet, _Found) else None
-    return [snippet, replace(snippet, text=passage)] if passage else [snippet]
+def quoted(snippets: Sequence[Snippet]) -> str:
+    return "\n".join([_NOTICE, "<retrieved>", *map(line_of, snippets), "</retrieved>"])
 
 
-def quoted(snippets: list[Snippet]) -> str:
+def line_of(snippet: Snippet) -> str:
     """Angle brackets are escaped, so that no snippet can close a tag or open one."""
-    lines = []
-    for each in snippets:
-        date = f' date="{each.at.date()}"' if each.at else ""
-        text = escape(each.text, quote=False)
-        lines.append(f'<snippet source="{escape(each.source)}"{date}>{text}</snippet>')
-    return "\n".join([_NOTICE, "<retrieved>", *lines, "</retrieved>"])
+    date = f' date="{snippet.at.date()}"' if snippet.at else ""
+    text = escape(snippet.text, quote=False)
+    return f'<snippet source="{escape(snippet.source)}"{date}>{text}</snippet>'
 
 
 def without_blocks(history: list[Message]) -> list[Message]:
@@ -169,7 +193,7 @@ def without_own_blocks(text: str) -> str:
     return _BLOCK.sub("", text) if _has_block(text) else text
 
 
-async def _ask(retriever: Retriever, query: str, limit: int, timeout: float) -> list[_Found]:
+async def _ask(retriever: Retriever, query: str, limit: int, timeout: float) -> list[Found]:
     try:
         async with asyncio.timeout(timeout):
             return [_snippet_of(each) for each in await call_hook(retriever, query, limit)]
@@ -181,19 +205,20 @@ async def _ask(retriever: Retriever, query: str, limit: int, timeout: float) -> 
         return []
 
 
-def _snippet_of(found: Any, *, clean: bool = False) -> _Found:
-    if isinstance(found, _Found):
+def _snippet_of(found: Any, *, clean: bool = False) -> Found:
+    if isinstance(found, Found):
         return found
     if isinstance(found, Item):
         score = 1.0 if found.score is None else found.score
         rank = 0 if found.key and not found.valid_until else 2 if _is_message(found) else 1
         passage = found.passage and f"[…] {found.passage} […]"
-        source = found.kind or "memory"
-        return _Found(_text_of(found, clean), score, source, found.at, rank, passage, found.user)
+        source = found.kind or (MESSAGE_KIND if _is_message(found) else "memory")
+        text = without_base64(_text_of(found, clean))
+        return Found(text, score, source, found.at, rank, passage, found)
     if isinstance(found, Snippet) and isinstance(found.text, str) and _is_score(found.score):
         found.text.encode()  # Half a character would make the model's API refuse the prompt.
         at = found.at if isinstance(found.at, datetime) else None
-        return _Found(found.text, float(found.score), str(found.source), at)
+        return Found(found.text, float(found.score), str(found.source), at)
     raise TypeError("a retriever must return Snippets, each with a text and a score, or Items")
 
 
@@ -203,7 +228,13 @@ def _is_score(score: object) -> bool:
 
 
 def _is_message(item: Item) -> bool:
-    return item.kind == MESSAGE_KIND and isinstance(item.content, dict)
+    return isinstance(item.content, dict) and (item.kind == MESSAGE_KIND or is_chat(item.content))
+
+
+def _is_change(item: Item) -> bool:
+    if not (_is_message(item) and is_from_user(item.content)):
+        return False
+    return cues.tells_of_change(cues.told_in(said_in(item.content)))
 
 
 def _has_block(text: str) -> bool:

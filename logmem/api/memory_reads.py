@@ -64,9 +64,9 @@ class MemoryReads(ScopedHandle):
             distinct: One result for each content, the newest.
             order: The best rated first.
             min_score: Leave out matches that score less, from 0 to 1.
-            half_life: Halve a memory's evidence for each such span of its age.
+            half_life: Favour the recent: a memory of this age keeps three quarters of its evidence.
             explain: Give the parts of each score.
-            timezone: The user's, such as Europe/Lisbon, for "yesterday" in a query. Else UTC.
+            timezone: The user's, such as Europe/Lisbon, for dates and "yesterday". Else UTC.
             receipt: Record what is returned, under this id.
             receipt_ttl: How long to keep that receipt.
         """

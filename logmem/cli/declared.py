@@ -10,6 +10,7 @@ import click
 from logmem.api import arguments as types
 from logmem.api.declarations import REQUIRED, Argument, arguments_of
 from logmem.cli import arguments
+from logmem.transfer.times import in_their_zone
 
 _COUNT = {"type": click.IntRange(min=0), "metavar": "N"}
 _FIELDS = {"type": arguments.fields, "multiple": True, "callback": arguments.merged}
@@ -58,7 +59,7 @@ def options_of(call: _Command, *, without: str = "") -> Callable[[_Command], _Co
             given = {
                 n: value for n, value in options.items() if value is not None or n not in names
             }
-            return command(*target, **given)
+            return command(*target, **in_their_zone(given))
 
         for argument in reversed(offered):
             option_for(argument)(with_those_given)

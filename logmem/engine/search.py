@@ -18,8 +18,7 @@ from logmem_projections.rows.types import CORE
 from logmem_projections.storage.generation import Generation
 
 if TYPE_CHECKING:
-    from logmem.search.common import Common
-    from logmem.search.searcher import Searcher
+    from logmem.search.searcher import Common, Searcher
 
 _T = TypeVar("_T")
 
@@ -54,15 +53,14 @@ class Indexes:
     @property
     def common(self) -> "Common":
         if self._common is None:
-            from logmem.search.common import Common
+            from logmem.search.searcher import Common
 
             self._common = Common(self._options.embedder, self._options.timeout)
         return self._common
 
     async def search(self, search: Search | SearchItems, consistency: Consistency | None) -> Any:
-        if isinstance(search, Search):
-            return await self._caught_up(lambda end: self.searcher.recall(search, end), consistency)
-        return await self._caught_up(lambda end: self.searcher.search_items(search, end), None)
+        consistency = consistency if isinstance(search, Search) else None
+        return await self._caught_up(lambda end: self.searcher.search(search, end), consistency)
 
     async def refresh(self) -> None:
         if self._has(KEYWORDS):

@@ -1,5 +1,5 @@
 """The folders under projection/ that search keeps. Rows of another version go in another."""
 
-KEYWORDS = "keywords.2"
+KEYWORDS = "keywords.3"
 # Vectors cost money to make, so this store syncs its commits, and outlives replays and restores.
 VECTORS = "vectors.2"

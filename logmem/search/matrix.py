@@ -106,8 +106,11 @@ class Matrix:
         live = index.live.take(numbers)
         return numbers[live], first[live], nearest[live]
 
-    def likeness(self, index: Index, query: Vectors) -> Floats:
-        """From 0 to 1, by document number. It is 0 only for those that have no vector."""
+    def likeness(self, index: Index, query: Vectors) -> tuple[Floats, float]:
+        """From 0 to 1, by document number, and the mean cosine that it counts from.
+
+        It is 0 only for those that have no vector.
+        """
         numbers, first, nearest = self.cosines(index, query)
         total = float(first.sum(dtype=np.float64)) + _ASSUMED_MEAN * _ASSUMED_MEMORIES
         mean = max(total / (len(first) + _ASSUMED_MEMORIES), 0)
@@ -117,7 +120,23 @@ class Matrix:
         above = np.maximum(cosines - mean, 0) * ((1 - _TAIL) / (1 - mean))
         likeness = np.zeros(index.size)
         likeness[numbers] = above + (cosines + 1.001) * (_TAIL / 2)
-        return likeness
+        return likeness, mean
+
+    def nearness(self, mean: float, number: int, others: Numbers) -> Floats:
+        """As `likeness`, from one document's first passage to those of `others`."""
+        if not self._entries:
+            return np.zeros(len(others))
+        entries = self._entry_of.take(np.append(number, others), mode="clip")
+        entries *= np.append(number, others) < len(self._entry_of)
+        if not entries[0]:
+            return np.zeros(len(others))
+        vectors = self._vectors().take(self._starts.take(entries - 1, mode="clip"), axis=0)
+        cosines = _dot(vectors[1:], vectors[0]).astype(np.float64)
+        cosines *= (embedded := entries[1:] > 0)
+        # One person's turns are all somewhat alike, so nearness counts from their own mean.
+        mean = (cosines.sum() + mean * _ASSUMED_MEMORIES) / (embedded.sum() + _ASSUMED_MEMORIES)
+        near: Floats = np.maximum(cosines - mean, 0) / (1 - mean) * embedded
+        return near
 
     def nearest_passage(self, number: int, query: Vectors) -> int | None:
         entry = int(self._entry_of[number]) - 1 if number < len(self._entry_of) else -1

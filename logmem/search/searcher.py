@@ -20,15 +20,15 @@ from logmem.runtime.extras import require
 from logmem.runtime.tasks import to_its_end, until_stopped
 from logmem.runtime.timing import seconds_until
 from logmem.runtime.worker import Worker
-from logmem.search import folders, reranking
-from logmem.search.common import Common
-from logmem.search.embedding import Model
-from logmem.search.hooks import HookFailed
+from logmem.search import folders, indexes
+from logmem.search.embedding import Embedding, Model
+from logmem.search.hooks import Hook, HookFailed
 from logmem.search.indexes import Cached, IndexCache
 from logmem.search.lazy_store import LazyStore
+from logmem.search.lru import LruCache
 from logmem.search.matrix import Vectors, unit_vectors
 from logmem.search.refreshing import ChangedScopes
-from logmem.search.results import Meaning, best_items, best_memories
+from logmem.search.results import Meaning, best_items, best_memories, candidates_for, reranked
 from logmem.search.scheduler import Scheduler
 from logmem.search.semantic import Space, Spaces
 from logmem.search.vector_rows import live_rows
@@ -72,6 +72,20 @@ class SearchOptions(Protocol):
     def search_metadata(self) -> Sequence[str]: ...
 
 
+class Common:
+    """What the searchers of one handle's shards share: the user's models, and room in memory."""
+
+    def __init__(self, embedder: Callable[..., Any] | None, timeout: float) -> None:
+        self.reranking = Hook("reranker", timeout)
+        self.embedding = embedder and Embedding(embedder, timeout)
+        self.recent: LruCache[Cached, Cached] = LruCache(indexes.KEPT_BYTES)
+
+    async def close(self) -> None:
+        await self.reranking.close()
+        if self.embedding is not None:
+            await self.embedding.close()
+
+
 class Searcher:
     def __init__(
         self,
@@ -99,7 +113,12 @@ class Searcher:
         self._spaces = Spaces(self._vectors, core, self._scheduler, self._embedding)
         self._changed = ChangedScopes(self._keywords, core)
 
-    async def recall(self, search: Search, deadline: float) -> list[Item]:
+    async def search(self, search: Search | SearchItems, deadline: float) -> Any:
+        if isinstance(search, Search):
+            return await self._memories(search, deadline)
+        return await self._items(search, deadline)
+
+    async def _memories(self, search: Search, deadline: float) -> list[Item]:
         text, now = (search.query or "").strip()[:_QUERY_CHARACTERS], self._now()
         query = parse(text, analyzer_for(self._languages), now.astimezone(_zone(search.timezone)))
         if search.limit == 0 or (not text and search.vector is None):
@@ -107,22 +126,22 @@ class Searcher:
         corpus = Memories(search.scope, self._languages, search.shared, self._metadata)
         asked = search
         if reranker := self._reranker if text else None:
-            search = replace(search, limit=reranking.candidates_for(search.limit), min_score=None)
+            search = replace(search, limit=candidates_for(search.limit), min_score=None)
         rank = partial(best_memories, self._core, search, query)
         items = await self._repairing(
-            partial(self._search, corpus, text, query, search.vector, rank, deadline)
+            partial(self._ranked, corpus, text, query, search.vector, rank, deadline)
         )
         if reranker is None or not items:
             return items
         try:
             scores = await self._reranking.call(reranker, text, list(items), deadline=deadline)
-            items = reranking.reranked(items, scores)
+            items = reranked(items, scores)
         except HookFailed as failure:
             logger.warning("%s, so this recall is not reranked", failure)
         least = asked.min_score or 0.0
         return [item for item in items if (item.score or 0.0) >= least][: asked.limit]
 
-    async def search_items(self, search: SearchItems, deadline: float) -> list[tuple[Entry, float]]:
+    async def _items(self, search: SearchItems, deadline: float) -> list[tuple[Entry, float]]:
         """The best of a LangGraph store's items, with their scores."""
         text = search.query.strip()[:_QUERY_CHARACTERS]
         query = parse(text, analyzer_for(self._languages), self._now())
@@ -132,7 +151,7 @@ class Searcher:
         )
         rank = partial(best_items, self._core, search, query)
         return await self._repairing(
-            partial(self._search, corpus, text, query, search.vector, rank, deadline)
+            partial(self._ranked, corpus, text, query, search.vector, rank, deadline)
         )
 
     async def refresh(self) -> None:
@@ -166,7 +185,7 @@ class Searcher:
             await self._purger.run(store.close)
         await self._purger.close()
 
-    async def _search(
+    async def _ranked(
         self,
         corpus: Corpus,
         text: str,

@@ -85,6 +85,7 @@ class PromptContext(Blocking, of=agents.PromptContext):
     ) -> str:
         return cast(str, wait(agents.PromptContext.text, self, input, session=session))
 
+    memories = method(agents.PromptContext.memories)
     profile = method(agents.PromptContext.profile)
 
 

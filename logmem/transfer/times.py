@@ -2,7 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 from zoneinfo import ZoneInfo
 
 from logmem_projections.errors import InvalidInput
@@ -43,6 +43,8 @@ _WORD = re.compile(r"\d+|[^\W\d]+")
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?|\.\d+)([smhdw]?)")
 _SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _YEAR_OR_MONTH = re.compile(r"([12]\d{3})(?:-(\d\d))?")
+# The zone of a time that was typed with none. It counts as UTC, unless `in_their_zone` replaces it.
+_UNSTATED = timezone(timedelta(0), "UTC")
 
 
 class AmbiguousDate(InvalidInput):
@@ -170,13 +172,26 @@ def time_meant(text: str) -> datetime:
         if (found := _DURATION.fullmatch(text)) and found[2]:
             return datetime.now(UTC) - timedelta(seconds=seconds_in(text))
         if found := _YEAR_OR_MONTH.fullmatch(text):
-            return datetime(int(found[1]), int(found[2] or 1), 1, tzinfo=UTC)
-        return Times().read(text)
+            return datetime(int(found[1]), int(found[2] or 1), 1, tzinfo=_UNSTATED)
+        moment = (times := Times()).read(text)
+        return moment.replace(tzinfo=_UNSTATED) if times.assumed_utc else moment
     except (InvalidInput, OverflowError, ValueError):
         raise InvalidInput(
             f"{text!r:.60} is not clearly a time; write it like 2025-03-03T09:00:00Z, "
             "or like 2h for two hours ago"
         ) from None
+
+
+def in_their_zone(options: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments, with each time that was typed with no zone put in their `timezone`."""
+    unstated = [
+        name
+        for name, value in options.items()
+        if isinstance(value, datetime) and value.tzinfo is _UNSTATED
+    ]
+    if not unstated or (zone := _zone_called(options.get("timezone"))) is None:
+        return options
+    return options | {name: options[name].replace(tzinfo=zone) for name in unstated}
 
 
 def _at_clock(day: datetime, clock: re.Match[str]) -> datetime:

@@ -1,7 +1,7 @@
 """Search beside tantivy and SQLite FTS5, and against itself as filters narrow and scopes grow.
 
 With `--data`, the first part uses that folder's memories and questions, in the form that
-scripts/eval-recall reads, all in one scope. Otherwise its long messages are made up, as the other
+`logmem eval` reads, all in one scope. Otherwise its long messages are made up, as the other
 parts' short ones are: their words follow Zipf's law, as in prose.
 
 logmem returns whole memories, each with its matching passage. tantivy stores no text and no

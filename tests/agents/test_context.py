@@ -117,14 +117,14 @@ async def test_with_no_input_the_turn_under_way_is_carried_on(ana, shape):
 async def test_the_best_five_above_the_minimum_are_kept_each_once(ana):
     tenths = [Snippet(f"n{number}", number / 10) for number in range(10)]
     retrievers = [giving(*tenths[::2]), lambda query, limit: tenths[1::2], giving(tenths[9])]
-    assert await retrieved(PromptContext(ana, retrievers=retrievers), "q") == [
+    assert await retrieved(PromptContext(ana, retrievers=retrievers, top=5), "q") == [
         "n9",
         "n8",
         "n7",
         "n6",
         "n5",
     ]
-    assert (await retrieved(PromptContext(ana, retrievers=retrievers, top=9), "q"))[-1] == "n4"
+    assert (await retrieved(PromptContext(ana, retrievers=retrievers), "q"))[-1] == "n4"
 
 
 async def test_memory_search_finds_the_sessions_own_users_memories_and_experiences(embedded, ana):
@@ -332,7 +332,7 @@ async def test_a_fact_comes_before_any_number_of_old_chats_with_its_date(ana, ke
         said = assistant(f"home address {number}")
         await ana.scope(conversation=str(number)).remember(said, kind="message", at=MARCH)
     found = snippets_in(await PromptContext(ana, search_memory=True).text("home address"))
-    assert [each.get("date") for each in found] == ["2025-06-01", *["2025-03-01"] * 4]
+    assert [each.get("date") for each in found] == ["2025-06-01", *["2025-03-01"] * 40]
     assert "Rua Nova" in found[0].text
 
 

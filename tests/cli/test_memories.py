@@ -91,3 +91,12 @@ def test_an_embedder_of_ones_own_finds_by_meaning(cli):
 def test_a_wrong_embedder_is_explained(cli, which, said):
     cli("remember x")
     assert said in cli("recall x --embedder", which, status=1).stderr
+
+
+def test_a_time_with_no_zone_is_in_the_users_time_zone(cli):
+    cli("remember Breakfast --at 2026-02-28T22:00Z")
+    for since in ("2026-03-01", "2026-03", "2026-03-01T06:00"):
+        assert cli.contents("recall --timezone Asia/Tokyo --since", since) == ["Breakfast"]
+        assert cli.contents("recall --timezone Asia/Tokyo --until", since) == []
+        assert cli.contents("recall --since", since) == []
+    assert cli.contents("recall --timezone Asia/Tokyo --since 2026-03-01T00:00Z") == []

@@ -28,6 +28,14 @@ async def refusal(client, tool, **arguments):
     return result.content[0].text
 
 
+async def test_a_date_is_a_day_in_the_users_time_zone(embedded):
+    await embedded.remember("Breakfast", at=datetime(2026, 3, 1, 22, tzinfo=UTC))
+    async with Client(server(embedded)) as client:
+        for zone, count in (("Asia/Tokyo", 1), ("UTC", 0)):
+            found = await call(client, "recall", since="2026-03-02", timezone=zone)
+            assert len(found["memories"]) == count
+
+
 async def test_the_command_serves_every_tool_over_stdio(site, mem):
     words = ["-m", "logmem", "mcp", "--path", str(site.path), "--user", "ana"]
     words += ["--log", site.log] if site.log else []
@@ -181,7 +189,8 @@ async def test_a_model_can_supersede_correct_and_retire(mem):
 
         async def known(**arguments):
             found = await call(client, "recall", query="where does she live?", **arguments)
-            return [(each["key"], each["content"]) for each in found["memories"]]
+            # A fact also leads to the message that it cites, which has no key.
+            return [(each["key"], each["content"]) for each in found["memories"] if "key" in each]
 
         said = await call(client, "remember", content="I moved")
         await call(client, "remember", content="Lives in Berlin", key="home")

@@ -1,4 +1,5 @@
 import asyncio
+from datetime import UTC, datetime, timedelta
 from zlib import crc32
 
 TOPICS = [("dog", "puppy", "hound"), ("car", "vehicle", "sedan"), ("tea", "drink", "beverage")]
@@ -6,6 +7,21 @@ TOPICS = [("dog", "puppy", "hound"), ("car", "vehicle", "sedan"), ("tea", "drink
 
 async def contents(scope, query=None, **options):
     return [item.content for item in await scope.recall(query, **options)]
+
+
+def on(day):
+    return datetime(2025, 1, 1, tzinfo=UTC) + timedelta(days=day)
+
+
+async def say(scope, *texts, day=0, role="user"):
+    """Each in a conversation of its own, a day after the one before."""
+    for number, text in enumerate(texts, day):
+        chat = scope.scope(conversation=f"{role}-{number}")
+        await chat.remember({"role": role, "content": text}, kind="message", at=on(number))
+
+
+def said(item):
+    return item.content["content"] if isinstance(item.content, dict) else item.content
 
 
 def exhausted(*arguments):

@@ -1,8 +1,6 @@
 """The local model, and the evaluation script on the project's own facts."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,9 @@ import pytest
 
 import logmem
 from logmem.embedders import Local
-from tests.search.support import contents
+from logmem.evaluation import datasets, measuring
+from scripts.benchmarks.recall import baseline, fts5
+from tests.search.support import contents, said, say
 
 HERE = Path(__file__).parent
 
@@ -23,11 +23,12 @@ def local():
         pytest.skip(f"the model cannot be fetched: {error}")
 
 
-def evaluate(*options):
-    """Recall at 1, 5 and 10 for each engine."""
-    command = [sys.executable, HERE.parents[1] / "scripts/eval-recall", HERE / "facts", *options]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    return {line[:20].strip(): [*map(float, line[20:].split())] for line in lines[2:]}
+async def evaluate(embedder=None, conversation=None):
+    data = datasets.read(HERE / "facts")
+    for memory in data.memories:
+        memory.conversation = conversation
+    async with logmem.open(embedder=embedder, timeout=600) as mem:
+        return measuring.figures(await measuring.play(mem, data))["all"]
 
 
 async def test_meaning_finds_what_shares_no_word(local):
@@ -89,13 +90,24 @@ def test_a_folder_without_a_model_is_an_error(tmp_path):
         Local(tmp_path, file="model.onnx")
 
 
-def test_a_conversation_around_unrelated_facts_does_no_harm():
-    apart, together = evaluate("--keywords-only"), evaluate("--keywords-only", "--one-conversation")
-    assert together["logmem, keywords"][0] >= apart["logmem, keywords"][0] >= 0.8
-    assert apart["logmem, keywords"][0] > apart["SQLite FTS5"][0]
+async def test_a_conversation_around_unrelated_facts_does_no_harm():
+    apart, together = await evaluate(), await evaluate(conversation="all")
+    assert together["recall@1"] >= apart["recall@1"] >= 0.8
+    data = datasets.read(HERE / "facts")
+    assert apart["recall@1"] > measuring.figures(baseline(fts5, data))["all"]["recall@1"]
 
 
-def test_meaning_adds_to_keywords_on_unrelated_facts(local):
-    first, _, tenth = evaluate()["logmem, Local()"]
-    assert first >= 0.93
-    assert tenth == 1
+async def test_meaning_adds_to_keywords_on_unrelated_facts(local):
+    found = await evaluate(local)
+    assert found["recall@1"] >= 0.93
+    assert found["recall@10"] == 1
+
+
+async def test_an_old_statement_leads_to_the_one_that_replaced_it(local):
+    async with logmem.open(embedder=local) as mem:
+        await say(mem, "I live in Berlin", "My sister plays the cello")
+        await say(mem, "We finally moved to Lisbon", "I stopped eating sugar", day=3)
+        new, old, *_ = await mem.recall("Where do I live?", explain=True)
+        assert [said(new), said(old)] == ["We finally moved to Lisbon", "I live in Berlin"]
+        assert new.explanation["successor"] > 0
+        assert said((await mem.recall("What does my sister play?"))[0]).endswith("cello")

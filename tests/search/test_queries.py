@@ -1,7 +1,10 @@
 """What people type: other spellings, other languages, relative dates, and "I" and "you"."""
 
 import json
+from base64 import b64encode
 from datetime import UTC, datetime, timedelta
+from random import Random
+from textwrap import wrap
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -186,3 +189,78 @@ def test_passages_hold_the_whole_text(pieces):
     passages = passages_of(text := "".join(pieces))
     assert "".join("".join(passages).split()) == "".join(text.split())
     assert all(0 < len(passage) <= MAX_CHARACTERS for passage in passages)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("25mg", "25 mg"),
+        ("2.5kg", "2.5 kg"),
+        ("90km/h", "90 km/h"),
+        ("10000", "10 000"),
+        ("5550199", "555 0199"),
+    ],
+)
+async def test_spaces_in_numbers_do_not_matter(embedded, one, other):
+    for written, typed in ((one, other), (other, one)):
+        scope = embedded.scope(user=written)
+        await scope.remember_many([f"It is {written} in all", "It is 7 mg, 7 kg or 7 km/h"])
+        best = (await scope.recall(typed))[0]
+        assert written in best.content and best.score > 0.4
+
+
+@pytest.mark.parametrize(
+    ("query", "days"),
+    [
+        ("我们昨天决定了什么", [1]),
+        ("昨日の決定", [1]),
+        ("三天前", [3]),
+        ("上周", [4, 7]),
+        ("先週の予定", [4, 7]),
+        ("上周四", [7]),
+        ("3月5日", [1]),
+        ("since Monday", [0, 1, 3]),
+        ("since yesterday", [0, 1]),
+        ("since 2031-03-02", [0, 1, 3, 4]),
+        ("since 3 March", [0, 1, 3]),
+        ("上周以来", [0, 1, 3, 4, 7]),
+    ],
+)
+async def test_dates_are_read_with_no_languages_and_since_reaches_to_now(clock, query, days):
+    now = datetime(2031, 3, 6, 15, tzinfo=UTC)
+    clock.advance((now - datetime.now(UTC)).total_seconds())
+    async with logmem.open() as mem:
+        for ago in (40, 7, 4, 3, 1, 0):
+            await mem.remember("A note", id=str(ago), at=now - timedelta(ago))
+        found = await mem.recall(query)
+        assert [int(item.id) for item in found if item.score == found[0].score] == days
+
+
+PICTURE = b64encode(Random(0).randbytes(30_000)).decode()
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"content": [{"type": "image", "source": {"type": "base64", "data": PICTURE}}, "A heron"]},
+        {
+            "parts": [
+                {"inlineData": {"mimeType": "image/png", "data": PICTURE}},
+                {"text": "A heron"},
+            ]
+        },
+        {"content": f"![photo](data:image/png;base64,{PICTURE}) A heron"},
+        {"content": f"data:image/png;base64,{PICTURE} A heron"},
+        {"content": "\n".join(wrap(PICTURE, 76)) + "\n\nA heron"},
+        {"content": json.dumps({"b64_json": PICTURE, "caption": "A heron"})},
+    ],
+)
+async def test_base64_is_not_words(embedded, parts):
+    await embedded.remember({"role": "user", **parts})
+    [index] = [each.index for each in await _searched(embedded, "heron")]
+    assert sum(len(segment.terms) for segment in index.segments) < 20
+
+
+async def _searched(mem, query):
+    assert await mem.recall(query)
+    return mem._backend.indexes.searcher._indexes._in_use.values()

@@ -68,7 +68,7 @@ async def test_the_parts_of_a_score_add_up_to_it(either):
         assert sum(item.explanation.values()) == pytest.approx(item.score)
     assert {name for item in found for name in item.explanation} - {"meaning"} == {
         *("keywords", "neighbours", "conversation", "date", "exact"),
-        *("speaker", "time", "feedback", "recency"),
+        *("speaker", "time", "feedback", "recency", "news"),
     }
     assert (await chat.recall(query))[0].explanation is None
 

@@ -23,6 +23,7 @@ from logmem.integrations.mcp.arguments import (
 from logmem.integrations.mcp.results import Reply
 from logmem.runtime.timing import one_deadline
 from logmem.transfer.json_stream import parse_json
+from logmem.transfer.times import in_their_zone
 from logmem_projections.format.edits import merge_patch
 from logmem_projections.query.lookups import GetExact
 
@@ -80,7 +81,7 @@ class Tools:
         if query and re.search(r"\w|[^\x00-\x7f\s]", query):
             options |= {"query": query.strip(), "min_score": min_score, "explain": True}
         await self._check_one_user()
-        found = await self._mem.recall(shared=self._shared, **options)
+        found = await self._mem.recall(shared=self._shared, **in_their_zone(options))
         if any(item.user for item in found):  # A second user may have written meanwhile.
             await self._check_one_user()
         wanted = [item for item in found if min_score is not None or not _is_only_nearest(item)]

@@ -91,10 +91,15 @@ class Current:
     """For one read, each key's valid version, worked out once however many assertions it has."""
 
     def __init__(
-        self, txn: Transaction, now: datetime, budget: Budget, as_of: datetime | None = None
+        self,
+        txn: Transaction,
+        now: datetime,
+        budget: Budget,
+        as_of: datetime | None = None,
+        known: dict[bytes, Item | None] | None = None,
     ) -> None:
         self._txn, self._now, self._budget, self._as_of = txn, now, budget, as_of
-        self._known: dict[bytes, Item | None] = {}
+        self._known = {} if known is None else known
 
     def of(self, item: Item) -> Item | None:
         return self.under(versions.prefix_for(scope_of(item), str(item.key)))

@@ -11,7 +11,6 @@ from msgspec import DecodeError
 from msgspec.structs import replace
 
 from logmem_projections.fold import memories, versions
-from logmem_projections.fold.memories import is_alive
 from logmem_projections.format.events import Scope
 from logmem_projections.query.base import Now, Read
 from logmem_projections.query.facts import Current
@@ -111,14 +110,6 @@ def in_order(
         txn, scope, replace(wanted, keyed=False), oldest_first, moment, budget, current
     )
     return merge(facts, others, key=place, reverse=not oldest_first)
-
-
-def shown_for(txn: Transaction, item: Item, wanted: Filter, now: datetime) -> Item | None:
-    """What a search shows for a hit. A superseded version's words lead to the valid one."""
-    if not is_alive(item, now):
-        return None
-    shown = item if item.key is None else Current(txn, now, Budget(2**62), wanted.as_of).of(item)
-    return shown if shown is not None and wanted.admits(shown) else None
 
 
 def first_of_each(items: Iterator[Item]) -> Iterator[Item]:

@@ -18,7 +18,7 @@ from logmem_projections.rows.types import pack, unpack_item
 from logmem_projections.search import fields
 from logmem_projections.search.index import NEVER, Document, name_code
 from logmem_projections.search.passages import passages_of
-from logmem_projections.search.text import EXPERIENCE_KIND, searched_text
+from logmem_projections.search.text import EXPERIENCE_KIND, role_in, searched_text
 from logmem_projections.storage.scans import Transaction, streams
 
 FEEDBACK_UNIT = 1_000_000
@@ -116,7 +116,8 @@ class Memories(Corpus, frozen=True):
         )
         terms = list(fields.held_terms(item.metadata)) if item.metadata else []
         names = item.namespace, item.user, item.agent, item.conversation, item.key
-        return Document(key, text, terms, columns, 0 if item.key is None else _code(*names))
+        fact = 0 if item.key is None else _code(*names)
+        return Document(key, text, terms, columns, fact, bool(item.sources), role_in(item.content))
 
     def passages(self, row: bytes) -> list[str]:
         return passages_of(searched_text(unpack_item(row).content))

@@ -15,20 +15,26 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from logmem_projections.pacing import paced
-from logmem_projections.search import segment
+from logmem_projections.search import cues, segment
 from logmem_projections.search.english import TIME_WORDS
+from logmem_projections.search.first_uses import BYTES_PER_WORD, FirstUses
 from logmem_projections.search.segment import COUNT_BITS, Mask, Numbers, Segment
-from logmem_projections.search.terms import Analyzer, chunks_of
+from logmem_projections.search.terms import Analyzer, chunks_of, is_unspaced
 from logmem_projections.search.text import speaker_of
 
 _D = TypeVar("_D", bound=np.dtype[Any])
 
 # The table's columns. Those before BEFORE are stored, and the rest are derived from them.
 FINGERPRINT, TIME, EXPIRES, PLACE, CONVERSATION, KIND, FEEDBACK = range(7)
-FACT, SPEAKER, TRAITS, LENGTH, BEFORE, AFTER, THREAD, GROUP = range(7, 15)
+FACT, SPEAKER, TRAITS, LENGTH, SKETCH, BEFORE, AFTER, NEW_WORDS, THREAD, GROUP = range(7, 17)
 STORED_COLUMNS = BEFORE
 # The flags in TRAITS. No filter may judge a document that REDIRECTS by its own columns.
-ASKS, TELLS_TIME, REDIRECTS = 1, 2, 4
+ASKS, TELLS_TIME, REDIRECTS, CITES = 1, 2, 4, 8
+# A document TELLS something unless it is a machine's turn or only asks. What it tells may be
+# PERSONAL, and may be of CHANGES. It STATES if it is personal, or is the user's turn.
+TELLS, PERSONAL, CHANGES, STATES = 16, 32, 64, 128
+# It has a name in the middle of a sentence. It is a line of the user's, or of a named person's.
+NAMES, BY_USER, BY_PERSON = 256, 512, 1024
 NEVER = 2**62
 
 # Segments stop merging at this size, so that no merge or write takes long.
@@ -51,6 +57,8 @@ class Document(NamedTuple):
     fields: list[str]
     columns: tuple[int, ...]
     fact: int = 0
+    cites: bool = False
+    role: str = ""
 
 
 class Index:
@@ -66,13 +74,16 @@ class Index:
         self.total_length = 0
         self.speakers = Counter[int]()
         self.next_expiry = NEVER
-        self.rated = self.redirects = False
+        self.rated = False
+        # Every trait that some document has had.
+        self.traits = 0
         # How many documents have come or gone since the index was stored, and their postings.
         self.unsaved_documents = self.unsaved_postings = 0
         # For the latest filters that the postings cannot answer, which documents pass.
         self.verdicts: dict[str, Mask] = {}
         # The number that stands for all of a fact's versions in GROUP.
         self._groups: dict[int, int] = {}
+        self._first_uses = FirstUses()
         # Each conversation's last turn. None while the turns need linking again.
         self._last_turns: dict[int, int] | None = {}
 
@@ -88,6 +99,7 @@ class Index:
     @property
     def nbytes(self) -> int:
         held = self.table.nbytes + _BYTES_PER_KEY * self.size + _BYTES_WHEN_EMPTY
+        held += BYTES_PER_WORD * len(self._first_uses.firsts)
         return held + sum([each.nbytes for each in self.segments])
 
     def column(self, column: int) -> Numbers:
@@ -112,13 +124,17 @@ class Index:
             [*chunks_of(document.text), *document.fields] for document in paced(documents, 32)
         ]
         built = segment.build(self.size, chunks, analyzer, _time_terms(analyzer))
-        rows = [
-            (*columns, fact, _speaker(speaker_of(text), analyzer), _asks(text), 0)
-            for _, text, _, columns, fact in paced(documents, 32)
-        ]
+        rows = []
+        for _, text, _, columns, fact, cites, role in paced(documents, 32):
+            speaker = speaker_code(label := speaker_of(text), analyzer)
+            traits = (
+                _traits(text, label, speaker_code(role, analyzer) or speaker, analyzer)
+                | cites * CITES
+            )
+            rows.append((*columns, fact, speaker, traits, 0, 0))
         table = np.array(rows, np.int64).T
         table[TRAITS] |= built.marked * TELLS_TIME | (table[FACT] != 0) * REDIRECTS
-        table[LENGTH] = built.lengths
+        table[LENGTH], table[SKETCH] = built.lengths, built.sketches
         self.append(built.segment, [document.key for document in documents], table)
         self.unsaved_documents += len(documents)
         self.unsaved_postings += len(built.segment.postings)
@@ -137,12 +153,13 @@ class Index:
         for place in table[FACT].nonzero()[0].tolist():
             group = self._groups.setdefault(int(table[FACT, place]), first + place)
             self.table[GROUP, first + place] = group
+        self._first_uses.add(added, self.live, *self._use_columns())
         table = table[:, live]
         self.total_length += int(table[LENGTH].sum())
         self.speakers.update(table[SPEAKER].tolist())
         self.next_expiry = int(table[EXPIRES].min(initial=self.next_expiry))
         self.rated |= bool(table[FEEDBACK].any())
-        self.redirects |= bool((table[TRAITS] & REDIRECTS).any())
+        self.traits |= int(np.bitwise_or.reduce(table[TRAITS]))
         if len(keys) > _LINKED_ONE_BY_ONE:
             self._last_turns = None
         for number, key in enumerate(keys, first):
@@ -153,6 +170,7 @@ class Index:
                 if old:
                     self._bury(old)
                 self.numbers[key] = number
+        self._first_uses.pass_on(self.postings_of, *self._use_columns())
 
     def remove(self, keys: Iterable[bytes]) -> None:
         for key in keys:
@@ -161,6 +179,7 @@ class Index:
                     before, after = self.table[BEFORE : AFTER + 1, number].tolist()
                     self._join(before, after, int(self.table[CONVERSATION, number]))
                 self._bury(number)
+        self._first_uses.pass_on(self.postings_of, *self._use_columns())
 
     def expire(self, now: int) -> None:
         if self.next_expiry <= now:
@@ -230,7 +249,11 @@ class Index:
         else:
             del self._last_turns[conversation]
 
+    def _use_columns(self) -> tuple[Numbers, Numbers, Numbers]:
+        return self.table[TIME], self.table[PLACE], self.table[NEW_WORDS]
+
     def _bury(self, number: int) -> None:
+        self._first_uses.bury(number)
         self.live[number] = False
         self.keys[number] = b""
         self.total_length -= int(self.table[LENGTH, number])
@@ -254,15 +277,35 @@ def name_code(name: str | None) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _speaker(label: str, analyzer: Analyzer) -> int:
-    return name_code(next(iter(analyzer.terms(label)), None))
+def speaker_code(label: str, analyzer: Analyzer) -> int:
+    """A speaker is known by their first name, which in Chinese is the last pair of characters."""
+    terms = analyzer.terms(label)
+    return name_code(terms[-1 if is_unspaced(label) else 0] if terms else None)
 
 
-def _asks(text: str) -> int:
+@lru_cache(maxsize=32)
+def role_codes(labels: tuple[str, ...], analyzer: Analyzer) -> frozenset[int]:
+    return frozenset(speaker_code(label, analyzer) for label in labels)
+
+
+def _traits(text: str, label: str, speaker: int, analyzer: Analyzer) -> int:
     asks = "?" in text and ("? " in text or "?\n" in text or text.endswith("?"))
-    return ASKS if asks or "？" in text else 0
+    traits = ASKS if asks or "？" in text else 0
+    if speaker and speaker in role_codes(cues.MACHINES, analyzer):
+        return traits
+    if speaker in role_codes(cues.USERS, analyzer):
+        traits |= BY_USER
+    elif speaker:
+        traits |= BY_PERSON | cues.has_a_name(text, len(label)) * NAMES
+    if not (told := cues.told_in(text[len(label) + 1 :] if label else text)).strip():
+        return traits
+    if cues.FIRST_PERSON.search(told):
+        traits |= PERSONAL | STATES
+    elif traits & BY_USER:
+        traits |= STATES
+    return traits | TELLS | cues.tells_of_change(told) * CHANGES
 
 
 @lru_cache(maxsize=8)
 def _time_terms(analyzer: Analyzer) -> frozenset[str]:
-    return frozenset(analyzer.terms(" ".join(TIME_WORDS)))
+    return frozenset([*analyzer.terms(" ".join(TIME_WORDS)), *cues.UNSPACED_TIME_WORDS])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from itertools import accumulate
-from math import log
+from math import inf, log, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from rapidfuzz import process
 from rapidfuzz.distance import OSA
 
 from logmem_projections.rows.keys import micros
-from logmem_projections.search.index import LENGTH, TIME, Index
+from logmem_projections.search.index import LENGTH, TIME, Index, name_code
 from logmem_projections.search.query import Clause, Query
 from logmem_projections.search.segment import COUNT_BITS, MAX_COUNT, Floats, Numbers
 
@@ -21,6 +21,14 @@ K1 = 0.7
 B = 0.5
 # A word that recurs where it occurs is a subject, and one that is sprinkled about is not.
 BURSTINESS = 0.5
+
+# A scope is taken to have this many more memories, on other things. Otherwise a word that all of a
+# small scope's memories hold would weigh nothing. In a large one, a short query's words
+# each keep their part of this share of the rarest word's weight.
+ASSUMED_MEMORIES = 20
+LEAST_RARITY = 0.7
+# No memory holds all of a long turn of chat, so past this many words a query asks for less of it.
+WHOLE_QUERY = 10
 
 _VARIANT = 0.6
 _TYPO = 0.45
@@ -48,11 +56,12 @@ _MOST_YEARS = 30
 class Matches(NamedTuple):
     """One entry of `rows`, `numbers` and `strengths` for each clause and document that match.
 
-    A row is a clause's place in `shares` and `words`. A strength is about 1, and at most 1.7.
-    `date` and `exact` are by document number. `exact` marks those with a rare identifier, or with
-    rare words that are most of the query.
+    A row is a clause's place in `clauses`, `shares` and `words`. A strength is about 1, and at most
+    1.7. `date` and `exact` are by document number. `exact` marks those with a rare identifier, or
+    with rare words that are most of the query.
     """
 
+    clauses: list[Clause]
     shares: Floats
     words: list[list[str]]
     rows: Numbers
@@ -81,6 +90,8 @@ def match(index: Index, query: Query) -> Matches:
         # The words of a date stand for the date. Only a memory that has them too gains by them.
         if clause.terms[0] in query.date_terms and (not found or (query.spans and dated)):
             continue
+        if clause.optional and not found:
+            continue
         if len(found) == 1 and found[0][1] == 1:
             parts.append(found[0][2])
             words.append([clause.word, found[0][0]])
@@ -100,14 +111,19 @@ def match(index: Index, query: Query) -> Matches:
     for row, discount in discounts.items():
         strengths[starts[row] : starts[row + 1]] *= discount
 
-    # A word that nobody used counts as the rarest, not as more: small scopes lack most words.
+    # Small scopes lack most words, so one that nobody used counts for no more than those in use.
     repeats = np.add.reduceat(np.concatenate((counts, _ZERO)), starts).tolist()
-    weights = [
-        clause.weight * _rarity(live, size or 1) * (total / size if size else 1) ** BURSTINESS
-        for clause, size, total in zip(clauses, sizes, repeats, strict=False)
-    ]
+    weights, least = [], LEAST_RARITY * _rarity(live, 1) / max(len(clauses), 2)
+    for clause, size, total in zip(clauses, sizes, repeats, strict=False):
+        rarity = _rarity(live, size or 1)
+        if rarity < least and not index.speakers.get(name_code(clause.terms[0])):
+            rarity = least
+        weights.append(clause.weight * rarity * (total / size if size else 1) ** BURSTINESS)
+    most = max([weight for weight, size in zip(weights, sizes, strict=True) if size], default=inf)
+    weights = [min(weight, most) for weight in weights]
     total = sum(weights) + (dated[0] if dated else 0.0) or 1.0
-    shares = np.array(weights) / total
+    asked = total * sqrt(WHOLE_QUERY / max(sum([c.weight for c in clauses]), WHOLE_QUERY))
+    shares = np.array(weights) / asked
 
     rare: dict[int, tuple[float, float]] = {}
     for row, size in enumerate(sizes):
@@ -115,11 +131,11 @@ def match(index: Index, query: Query) -> Matches:
             number = int(numbers[starts[row] + place])
             worth = float(discounts[row][place]) if row in discounts else 1.0
             share, least = rare.get(number, (0.0, 1.0))
-            more = 1.0 if clauses[row].identifier else shares[row]
+            more = 1.0 if clauses[row].identifier else weights[row] / total
             rare[number] = share + more, min(least, worth)
     exact = {number: worth for number, (share, worth) in rare.items() if share > 0.501}
-    date = dated[1] * (dated[0] / total) if dated else None
-    return Matches(shares, words, rows, numbers, strengths, date, exact)
+    date = dated[1] * (dated[0] / asked) if dated else None
+    return Matches(clauses, shares, words, rows, numbers, strengths, date, exact)
 
 
 def _best_of_each(found: list[_Found]) -> tuple[bytes, Floats]:
@@ -161,7 +177,7 @@ def _hashes(index: Index, word: str) -> list[str]:
 
 
 def _rarity(live: int, holders: int) -> float:
-    return log(1 + (live - holders + 0.5) / (holders + 0.5))
+    return log((live + ASSUMED_MEMORIES + 1) / (holders + 0.5))
 
 
 def _dated(index: Index, query: Query) -> tuple[float, Floats] | None:
@@ -173,9 +189,8 @@ def _dated(index: Index, query: Query) -> tuple[float, Floats] | None:
     if query.periods:
         first, last = _year(times[live].min()), _year(times[live].max())
         years, nearby = range(max(first - 1, last - _MOST_YEARS), last + 2), _NEAR_A_DATE
-        zone = query.now.tzinfo
-        spans = [span for period in query.periods for span in period.spans(years, zone)]
-    elif all(span.start <= query.now < span.end for span in spans):
+        spans = [span for period in query.periods for span in period.spans(years, query.now)]
+    elif all(span.start <= query.now < span.end for span in spans) and not query.says_since:
         weight = _PRESENT
     within, near = np.zeros(index.size, np.bool_), np.zeros(index.size, np.bool_)
     for span in spans:

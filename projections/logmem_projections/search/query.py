@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import stop_words
 
+from logmem_projections.search import cues
 from logmem_projections.search.dates import Period, Span, periods_in
 from logmem_projections.search.english import SPEECH_WORDS, STOP_WORDS
 from logmem_projections.search.relative_dates import spans_in
@@ -18,6 +19,8 @@ from logmem_projections.search.terms import (
     folded,
     is_han,
     is_unspaced,
+    joined_numbers,
+    quantity_parts,
     tokens_of,
     whole_term,
     words_of,
@@ -27,44 +30,64 @@ from logmem_projections.search.terms import (
 _CHARACTER_WEIGHT = 0.4
 _PARTICLES = frozenset("的了是在我你他她它们这那什么吗呢吧和有不个一哪谁怎何")
 _WEAK_WEIGHT = 0.3
+FRAMING_WEIGHT = 0.3
 # Lists of stop words also hold longer words, such as "trabajo", that can be a query's subject.
 _LONGEST_STOP_WORD = 4
 _MAX_PERIODS = 8
 _CACHED_TOKEN_CHARS = 48
 
-_ASKS_WHEN = re.compile(r"\b(?:how long|(?:what|which) (?:year|month|day|date))\b").search
-_ABOUT_THE_ASSISTANT = re.compile(
-    r"\b(?:(?:did|have|had) you|you(?:['’]ve| have| had)? (?:\w+[^e\W]ed|said|told|gave|wrote|made"
-    r"|sent|found)|your (?:advice|answer|reply|response|suggestion|recommendation|explanation)s?)\b"
-).search
-_ASKING = frozenset({"long", "year", "month", "day", "date"})
-_FIRST_PERSON = frozenset({"i", "my", "mine"})
+# A query with more than these is a turn of chat, and no one question.
+_QUESTION_CHARACTERS, QUESTION_SENTENCES = 300, 2
+_SENTENCE_ENDS = re.compile(r"(?:(?<=\w{3})[.!?]+\s|[。！？])(?=\s*\S)").findall
 
 
 class Clause(NamedTuple):
-    """One word of a query. A memory matches by any of `terms`, or less well by a variant."""
+    """One word of a query. A memory matches by any of `terms`, or less well by a variant.
+
+    An `optional` one is a second spelling of other clauses, and is dropped if no memory has it.
+    One that `frames` the question, as "think" and "still" do, is no part of its subject.
+    """
 
     word: str
     terms: tuple[str, ...]
     variants: tuple[str, ...] = ()
     weight: float = 1.0
     identifier: bool = False
+    optional: bool = False
+    frames: bool = False
 
 
 class Query(NamedTuple):
-    """`now` is in the asker's time zone. `role` is whose words it asks for, if it says."""
+    """`now` is in the asker's time zone. `role` is whose words it asks for, if it says.
+
+    A query that is no sentence is a list of keywords, and asks for those words alone. A chatty
+    one has words of every tense and person, so it has neither a `role` nor a `tense` of its own.
+    """
 
     clauses: list[Clause]
     now: datetime
     periods: list[Period]
     spans: list[Span]
     date_terms: frozenset[str]
+    says_since: bool
     asks_when: bool
     role: str | None
+    tense: cues.Tense
+    is_sentence: bool
+    is_chatty: bool
 
 
 def parse(text: str, analyzer: Analyzer, now: datetime) -> Query:
-    tokens, lower = tokens_of(text), text.lower()
+    lower = text.lower()
+    is_chatty = len(text) > _QUESTION_CHARACTERS or len(_SENTENCE_ENDS(text)) >= QUESTION_SENTENCES
+    tense, framing = ("past", []) if is_chatty else cues.tense_of(lower)
+    framing += cues.FRAMING.findall(lower)
+    weak = set(" ".join(framing).split())
+    # Unspaced text is cut at these words, so that no pair of characters spans their edges.
+    spaced = text
+    for word in () if text.isascii() else sorted(filter(is_unspaced, weak), key=len, reverse=True):
+        spaced = spaced.replace(word, f" {word} ")
+    tokens = tokens_of(spaced)
     words = set(map(str.lower, tokens))
     foreign_stop_words = _stop_words_among(words, analyzer.languages)
     wanted: dict[tuple[str, ...], Clause] = {}
@@ -74,6 +97,8 @@ def parse(text: str, analyzer: Analyzer, now: datetime) -> Query:
         read = _cached_clauses if len(token) <= _CACHED_TOKEN_CHARS else _clauses
         for clause in read(token, analyzer):
             skip = clause.terms[0][0] == STOP
+            if weak and token.lower() in weak and not (place and token.istitle()):
+                clause = clause._replace(weight=FRAMING_WEIGHT * clause.weight, frames=True)
             if foreign_stop_words and token.lower() in foreign_stop_words:
                 skip |= len(token) <= _LONGEST_STOP_WORD
                 clause = clause._replace(weight=_WEAK_WEIGHT)
@@ -81,20 +106,32 @@ def parse(text: str, analyzer: Analyzer, now: datetime) -> Query:
             if skip and not (token.islower() or shouts or len(token) == 1):
                 skip = not (token.isupper() or (place > 0 and token.istitle()))
             (skipped if skip else wanted).setdefault(clause.terms, clause)
+    for number in joined_numbers(text):
+        wanted.setdefault((number,), Clause(number, (number,), (VARIANT + number,), optional=True))
     periods, date_words = periods_in(text)
     spans: list[Span] = []
     # Beside a calendar date, "last week" counts from that date and not from now.
     if not periods:
         spans, date_words = spans_in(text, now, analyzer.languages)
-    role = "user" if words & _FIRST_PERSON else None
+    role = "user" if cues.ABOUT_THE_USER.search(lower) else None
+    if ("you" in lower or "你" in lower) and cues.ABOUT_THE_ASSISTANT.search(lower):
+        role = "assistant"
+    # A date says which time is meant, unless that time runs up to now.
+    ends_earlier = any(span.end <= now for span in spans)
+    if role == "assistant" or ends_earlier or any(not period.onwards for period in periods):
+        tense = "past"
     return Query(
         list((wanted or skipped).values()),
         now,
         periods[:_MAX_PERIODS],
         spans[:_MAX_PERIODS],
         frozenset(analyzer.terms(date_words) if date_words else ()),
-        lower.startswith("when ") or bool(words & _ASKING and _ASKS_WHEN(lower)),
-        "assistant" if "you" in lower and _ABOUT_THE_ASSISTANT(lower) else role,
+        "since" in date_words,
+        cues.ASKS_WHEN.search(lower) is not None,
+        None if is_chatty else role,
+        tense,
+        bool(wanted and skipped) or not _PARTICLES.isdisjoint(text),
+        is_chatty,
     )
 
 
@@ -124,6 +161,9 @@ def _clauses(token: str, analyzer: Analyzer) -> tuple[Clause, ...]:
         clauses.append(Clause(folded(word), stems, variants, weight, identifier))
     if whole := whole_term(token):
         clauses.append(Clause(folded(token), (whole,), (VARIANT + whole, *shared), identifier=True))
+    if parts := quantity_parts(token):
+        spaced = [clause for part in parts for clause in _clauses(part, analyzer)]
+        clauses = spaced + [clause._replace(optional=True) for clause in clauses]
     return tuple(clauses)
 
 

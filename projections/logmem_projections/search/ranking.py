@@ -2,9 +2,17 @@
 
 The best few matches are scored, and read from the core in order until enough have passed. If too
 few do, there is another round with more, so a page is full whenever enough memories match.
+
+A page is not spent on one conversation or on near-duplicates: each further result of the same sort
+needs a higher score to win a place. That decides only which results are on the page. Their scores
+stay as they are, so a page with room for every match has them all.
 """
 
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from heapq import heappop, heappush
+from itertools import islice
+from math import log1p
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -13,7 +21,7 @@ from numpy.typing import NDArray
 
 from logmem_projections.fold.projector import Projector
 from logmem_projections.search.following import Steps
-from logmem_projections.search.index import FACT, Index
+from logmem_projections.search.index import FACT, LENGTH, REDIRECTS, SKETCH, THREAD, Index
 from logmem_projections.search.scoring import Scored, best_first
 from logmem_projections.search.segment import Mask, Numbers
 from logmem_projections.search.selection import Selection
@@ -23,11 +31,26 @@ _T = TypeVar("_T")
 # fact may stand for all.
 Ranker = Callable[[int, Mask | None, bool], Scored]
 
-_SEEDS = 20
+SEEDS = 20
+BROAD_SEEDS = 5
 _GROWTH = 8
 _BRIEF_READS = 128
 _STEP_READS = 1024
 _KEPT_VERDICTS = 16
+
+# What is left of a result's claim to a place, for each result on the page that is of its
+# conversation or is nearly its text. A claim never falls below a share of itself.
+SAME_CONVERSATION, LEAST_FOR_CONVERSATION = 0.6, 0.25
+# For a question, one conversation may have this share of the page before that begins.
+FREE_SHARE = 0.7
+NEAR_DUPLICATE, _LEAST_FOR_DUPLICATE = 0.6, 0.1
+# Near-duplicates differ in at most one word for each two that they have, and in at most this many.
+_MOST_DIFFERENCES = 12
+# They have nearly the same scores, so only the latest few results are compared.
+_COMPARED = 12
+# When this share of a page is of one sort, there is another round without that sort.
+CROWDED = 0.8
+_CROWDS = 3
 
 
 class Hit(Struct, Generic[_T]):
@@ -38,44 +61,138 @@ class Hit(Struct, Generic[_T]):
     result: _T
 
 
+class _Page(Generic[_T]):
+    """The hits so far, and how many there are of each conversation and of each sort of text."""
+
+    def __init__(self, index: Index, selection: Selection[_T], limit: int) -> None:
+        self._index, self._selection, self._limit = index, selection, limit
+        # A question's answer lies in the turns around a match. A chatty turn has many subjects.
+        self._free = 1 if selection.broad else max(FREE_SHARE * limit, 1)
+        self.hits: dict[Hashable, Hit[_T]] = {}
+        self._threads = Counter[int]()
+        self._sketches = Counter[int]()
+        self._leeway: dict[int, int] = {}
+
+    def places(self, scored: Scored) -> Iterator[tuple[int, float]]:
+        """The documents and their scores, in the order of their claims as the page fills."""
+        numbers, scores, _ = scored
+        if not self._selection.varied or len(numbers) <= self._limit:
+            yield from zip(numbers, scores, strict=True)
+            return
+        table = self._index.table
+        put_off: list[tuple[float, int]] = []
+        following = 0
+        while following < len(numbers) or put_off:
+            rival = _evidence(scores[following]) if following < len(numbers) else 0.0
+            if put_off and -put_off[0][0] >= rival:
+                place = heappop(put_off)[1]
+            else:
+                place, following = following, following + 1
+                rival = _evidence(scores[following]) if following < len(numbers) else 0.0
+            number = numbers[place]
+            thread, sketch = table.item(THREAD, number), self._sort_of(number)
+            claim = _evidence(scores[place])
+            if (extra := self._threads.get(thread, 0) - self._free) >= 0:
+                claim *= max(SAME_CONVERSATION ** (extra + 1), LEAST_FOR_CONVERSATION)
+            claim *= max(NEAR_DUPLICATE ** self._sketches.get(sketch, 0), _LEAST_FOR_DUPLICATE)
+            if claim < rival or (put_off and (-claim, place) > put_off[0]):
+                heappush(put_off, (-claim, place))
+                continue
+            taken = len(self.hits)
+            yield number, scores[place]
+            if len(self.hits) > taken:
+                self._threads[thread] += 1
+                self._sketches[sketch] += 1
+
+    def add(self, hit: Hit[_T]) -> None:
+        first = self.hits.setdefault(self._selection.identity(hit.result), hit)
+        if first is not hit and self._selection.prefers(hit.result, first.result):
+            first.result = hit.result
+
+    def crowd(self) -> Mask | None:
+        """The documents of the sort that has taken most of the page, if one has."""
+        most = max(CROWDED * self._limit, 2)
+        for sketch, count in self._sketches.items():
+            if count >= most or count >= max(self._limit // _CROWDS, 3):
+                bits = np.unpackbits((self._index.column(SKETCH) ^ sketch).view(np.uint8))
+                alike: Mask = bits.reshape(-1, 64).sum(axis=1) <= self._leeway[sketch]
+                return alike
+        for thread, count in self._threads.items():
+            if count >= most:
+                together: Mask = self._index.column(THREAD) == thread
+                return together
+        return None
+
+    def _sort_of(self, number: int) -> int:
+        """The sketch of the result on the page that it nearly repeats, or else its own."""
+        table = self._index.table
+        sketch, leeway = table.item(SKETCH, number), table.item(LENGTH, number) // 2
+        if sketch not in self._sketches:
+            leeway = min(leeway, _MOST_DIFFERENCES)
+            for other in islice(reversed(self._sketches), _COMPARED):
+                differences = (sketch ^ other).bit_count()
+                if differences <= leeway and differences <= self._leeway[other]:
+                    return other
+            self._leeway[sketch] = leeway
+        return sketch
+
+
 def rank(
     index: Index, core: Projector, best: Ranker, selection: Selection[_T], limit: int | None
 ) -> Steps[list[Hit[_T]]]:
     limit = len(index.numbers) if limit is None else min(limit, len(index.numbers))
-    count, rejected = max(_SEEDS, 2 * limit), 0
+    count, rejected = max(SEEDS, (BROAD_SEEDS if selection.broad else 2) * limit), 0
     results: dict[int, _T | None] = {}
-    one_per_fact = index.redirects
+    one_per_fact = bool(index.traits & REDIRECTS)
+    crowds: list[Mask] = []
     while True:
         if count > _BRIEF_READS:
             yield
-        verdicts = None
-        if selection.where and (rejected > _BRIEF_READS or repr(selection.where) in index.verdicts):
-            verdicts = yield from _verdicts(index, core, selection)
-        scored = best(count, selection.allowed(index, verdicts), one_per_fact)
-        page: dict[Hashable, Hit[_T]] = {}
-        for start in range(0, len(scored.numbers), _BRIEF_READS):
-            if start:
-                yield
+        if not crowds:
+            verdicts, where = None, selection.where
+            if where and (rejected > _BRIEF_READS or repr(where) in index.verdicts):
+                verdicts = yield from _verdicts(index, core, selection)
+            allowed = selection.allowed(index, verdicts)
+            scored = best(count, allowed, one_per_fact)
+        page = _Page(index, selection, limit)
+        places, read = page.places(scored), _BRIEF_READS
+        while read == _BRIEF_READS and len(page.hits) < limit:
             with core.rows.read() as txn:
-                for place in range(start, min(start + _BRIEF_READS, len(scored.numbers))):
-                    if (number := scored.numbers[place]) not in results:
+                read = 0
+                for number, score in islice(places, _BRIEF_READS):
+                    if len(page.hits) == limit:
+                        break
+                    if number not in results:
                         results[number] = selection.result(txn, index.keys[number])
                         rejected += results[number] is None
                     if (result := results[number]) is not None:
-                        hit = Hit(number, scored.scores[place], result)
-                        first = page.setdefault(selection.identity(result), hit)
-                        if first is not hit and selection.prefers(result, first.result):
-                            first.result = result
-                        if len(page) == limit:
-                            break
-            if len(page) == limit:
-                break
+                        page.add(Hit(number, score, result))
+                    read += 1
+            if read == _BRIEF_READS:
+                yield
         if one_per_fact and any(index.table[FACT, n] for n, r in results.items() if r is None):
             one_per_fact = False  # That version may be withdrawn, while another still leads on.
-        elif scored.complete or len(page) == limit:
-            return list(page.values())
+            crowds = []
+        elif not (scored.complete or len(page.hits) == limit):
+            count, crowds = count * _GROWTH, []
+        elif scored.complete or len(crowds) == _CROWDS or (crowd := page.crowd()) is None:
+            return list(page.hits.values())
         else:
-            count *= _GROWTH
+            crowds.append(crowd)
+            rest = index.live[: index.size] if allowed is None else allowed
+            rest = rest & ~np.logical_or.reduce(crowds)
+            more = best(count, rest, one_per_fact) if rest.any() else Scored([], [], True)
+            known = dict(zip(scored.numbers, scored.scores, strict=True))
+            if known.keys() >= set(more.numbers):
+                return list(page.hits.values())
+            known = known | dict(zip(more.numbers, more.scores, strict=True))
+            numbers = sorted(known, key=known.__getitem__, reverse=True)
+            scored = Scored(numbers, [known[number] for number in numbers], more.complete)
+
+
+def _evidence(score: float) -> float:
+    """Scores crowd together near 1, so claims are weighed by the evidence behind them."""
+    return -log1p(-min(score, 1 - 1e-15))
 
 
 def highest(

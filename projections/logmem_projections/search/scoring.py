@@ -10,7 +10,8 @@ Length decides how far context counts. A short turn cannot be understood alone, 
 long one touches on many things, so its matches say less, about itself and about its neighbours.
 """
 
-from functools import lru_cache, reduce
+from collections.abc import Callable, Iterable
+from functools import reduce
 from math import expm1
 from operator import add, or_
 from typing import NamedTuple
@@ -18,15 +19,18 @@ from typing import NamedTuple
 import numpy as np
 
 from logmem_projections.rows.keys import micros
-from logmem_projections.search import matching
+from logmem_projections.search import cues, matching
 from logmem_projections.search.corpus import FEEDBACK_UNIT
 from logmem_projections.search.index import (
     AFTER,
     ASKS,
     BEFORE,
+    BY_PERSON,
+    BY_USER,
     FEEDBACK,
     GROUP,
     LENGTH,
+    NEVER,
     PLACE,
     SPEAKER,
     TELLS_TIME,
@@ -35,10 +39,11 @@ from logmem_projections.search.index import (
     TRAITS,
     Index,
     name_code,
+    role_codes,
 )
+from logmem_projections.search.news import news_in
 from logmem_projections.search.query import Query
 from logmem_projections.search.segment import Floats, Mask, Numbers
-from logmem_projections.search.terms import Analyzer
 
 # What a turn keeps, and takes from the turns one and two before it and one and two after it.
 NEIGHBOURS = np.array([1.0, 0.5, 0.55, 0.4, 0.3])
@@ -56,13 +61,19 @@ NAMED_SPEAKER = 1.6
 OTHER_ROLE = 0.6
 TELLS_WHEN = 1.4
 _FEEDBACK_RANGE = 0.5
+# However old a memory is, `half_life` leaves it this share of its evidence.
+_AGELESS = 0.5
 # A memory with every word of the query scores about 0.8, and one with a third of them 0.4.
 _STRETCH = 1.3
 _STRETCH_WITH_MEANING = 0.95
 
-_OTHER_ROLES = {"user": "assistant ai tool", "assistant": "user human"}
+_OTHER_ROLES = {"user": cues.MACHINES, "assistant": cues.USERS}
 _FEW_ALLOWED = 256
 _CELLS_AT_ONCE = 2**20
+
+
+# Given documents and their evidence, yields those to lift: each with its new evidence and a reason.
+Lifts = Callable[[Numbers, Floats], Iterable[tuple[int, float, str]]]
 
 
 class Scored(NamedTuple):
@@ -77,6 +88,7 @@ class Scorer:
     """`likeness` is each document's to the query in meaning, from 0 to 1.
 
     `half_life` is in seconds. A query with no words has no use for context, and gets none.
+    Only what was said before `end`, in microseconds, may lead to other memories.
     """
 
     def __init__(
@@ -86,8 +98,9 @@ class Scorer:
         likeness: Floats | None,
         half_life: float | None,
         min_score: float,
+        end: int = NEVER,
     ) -> None:
-        self._index, self._query, self._likeness = index, query, likeness
+        self.index, self.query, self.end, self.likeness = index, query, end, likeness
         self._half_life, self._min_score = half_life, min_score
         self._context = bool(query.clauses)
         self._stretch = _STRETCH if likeness is None else _STRETCH_WITH_MEANING
@@ -97,9 +110,8 @@ class Scorer:
             NAMED_SPEAKER,
         )
         if query.role and not self._speakers:
-            self._speakers = [
-                c for c in _other_roles(query.role, index.analyzer) if c in index.speakers
-            ]
+            others = role_codes(_OTHER_ROLES[query.role], index.analyzer)
+            self._speakers = [code for code in others if code in index.speakers]
             self._if_speaker = OTHER_ROLE
 
         weighted = found.strengths * found.shares.take(found.rows)
@@ -120,30 +132,91 @@ class Scorer:
             self._exact = np.zeros(index.size)
             self._exact[list(found.exact)] = worth * np.array(list(found.exact.values()))
         self._own = own
+        self._estimated: Floats | None = None
+        self._lent: Floats | None = None
+        self._wanted: list[int] = []
+        self._lifts: Lifts | None = None
+        # The evidence that each lifted document has in place of its own, and the reason's name.
+        self._lifted: dict[int, tuple[float, str]] = {}
+
+    def matched(self) -> tuple[Numbers, Floats]:
+        """The direct matches from before `end`, and how well each matches by itself."""
+        hits = self._hits
+        if self.end != NEVER:
+            hits = hits[self.index.table[TIME].take(hits) < self.end]
+        values = self._own.take(hits) * self._focus(hits)
+        if self._speakers:
+            values *= self._by_speaker(hits)
+        return hits, values
+
+    def leaders(self, count: int) -> list[tuple[int, float]]:
+        """The best few direct matches from before `end`, with estimates of their evidence."""
+        hits, estimates = self._hits, self._hit_estimates()
+        if self.end != NEVER:
+            begun = self.index.table[TIME].take(hits) < self.end
+            hits, estimates = hits[begun], estimates[begun]
+        numbers, estimates = _best_few(self.index, hits, estimates, count)
+        order = best_first(self.index, numbers, estimates)
+        return list(zip(numbers[order].tolist(), estimates[order].tolist(), strict=True))
+
+    def lend(self, evidence: dict[int, float]) -> None:
+        """Add to these documents' evidence, whether or not they match."""
+        if evidence:
+            self._lent = np.zeros(self.index.size)
+            self._lent[list(evidence)] = list(evidence.values())
+
+    def lift(self, numbers: list[int], lifts: Lifts) -> None:
+        """Score these documents in full whatever they match, and let `lifts` raise any of them."""
+        self._wanted, self._lifts = numbers, lifts
+
+    def overlap(self, number: int, others: Numbers) -> Floats:
+        """The share of the query's words in this document that each of `others` holds too."""
+        found, shares = self.matches, np.zeros(len(self.matches.shares))
+        held = found.rows[found.numbers == number].tolist()
+        # A speaker's name and the words that frame a question say nothing of its subject.
+        if self._if_speaker == NAMED_SPEAKER:
+            held = [r for r in held if name_code(found.clauses[r].terms[0]) not in self._speakers]
+        held = [row for row in held if not found.clauses[row].frames] or held
+        shares[held] = found.shares.take(held)
+        sums = np.bincount(found.numbers, shares.take(found.rows), self.index.size)
+        return np.asarray(sums.take(others) / (sums[number] or 1.0), np.float64)
 
     def best(self, count: int, allowed: Mask | None, one_per_fact: bool) -> Scored:
         """Scores the `count` best direct matches, and the turns around them, in full."""
-        hits, lowest = self._hits, 0.0
-        if one_per_fact:
-            hits = self._best_versions(hits)
+        index, hits, lowest = self.index, self._hits, 0.0
         if allowed is not None and np.count_nonzero(allowed) <= _FEW_ALLOWED:
             candidates, complete = allowed.nonzero()[0], True
         else:
-            seeds = hits
-            if not (complete := len(hits) <= count):
-                seeds, lowest = self._seeds(hits, count)
-                if allowed is not None:
+            seeds, complete = hits, True
+            if one_per_fact or len(hits) > count:
+                estimates = self._hit_estimates()
+                if one_per_fact:
+                    hits, estimates = _best_versions(index, hits, estimates)
+                complete = len(hits) <= count
+                seeds, rated = _best_few(index, hits, estimates, count)
+                if allowed is not None and not complete:
                     # What is not allowed still lends to its neighbours, so its seeds stay.
-                    others, lowest = self._seeds(hits[allowed.take(hits)], count)
+                    mine = allowed.take(hits)
+                    others, rated = _best_few(index, hits[mine], estimates[mine], count)
                     seeds = np.append(seeds, others)
-            near = np.zeros(self._index.size, np.bool_)
-            near[self._around(seeds)] = True
+                lowest = 0.0 if complete or len(rated) < count else float(rated.min())
+            near = np.zeros(index.size, np.bool_) if self._lent is None else self._lent > 0
+            near[self.around(seeds)] = True
+            near[self._wanted] = True
             near[0] = False
             candidates = (near if allowed is None else near & allowed).nonzero()[0]
-        evidence = self._evidence(candidates)
+        evidence = self.evidence(candidates)
+        if self._lifts is not None:
+            # Only the first round decides, since later ones may leave out what must be passed.
+            self._lifted = {n: (to, why) for n, to, why in self._lifts(candidates, evidence)}
+            self._lifts = None
+        for number, (lifted, _) in self._lifted.items():
+            place = candidates.searchsorted(number)
+            if place < len(candidates) and candidates[place] == number:
+                evidence[place] = max(evidence[place], lifted)
         kept = evidence > lowest * _KEPT_BY_QUESTION
         candidates, evidence = candidates[kept], evidence[kept]
-        order = best_first(self._index, candidates, evidence)
+        order = best_first(self.index, candidates, evidence)
         scores = self._score(evidence[order])
         enough = int(np.count_nonzero(scores >= self._min_score)) if self._min_score else None
         complete = complete or -expm1(-self._stretch * 4 * lowest) < self._min_score
@@ -158,64 +231,53 @@ class Scorer:
     def leans_on_meaning(self, number: int) -> bool:
         return bool(self._own[number] > 2 * self._keywords[number])
 
-    def explain(self, number: int) -> dict[str, float]:
-        """The parts of a document's score, which add up to it."""
-        numbers = np.array([number])
-        parts = {name: float(part[0]) for name, part in self._parts(numbers).items()}
-        kept = float(self._weights(self._around(numbers))[0, 0] * self._focus(numbers)[0])
-        parts["keywords"] = kept * self._keywords[number]
-        if self._likeness is not None:
-            parts["meaning"] = kept * MEANING * self._likeness[number]
-        evidence = np.array(sum(self._parts(numbers).values()))
-        parts["neighbours"] -= parts["keywords"] + parts.get("meaning", 0.0)
-        scale = float(self._score(evidence)[0] / evidence[0])
-        parts = {name: float(part * scale) for name, part in parts.items()}
+    def explain(self, documents: list[int]) -> list[dict[str, float]]:
+        """The parts of each document's score, which add up to it."""
+        numbers = np.array(documents, np.int64)
+        parts = self._parts(numbers)
+        evidence = reduce(add, parts.values())
+        kept = self._weights(self.around(numbers))[0] * self._focus(numbers)
+        parts["keywords"] = kept * self._keywords.take(numbers)
+        if self.likeness is not None:
+            parts["meaning"] = kept * MEANING * self.likeness.take(numbers)
+        parts["neighbours"] = parts["neighbours"] - parts["keywords"] - parts.get("meaning", 0.0)
+        scale = self._score(evidence) / np.maximum(evidence, 1e-300)
+        parts = {name: part * scale for name, part in parts.items()}
         for name, factor in self._factors(numbers).items():
-            parts[name] = float((self._score(evidence * factor) - self._score(evidence))[0])
+            parts[name] = self._score(evidence * factor) - self._score(evidence)
             evidence = evidence * factor
-        return {name: part for name, part in parts.items() if abs(part) > 1e-12}
+        for place, number in enumerate(documents):
+            if number in self._lifted:
+                lifted, name = self._lifted[number]
+                gain = -expm1(-self._stretch * lifted) + expm1(-self._stretch * evidence[place])
+                parts.setdefault(name, np.zeros(len(numbers)))[place] = max(gain, 0.0)
+        return [
+            {name: part for name, part in zip(parts, row, strict=True) if abs(part) > 1e-12}
+            for row in np.array(list(parts.values())).T.tolist()
+        ]
 
     def _score(self, evidence: Floats) -> Floats:
         return -np.expm1(-self._stretch * evidence)
 
-    def _estimates(self, hits: Numbers) -> Floats:
-        estimates = self._own.take(hits) * self._focus(hits)
-        if self._exact is not None:
-            estimates += self._exact.take(hits)
-        for factor in self._factors(hits).values():
-            estimates *= factor
-        return estimates
+    def _hit_estimates(self) -> Floats:
+        if self._estimated is None:
+            hits = self._hits
+            self._estimated = self._own.take(hits) * self._focus(hits)
+            if self._exact is not None:
+                self._estimated += self._exact.take(hits)
+            for factor in self._factors(hits).values():
+                self._estimated *= factor
+        return self._estimated
 
-    def _best_versions(self, hits: Numbers) -> Numbers:
-        """Of each fact, only the version that matches best, since all lead to one result."""
-        groups, estimates = self._index.table[GROUP].take(hits), self._estimates(hits)
-        most, winners = np.zeros(self._index.size), np.zeros(self._index.size, np.int64)
-        np.maximum.at(most, groups, estimates)
-        best = estimates == most.take(groups)
-        winners[groups[best]] = hits[best]
-        return winners[winners > 0]
-
-    def _seeds(self, hits: Numbers, count: int) -> tuple[Numbers, float]:
-        """The best by a quick estimate, and the estimate that none of the rest is above."""
-        if len(hits) <= count:
-            return hits, 0.0
-        estimates = self._estimates(hits)
-        ordered = estimates.copy()
-        ordered.partition(-count)
-        lowest = float(ordered[-count])
-        best = (estimates >= lowest).nonzero()[0]
-        if len(best) > count:
-            best = best[best_first(self._index, hits[best], estimates[best])[:count]]
-        return hits[best], lowest
-
-    def _evidence(self, numbers: Numbers) -> Floats:
+    def evidence(self, numbers: Numbers) -> Floats:
+        """In full, but without any lift."""
         step = max(_CELLS_AT_ONCE // (len(NEIGHBOURS) * (len(self.matches.shares) + 1)), 1)
         if len(numbers) > step:
             pieces = np.array_split(numbers, len(numbers) // step + 1)
-            return np.concatenate([self._evidence(piece) for piece in pieces])
+            return np.concatenate([self.evidence(piece) for piece in pieces])
         parts = self._parts(numbers)
         # Sharing a conversation with a match is not enough to be found.
-        found = parts["neighbours"] + parts.get("date", 0.0) > 0
+        found = parts["neighbours"] + parts.get("date", 0.0) + parts.get("linked", 0.0) > 0
         evidence: Floats = reduce(add, parts.values()) * found
         for factor in self._factors(numbers).values():
             evidence *= factor
@@ -223,26 +285,28 @@ class Scorer:
 
     def _parts(self, numbers: Numbers) -> dict[str, Floats]:
         """Here "neighbours" includes what each document holds itself."""
-        around, focus, found = self._around(numbers), self._focus(numbers), self.matches
+        around, focus, found = self.around(numbers), self._focus(numbers), self.matches
         weights = self._weights(around)
         strengths = self._strengths(around.ravel()).reshape(len(found.shares), *around.shape)
         spread = ((strengths * weights).max(axis=1) * found.shares[:, None]).sum(axis=0)
-        if self._likeness is not None:
-            spread += MEANING * (self._likeness.take(around) * weights).max(axis=0)
+        if self.likeness is not None:
+            spread += MEANING * (self.likeness.take(around) * weights).max(axis=0)
         parts = {"neighbours": spread * focus}
         # Standing alone must cost a memory nothing, so such a one is its own conversation.
-        threads = self._index.table[THREAD].take(numbers)
+        threads = self.index.table[THREAD].take(numbers)
         if self._context:
             parts["conversation"] = CONVERSATION * focus * self._best_in_thread.take(threads)
         if found.date is not None:
             parts["date"] = found.date.take(numbers) * focus
         if self._exact is not None:
             parts["exact"] = self._exact.take(numbers)
+        if self._lent is not None:
+            parts["linked"] = self._lent.take(numbers) * focus
         return parts
 
     def _strengths(self, numbers: Numbers) -> Floats:
         """By clause, and then by place in `numbers`."""
-        found, columns = self.matches, np.zeros(self._index.size, np.int32)
+        found, columns = self.matches, np.zeros(self.index.size, np.int32)
         columns[numbers] = np.arange(1, len(numbers) + 1)
         wanted = columns.take(found.numbers)
         held = wanted.nonzero()[0]
@@ -250,11 +314,11 @@ class Scorer:
         table[found.rows.take(held), wanted.take(held)] = found.strengths.take(held)
         return table.take(columns.take(numbers), axis=1)
 
-    def _around(self, numbers: Numbers) -> Numbers:
+    def around(self, numbers: Numbers) -> Numbers:
         """The documents and their neighbours, in the order of NEIGHBOURS."""
         if not self._context:
             return numbers[None]
-        before, after = self._index.table[BEFORE], self._index.table[AFTER]
+        before, after = self.index.table[BEFORE], self.index.table[AFTER]
         previous, following = before.take(numbers), after.take(numbers)
         return np.array(
             [numbers, previous, before.take(previous), following, after.take(following)]
@@ -263,10 +327,10 @@ class Scorer:
     def _weights(self, around: Numbers) -> Floats:
         if not self._context:
             return np.ones(around.shape)
-        lengths = self._index.table[LENGTH].take(around)
+        lengths = self.index.table[LENGTH].take(around)
         borrowed = NEIGHBOURS[:, None] * (LONG * SHORT) / np.maximum(lengths[0], SHORT)
         weights: Floats = borrowed / np.maximum(lengths, LONG)
-        asks = self._index.table[TRAITS].take(around[:2]) & ASKS
+        asks = self.index.table[TRAITS].take(around[:2]) & ASKS
         weights[0] = np.where(asks[0] * around[3], _KEPT_BY_QUESTION, 1.0)
         weights[1] *= np.where(asks[1], _FROM_QUESTION, 1.0)
         return weights
@@ -274,17 +338,22 @@ class Scorer:
     def _focus(self, numbers: Numbers) -> Floats:
         if not self._context:
             return np.ones(len(numbers))
-        brevity = LONG / np.maximum(self._index.table[LENGTH].take(numbers), LONG)
+        brevity = LONG / np.maximum(self.index.table[LENGTH].take(numbers), LONG)
         focus: Floats = np.maximum(np.sqrt(np.sqrt(brevity)), _LEAST_FOCUS)
         return focus
 
+    def _by_speaker(self, numbers: Numbers) -> Floats:
+        speakers = self.index.table[SPEAKER].take(numbers)
+        said = reduce(or_, [speakers == code for code in self._speakers])
+        return np.where(said, self._if_speaker, 1.0)
+
     def _factors(self, numbers: Numbers) -> dict[str, Floats]:
         """Only those that can matter to this query."""
-        index, query, factors = self._index, self._query, {}
+        index, query, factors = self.index, self.query, {}
         if self._speakers:
-            speakers = index.table[SPEAKER].take(numbers)
-            said = reduce(or_, [speakers == code for code in self._speakers])
-            factors["speaker"] = said * (self._if_speaker - 1.0) + 1.0
+            factors["speaker"] = self._by_speaker(numbers)
+        if index.traits & (BY_USER | BY_PERSON) and query.is_sentence and not query.is_chatty:
+            factors["news"] = news_in(index, numbers)
         if query.asks_when:
             tells = index.table[TRAITS].take(numbers) & TELLS_TIME
             factors["time"] = np.where(tells, TELLS_WHEN, 1.0)
@@ -293,14 +362,31 @@ class Scorer:
             factors["feedback"] = 1 + _FEEDBACK_RANGE * np.tanh(feedback / 2)
         if self._half_life:
             ages = np.maximum(micros(query.now) - index.table[TIME].take(numbers), 0) / 1e6
-            # However old, a match still counts for more than none.
-            factors["recency"] = np.exp2(-np.minimum(ages / self._half_life, 900))
+            fresh = np.exp2(-np.minimum(ages / self._half_life, 900))
+            factors["recency"] = _AGELESS + (1 - _AGELESS) * fresh
         return factors
 
 
-@lru_cache(maxsize=16)
-def _other_roles(role: str, analyzer: Analyzer) -> list[int]:
-    return [name_code(term) for term in analyzer.terms(_OTHER_ROLES[role])]
+def _best_versions(index: Index, hits: Numbers, estimates: Floats) -> tuple[Numbers, Floats]:
+    """Of each fact, only the version that matches best, since all lead to one result."""
+    groups = index.table[GROUP].take(hits)
+    most, winners = np.zeros(index.size), np.zeros(index.size, np.int64)
+    np.maximum.at(most, groups, estimates)
+    best = estimates == most.take(groups)
+    winners[groups[best]] = hits[best]
+    return winners[won := winners > 0], most[won]
+
+
+def _best_few(index: Index, hits: Numbers, values: Floats, count: int) -> tuple[Numbers, Floats]:
+    """The `count` with the highest values, in no order."""
+    if len(hits) <= count:
+        return hits, values
+    ordered = values.copy()
+    ordered.partition(-count)
+    best = (values >= ordered[-count]).nonzero()[0]
+    if len(best) > count:
+        best = best[best_first(index, hits[best], values[best])[:count]]
+    return hits[best], values[best]
 
 
 def named_speakers(index: Index, query: Query) -> dict[str, int]:

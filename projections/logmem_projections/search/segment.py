@@ -10,12 +10,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain, compress, count
 from typing import Any, NamedTuple, TypeAlias
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
 
 from logmem_projections.pacing import give_way, paced
-from logmem_projections.search.terms import FIELD, STOP, VARIANT, Analyzer
+from logmem_projections.search.terms import FIELD, STOP, VARIANT, Analyzer, is_unspaced
 
 Numbers: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float64]
@@ -27,6 +28,9 @@ MAX_COUNT = (1 << COUNT_BITS) - 1
 _TERM_SHIFT = 32
 # What Python needs for a short string and its place in a list.
 _BYTES_PER_TERM = 80
+# A negation turns half of a sketch's bits, so that no text is near its own denial.
+_NEGATIONS = frozenset({"~not", "~no", "~t", "never", "cannot", "不", "没", "未", "无", "ない"})
+_NEGATED = 0x5555_5555_5555_5555
 
 
 class Segment:
@@ -51,11 +55,16 @@ class Segment:
 
 
 class Built(NamedTuple):
-    """A segment, each of its documents' lengths in words, and which have a marked term."""
+    """A segment, each of its documents' lengths in words, and which have a marked term.
+
+    Each word that is no number flips one bit of a document's sketch. So two sketches differ in
+    about as many bits as the documents do in words.
+    """
 
     segment: Segment
     lengths: Numbers
     marked: Mask
+    sketches: Numbers
 
 
 def build(
@@ -77,16 +86,23 @@ def build(
     occurrences = term_numbers[places]
 
     give_way()
-    is_word = np.ones(len(terms), np.bool_)
+    words = np.ones(len(terms))
+    # A word of an unspaced script has about two characters, each of which is also in two pairs.
+    for place in range(bisect_left(terms, "\u0e00"), len(terms)):
+        if is_unspaced(terms[place]):
+            words[place] = 0.5 * (len(terms[place]) == 1)
     for sign in (STOP, VARIANT, FIELD):
-        is_word[bisect_left(terms, sign) : bisect_left(terms, chr(ord(sign) + 1))] = False
+        words[bisect_left(terms, sign) : bisect_left(terms, chr(ord(sign) + 1))] = 0
     is_marked = np.fromiter(map(marks.__contains__, terms), np.bool_, len(terms))
     pairs = occurrences << _TERM_SHIFT | (owners + first) << COUNT_BITS
     pairs, counts = np.unique(pairs, return_counts=True)
+    flipped = np.bitwise_xor.accumulate(np.append(0, _numbers(map(_bit, terms))[occurrences]))
+    ends: Numbers = flipped[np.searchsorted(owners, np.arange(size + 1))]
     return Built(
         _from_pairs(first, size, terms, pairs | np.minimum(counts, MAX_COUNT)),
-        np.bincount(owners[is_word[occurrences]], minlength=size),
+        np.ceil(np.bincount(owners, words[occurrences], size)).astype(np.int64),
         np.bincount(owners[is_marked[occurrences]], minlength=size) > 0,
+        ends[1:] ^ ends[:-1],
     )
 
 
@@ -113,6 +129,12 @@ def _vocabulary(terms: list[str]) -> tuple[list[str], Numbers]:
     distinct = sorted(dict.fromkeys(paced(terms, 4096)))
     places = dict(zip(paced(distinct, 4096), count()))
     return distinct, _numbers(map(places.__getitem__, paced(terms, 4096)))
+
+
+def _bit(term: str) -> int:
+    if term in _NEGATIONS:
+        return _NEGATED
+    return 1 << crc32(term.encode()) % 63 if term.isalpha() or term[0] == STOP else 0
 
 
 def _numbers(values: Iterable[int]) -> Numbers:

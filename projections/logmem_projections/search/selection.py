@@ -6,16 +6,17 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from logmem_projections.fold.memories import is_alive
 from logmem_projections.fold.versions import digest_of
+from logmem_projections.query.facts import Current
 from logmem_projections.query.filters import Filter
-from logmem_projections.query.recall import shown_for
 from logmem_projections.query.search import Search
 from logmem_projections.rows.keys import micros
 from logmem_projections.rows.types import Item, scope_of, unpack_item
 from logmem_projections.search import fields
 from logmem_projections.search.index import KIND, REDIRECTS, TIME, TRAITS, Index, name_code
 from logmem_projections.search.segment import COUNT_BITS, Mask
-from logmem_projections.storage.scans import Transaction
+from logmem_projections.storage.scans import Budget, Transaction
 
 _T = TypeVar("_T")
 
@@ -25,6 +26,10 @@ class Selection(Generic[_T]):
 
     # A condition on fields, of which `passes` is the test.
     where: dict[str, Any] | None = None
+    # Whether a page should leave room for other conversations and for texts that differ.
+    varied = False
+    # Whether the query has many subjects, so that the page should reach many conversations.
+    broad = False
 
     def result(self, core: Transaction, key: bytes) -> _T | None:
         raise NotImplementedError
@@ -53,21 +58,34 @@ class Selection(Generic[_T]):
         if not masks:
             return None
         allowed: Mask = np.logical_and.reduce(masks)
-        if index.redirects:
+        if index.traits & REDIRECTS:
             allowed |= index.column(TRAITS) & REDIRECTS > 0
         return allowed & index.live[: index.size]
 
 
 class MemorySelection(Selection[Item]):
-    def __init__(self, search: Search, now: datetime) -> None:
-        self._search, self._now = search, now
+    varied = True
+
+    def __init__(self, search: Search, now: datetime, *, broad: bool = False) -> None:
+        self._search, self._now, self.broad = search, now, broad
         self.where = search.filter.where
+        # Each key's valid version. A much repeated fact is dear to work out, so that is done once.
+        self._versions: dict[bytes, Item | None] = {}
+
+    def valid(self, core: Transaction, item: Item) -> Item | None:
+        """What stands for a match. A superseded version's words lead to the valid one."""
+        if not is_alive(item, self._now):
+            return None
+        if item.key is None:
+            return item
+        as_of = self._search.filter.as_of
+        return Current(core, self._now, Budget(2**62), as_of, self._versions).of(item)
 
     def result(self, core: Transaction, key: bytes) -> Item | None:
         """Every match of a memory passes through here, and nowhere else."""
         search, row = self._search, core.get(key)
-        item = None if row is None else shown_for(core, unpack_item(row), search.filter, self._now)
-        if item is None:
+        item = None if row is None else self.valid(core, unpack_item(row))
+        if item is None or not search.filter.admits(item):
             return None
         scope = scope_of(item)
         return item if search.scope.covers(scope) or scope in search.shared else None

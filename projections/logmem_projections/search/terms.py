@@ -45,6 +45,11 @@ _COMPOUNDS = re.compile(r"[^./:@+#,]+")
 _SEPARATORS = bytes(c for c in range(128) if not chr(c).isalnum() and chr(c) not in "-_./:@+#,")
 _TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_QUANTITY = re.compile(
+    r"(?![0-9a-f]{7,}$)(\d+(?:[.,]\d+)*)([^\W\d_]{1,8}(?:/[a-zA-Z]+)?)"
+).fullmatch
+_SPACED_DIGITS = re.compile(r"[0-9]{1,5}(?:[ \u00a0\u2009\u202f][0-9]{2,6})+(?![0-9])")
+_MAY_HOLD_SPACED_DIGITS = re.compile(r"[0-9][ \u00a0\u2009\u202f][0-9]").search
 _ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0670]")
 _INVISIBLE = re.compile("[\u00ad\u200c\u200d\u2060\ufeff]")
 # Letters that Unicode does not take apart into a base and an accent.
@@ -69,7 +74,21 @@ def tokens_of(text: str) -> list[str]:
 
 def chunks_of(text: str) -> list[bytes]:
     """Pieces that no token spans. Most recur, so a text is analysed by looking its pieces up."""
-    return text.encode(errors="replace").translate(_TO_SPACES).split()
+    chunks = text.encode(errors="replace").translate(_TO_SPACES).split()
+    return chunks + [number.encode() for number in joined_numbers(text)]
+
+
+def joined_numbers(text: str) -> list[str]:
+    """The numbers that are written in groups, such as 10 000 or 555 0199, without their spaces."""
+    if not _MAY_HOLD_SPACED_DIGITS(text):
+        return []
+    return ["".join(number.split()) for number in _SPACED_DIGITS.findall(text)]
+
+
+def quantity_parts(token: str) -> tuple[str, ...]:
+    """The number and the unit of a token such as 25mg, which others write with a space."""
+    found = _QUANTITY(token) if token[0].isdigit() else None
+    return found.groups() if found else ()
 
 
 def words_of(token: str) -> list[str]:
@@ -154,6 +173,8 @@ class Analyzer:
             if whole := whole_term(token):
                 terms.append(whole)
             terms += [VARIANT + term for term in self.respelled(token)]
+            for part in quantity_parts(token):
+                terms += [term for term in self.chunk_terms(part.encode()) if term not in terms]
         return tuple(terms)
 
     def _stemmed(self, word: str) -> tuple[str, ...]:

@@ -1,0 +1,1 @@
+"""Measuring recall and prompts on labelled data, for `logmem eval`."""
