@@ -13,7 +13,15 @@ from logmem.engine.backend import Backend, Export, Write
 from logmem.runtime.tasks import on_own_thread
 from logmem_projections.errors import OutcomeUnknown, ScopeError
 from logmem_projections.format import codec
-from logmem_projections.format.events import Improved, Remembered, Retired, Scope, Set
+from logmem_projections.format.events import (
+    Cited,
+    Improved,
+    Remembered,
+    Retired,
+    Scope,
+    Set,
+    Source,
+)
 from logmem_projections.format.subjects import format_needed
 from logmem_projections.query.export import Content
 from logmem_projections.query.lookups import Relinked
@@ -52,15 +60,19 @@ async def _store(backend: Backend, chunk: list[Content]) -> None:
     waiting: list[Content] = []
     unsent: set[tuple[Scope, str]] = set()
     for event in (_restamped(backend, event) for event in chunk):
-        if isinstance(event, Remembered | Retired):
+        if isinstance(event, Remembered | Retired | Cited):
             if any((source.scope, source.id) in unsent for source in event.sources):
                 await backend.write(Write(waiting, limit=codec.MAX_RECORD_BYTES))
                 waiting, unsent = [], set()
             if event.sources:
-                found = await backend.read(Relinked(event.scope, event.sources), "fresh")
-                event.sources = [source for source in found if source]
+                own = [Source(event.scope, event.id, 0, 0, event.kind)] * isinstance(event, Cited)
+                found = await backend.read(Relinked(event.scope, event.sources + own), "fresh")
                 if None in found:
                     continue
+                event.sources = [source for source in found if source]
+                if isinstance(event, Cited):
+                    event.target = event.sources.pop().offset
+                event.v = format_needed(event)
             unsent.add((event.scope, event.id))
         waiting.append(codec.pack_vector(event) if isinstance(event, Remembered) else event)
     await backend.write(Write(waiting, limit=codec.MAX_RECORD_BYTES))
@@ -78,6 +90,8 @@ def _some(events: Iterator[Content]) -> list[Content]:
 def _restamped(backend: Backend, event: Content) -> Content:
     """`time` is when this log got it, which time travel goes by. `at` keeps the data's own."""
     time, intent = backend.clock.stamp()
+    if isinstance(event, Cited):
+        return replace(event, time=time)
     event = replace(event, v=format_needed(event), time=time, at=event.at or event.time)
     redact = backend.redact
     match event:

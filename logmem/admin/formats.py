@@ -1,26 +1,25 @@
-"""Moving a log to format 2."""
+"""Moving a log to the present format."""
 
 from msgspec import Struct
 
-from logmem.admin.stores import engine_of
+from logmem.admin.stores import store_of
 from logmem.api.memory import Memory
 from logmem.engine.backend import Write
-from logmem.engine.job import Job, perform
 from logmem.logs.embedded.log import EmbeddedLog
 from logmem_projections.errors import OutcomeUnknown, Unavailable
-from logmem_projections.format import codec
 from logmem_projections.format.events import FORMAT, Upgraded
 
-_CHANGES = [
-    "Replace every host that runs a logmem of format 1 first. One that is left stops folding at "
-    "the upgrade, so its fresh reads fail, though its writes still land and stay valid.",
-    "An embedded log needs its folder to itself for this. A logmem of format 1 can then no longer "
-    "open it.",
+_ALWAYS = [
+    "Replace every host that runs an older logmem first. One that is left stops folding at the "
+    "upgrade, so its fresh reads fail, though its writes still land and stay valid.",
     "Each partition gets one event that marks the upgrade. No stored event changes.",
-    "Keys, sources, revisions, receipts and feedback's givers become available.",
-    "Forgetting a memory then also withdraws what was derived from it.",
     "It cannot be undone, except by restoring a snapshot or by export and import.",
 ]
+_BROUGHT_BY = {
+    2: "Keys, sources, revisions, receipts and feedback's givers become available.",
+    3: "Forgetting a source no longer makes an earlier version of a fact current. Retention, idle "
+    "deadlines and summaries that leave later messages alone become available.",
+}
 
 
 class Upgrade(Struct):
@@ -33,24 +32,21 @@ class Upgrade(Struct):
 
 
 async def upgrade(mem: Memory, *, dry_run: bool = False) -> Upgrade:
-    """Let the log hold format 2. Replace the hosts that read only format 1 before this."""
-
-    async def work(job: Job) -> Upgrade:
-        engine = job.engine
-        if (found := await engine.writer.log_format()) == FORMAT:
-            return Upgrade(found, FORMAT, False, [])
-        if not dry_run:
-            mark = Upgraded(2, engine.clock.now())
-            if isinstance(log := engine.log, EmbeddedLog):
-                await log.check_removable(engine.lifecycle.deadline())
-                marks = {partition: [codec.encode(mark)] for partition in range(engine.partitions)}
-                await log.upgrade(marks, engine.timeout)
-            else:
-                await engine.write(Write([mark]))
-            await engine.catch_up()
-        return Upgrade(found, FORMAT, not dry_run, list(_CHANGES))
-
+    """Let a topic hold the present format. Replace the hosts of older releases before this."""
+    store = store_of(mem)
+    control = store.control
+    if (found := await control.writer.formats.current()) == FORMAT:
+        return Upgrade(found, FORMAT, False, [])
     try:
-        return await perform(engine_of(mem), work, exclusive=False)
+        # The control log comes last, since it says whether the whole upgrade is done.
+        for number in () if dry_run else reversed(store.numbers):
+            async with store.borrowed(number) as engine:
+                if isinstance(engine.log, EmbeddedLog):
+                    await engine.write(Write([], format=FORMAT))
+                else:
+                    await engine.write(Write([Upgraded(FORMAT, engine.clock.now())]))
+                await engine.catch_up()
     except OutcomeUnknown as error:
         raise Unavailable(f"the upgrade is unfinished; run it again ({error})") from None
+    brought = [change for v, change in _BROUGHT_BY.items() if v > found]
+    return Upgrade(found, FORMAT, not dry_run, [*_ALWAYS, *brought])

@@ -14,6 +14,7 @@ from logmem.engine.engine import Engine
 from logmem.logs.base import scan
 from logmem.shards.shard_set import shards_of
 from logmem_projections.errors import ScopeError
+from logmem_projections.fold.named import IDLE_KEY
 from logmem_projections.fold.projector import events_in
 from logmem_projections.format.events import (
     RESERVED,
@@ -28,7 +29,7 @@ from logmem_projections.format.events import (
 )
 from logmem_projections.format.routing import tenant_of
 from logmem_projections.query import receipts
-from logmem_projections.query.copying import Barred, Copied, EndedLinks
+from logmem_projections.query.copying import Barred, Copied
 from logmem_projections.query.expiry import Expired
 from logmem_projections.query.export import NamedEvents
 from logmem_projections.query.lookups import GetExact
@@ -37,7 +38,7 @@ from logmem_projections.rows.types import Item, scope_of
 ENDED, ALIVE = 0, 1
 
 # Of logmem's own keys, the others are about one log's offsets.
-_CARRIED_OVER = (RESERVED + "token/", RESERVED + "secret")
+_CARRIED_OVER = (RESERVED + "token/", RESERVED + "secret", IDLE_KEY)
 
 
 def spelt(scope: Scope) -> str:
@@ -87,18 +88,10 @@ class LiveContents:
             yield Forgotten(2, time, scope, name, intent="copy")
         for namespace in sorted(namespaces - {RESERVED}):
             async for event in engine.stream(Export(Scope(namespace))):
-                if isinstance(event, Remembered | Retired) and event.sources:
+                if isinstance(event, Remembered | Retired | Cited) and event.sources:
                     event.sources = await self._sources(event.scope, event.id, event.sources)
-                yield event
-        after: bytes | None = b""
-        linked = set[tuple[Source, Source]]()
-        while after is not None:
-            links, after = await engine.read(EndedLinks(after), "local")
-            for ended, cited in links:
-                for source in await self._sources(ended.scope, ended.id, [cited]):
-                    if (link := (replace(ended, partition=0, offset=ENDED), source)) not in linked:
-                        linked.add(link)
-                        yield Cited(2, time, ended.scope, ended.id, ENDED, [source], ended.kind)
+                if not isinstance(event, Cited) or event.sources:
+                    yield event
 
     async def own_keys(self, engine: Engine, namespace: str) -> AsyncIterator[Set]:
         after: bytes | None = b""

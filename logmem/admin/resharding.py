@@ -45,13 +45,12 @@ from logmem_projections.format.events import (
     Set,
     Source,
     Unset,
-    Upgraded,
 )
-from logmem_projections.format.routing import memory_partition, tenant_of
+from logmem_projections.format.routing import tenant_of
 from logmem_projections.format.subjects import format_needed
 from logmem_projections.query import receipts
-from logmem_projections.query.copying import Copied, Lacking, PlaceForEnded
-from logmem_projections.query.lookups import GetExact
+from logmem_projections.query.copying import Copied, Lacking
+from logmem_projections.query.lookups import GetExact, Relinked
 
 if TYPE_CHECKING:
     from logmem.shards.router import Router
@@ -190,7 +189,8 @@ class _Copy:
         if isinstance(event, Remembered | Retired | Cited):
             event.sources = [await self._relinked(source) for source in event.sources]
         if isinstance(event, Cited):
-            event.target = await self._place_for_ended(event.scope)
+            ended = Source(event.scope, event.id, 0, 0, event.kind)
+            event.target = (await self._place_for_ended(ended)).offset
         if isinstance(event, Set) and event.key.startswith(receipts.PREFIX):
             recorded = msgspec.convert(event.value, receipts.Recorded)
             for each in recorded.items:
@@ -207,15 +207,14 @@ class _Copy:
             found = await self._target.read(GetExact(memory.scope, [memory.id]), "local")
             if item := found.get(memory.id):
                 return reference_to(item)
-        home = memory_partition(memory.scope, self._target.partitions)
-        return replace(memory, partition=home, offset=await self._place_for_ended(memory.scope))
+        return await self._place_for_ended(memory)
 
-    async def _place_for_ended(self, scope: Scope) -> int:
-        parts, read = (
-            self._target.parts,
-            PlaceForEnded(scope, memory_partition(scope, self._target.partitions)),
-        )
-        return await parts.on(parts.home_of(scope), lambda part: part.read(read, "local"))
+    async def _place_for_ended(self, ended: Source) -> Source:
+        # No memory has an empty id, so this is the place that every ended one gets.
+        read = Relinked(ended.scope, [replace(ended, id="")])
+        (place,) = await self._target.read(read, "local")
+        assert place is not None
+        return replace(place, id=ended.id)
 
     async def _flush(self) -> None:
         by_shard: defaultdict[int, list[Copied]] = defaultdict(list)
@@ -228,9 +227,6 @@ class _Copy:
             lacking = await engine.read(Lacking(events), "local")
             wanted: list[Event] = [e for e, is_new in zip(events, lacking, strict=True) if is_new]
             self.sent += len(wanted)
-            # A spare record, whose offset can stand for sources that have ended.
-            if wanted and 0 in await engine.reader.catch_up("local"):
-                wanted.insert(0, Upgraded(2, engine.now()))
             await engine.write(Write(wanted, limit=codec.MAX_RECORD_BYTES))
 
         await self._target.parts.on_each([*by_shard], send)  # type: ignore[arg-type]
@@ -247,7 +243,7 @@ class _Copy:
         scope = tenant if tenant.user else Scope(tenant.namespace)
         cleared = Cleared(2, now, scope, cause="forgotten", intent=intent)
         async with target.cache.pinned(target.parts.home_of(tenant)) as engine:
-            await engine.write(Write([cleared, Upgraded(2, now)], atomic=True))
+            await engine.write(Write([cleared]))
 
 
 async def _digests(events: AsyncIterator[Copied]) -> tuple[dict[Scope, int], Counter[type]]:

@@ -19,8 +19,9 @@ from logmem.logs.base import new_header
 from logmem.logs.embedded import segments
 from logmem_projections.errors import InvalidInput
 from logmem_projections.fold.projector import Cursors, events_in
+from logmem_projections.format import codec
 from logmem_projections.format.events import Batch
-from logmem_projections.query.time_travel import StillShown, WithRevisions
+from logmem_projections.query.time_travel import GapsBefore, StillShown, WithRevisions
 from logmem_projections.storage.database import discard, plant
 from logmem_projections.storage.generation import DATA_FILE, Generation
 
@@ -68,6 +69,10 @@ async def _replay_until(until: datetime, into: Path, job: Job) -> Replayed:
             left_out += len(shown.records) - len(kept.records)
             await job.run(draft.write, partial(segments.extend, batches=[kept]))
             job.events += len(kept.records)
+        gaps: dict[int, list[bytes]] = {}
+        for partition, gap in await engine.read(GapsBefore(cuts), "local"):
+            gaps.setdefault(partition, []).append(codec.encode(gap))
+        await job.run(draft.write, partial(segments.append, batches=gaps))
         await job.run(plant, draft.path / DATA_FILE, stage / "log")
         await job.run(discard, draft)
         async with opening.open(stage, timeout=engine.timeout):

@@ -29,6 +29,8 @@ _COMMON_HELP = {
     "sources": "Memories that this is drawn from, and is withdrawn with.",
     "shared": "Other scopes to read too.",
     "everything": "Allow it to reach more than one user.",
+    "keep_derived": "Keep the memories that have it as a source.",
+    "dry_run": "Only say what would go, and change nothing.",
     "if_version": "Only if the key is at this version; 0 means absent.",
     "prefix": "Only keys that begin with this.",
     "after": "The last name of the page before.",

@@ -1,6 +1,10 @@
-"""Forgetting memories: one, those that match, or a whole scope's."""
+"""Forgetting memories: one, a whole fact, those that match, or a whole scope's.
+
+Unless a caller asks to undo, each tombstone leaves gaps, so no earlier version becomes current.
+"""
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from functools import partial
 from typing import TypeVar
 
@@ -9,15 +13,17 @@ from msgspec.structs import replace
 from logmem.api import arguments
 from logmem.api.arguments import Kinds, MemoryId, Name, Where
 from logmem.api.memory_reads import MemoryReads
+from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.engine.backend import Write, result_of
 from logmem.engine.sweeper import tombstone_for
 from logmem.runtime.timing import call_began, one_deadline, seconds_until
 from logmem_projections.errors import InvalidInput, OutcomeUnknown, ScopeError, Unavailable
 from logmem_projections.fold.outcomes import Verdict
-from logmem_projections.format.events import Cause, Cleared, Forgotten, Source
+from logmem_projections.format.events import Cause, Cleared, Event, Forgotten, Source, Unset
 from logmem_projections.format.values import check_name
-from logmem_projections.query.lookups import Matching, Target, ToForget
+from logmem_projections.query.lookups import Matching, Target, ToForget, WholeFact
 from logmem_projections.query.scopes import Owners
+from logmem_projections.rows.types import Item
 
 _T = TypeVar("_T")
 
@@ -27,13 +33,14 @@ _START = (0, b"")
 
 class Forgetting(MemoryReads):
     @one_deadline
-    async def forget(self, id: MemoryId, *, keep_derived: bool = False) -> bool:
+    async def forget(self, id: MemoryId, *, keep_derived: bool = False, undo: bool = False) -> bool:
         """Forget a memory, and return whether it was there. Of callers that race, one gets True.
 
         Args:
-            keep_derived: Keep the memories that have it as a source.
+            undo: It was a mistake, so the version before it is current again. This also takes a
+                retirement's id.
         """
-        read = ToForget(self._scope, [arguments.target(id)])
+        read = ToForget(self._scope, [arguments.target(id)], bool(undo))
         alive, cited = await self._backend.read(read, "fresh")
         ended = alive if keep_derived else alive + cited
         if not ended:
@@ -44,20 +51,47 @@ class Forgetting(MemoryReads):
                 f"more than one user has had a memory with the id {ended[0].id!r:.80}; narrow the "
                 "scope with user=, or pass the Item that recall returned"
             )
-        events = self._tombstones(ended, "replaced" if keep_derived else "forgotten")
+        events = self._tombstones(ended, _cause(keep_derived), gap=not undo)
         if not alive:
             return await self._append(events, False)
         writing = self._backend.write(Write(events, True, decides=True))
         return await result_of(writing, lambda outcome, _: outcome.verdict == Verdict.APPLIED)
 
+    @one_deadline
+    async def forget_fact(
+        self, key: Name, *, sources: bool = True, dry_run: bool = False, everything: bool = False
+    ) -> list[Item]:
+        """Forget every version of a key in this scope and below, and return the items that go.
+
+        Args:
+            sources: Also forget the messages that the versions cite. Other facts from them stay.
+        """
+        read = WholeFact(self._scope, check_name(key, "key"), bool(sources))
+        assertions, cited, items = await self._backend.read(read, "fresh")
+        if everything is not True:
+            _check_one_user(each.scope.user for each in (*assertions, *cited))
+        if dry_run or not assertions:
+            return items
+        events = self._tombstones(assertions, "forgotten") + self._tombstones(cited, "replaced")
+        # A request's record must hold no content, so it gets the number of the items.
+        return await result_of(self._backend.write(Write(events, len(items))), lambda *_: items)
+
     async def forget_where(
-        self, where: Where, *, kind: Kinds | None = None, everything: bool = False
+        self,
+        where: Where | None = None,
+        *,
+        kind: Kinds | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        keep_derived: bool = False,
+        everything: bool = False,
     ) -> int:
-        """Forget the memories whose metadata match, old versions too, and return how many."""
-        if not arguments.where_of(where):
+        """Forget the memories that match, old versions too, and return how many."""
+        if not (where is not None and arguments.where_of(where)) and since is until is None:
             raise InvalidInput("an empty filter would match every memory; use forget_all for that")
-        read = Matching(self._scope, self._filter(kind, where, None, None), _START, _PER_WRITE)
-        return await self._forget_from(read, [], 0, everything is True or self.user is not None)
+        read = Matching(self._scope, self._filter(kind, where, since, until), _START, _PER_WRITE)
+        any_user = everything is True or self.user is not None
+        return await self._forget_from(read, [], 0, any_user, _cause(keep_derived))
 
     @one_deadline
     async def forget_all(self, *, kind: Name | None = None, everything: bool = False) -> None:
@@ -75,7 +109,7 @@ class Forgetting(MemoryReads):
 
     @one_deadline
     async def _forget_from(
-        self, read: Matching, found: list[Source], count: int, any_user: bool
+        self, read: Matching, found: list[Source], count: int, any_user: bool, cause: Cause
     ) -> int:
         """Walk the scope from `read.after`. `found` are matches that are not yet forgotten.
 
@@ -86,9 +120,7 @@ class Forgetting(MemoryReads):
             while True:
                 page, resume = await self._backend.read(read, "fresh")
                 if any_user and found and page:
-                    await self._backend.write(
-                        Write(self._tombstones(found, "forgotten"), is_last=False)
-                    )
+                    await self._backend.write(Write(self._tombstones(found, cause), is_last=False))
                     found, count = [], count + len(found)
                 if resume is None:
                     break
@@ -98,32 +130,44 @@ class Forgetting(MemoryReads):
             last = found + page
             if not any_user:
                 _check_one_user([each.scope.user for each in last])
-            return await self._append(self._tombstones(last, "forgotten"), count + len(last))
+            return await self._append(self._tombstones(last, cause), count + len(last))
         except (OutcomeUnknown, Unavailable) as error:
             if read.after == _START and isinstance(error, Unavailable):
                 raise
             raise OutcomeUnknown(
                 f"{count:,} were forgotten so far, and `await error.retry()` goes on: {error}",
-                partial(self._forget_from, read, found, count, any_user),
+                partial(self._forget_from, read, found, count, any_user, cause),
             ) from None
 
     def _cleared(self, kind: str | None, cause: Cause) -> Cleared:
         kind = None if kind is None else check_name(kind, "kind")
         time, intent = self._backend.clock.stamp()
-        return Cleared(2, time, self._scope, kind, cause, intent=intent)
+        return Cleared(3, time, self._scope, kind, cause, True, intent=intent)
 
-    def _tombstones(self, ended: Sequence[Source], cause: Cause) -> list[Forgotten]:
-        return [tombstone_for(each, cause, *self._backend.clock.stamp()) for each in ended]
+    def _tombstones(
+        self, ended: Sequence[Source], cause: Cause, *, gap: bool = True
+    ) -> list[Forgotten]:
+        return [tombstone_for(each, cause, *self._backend.clock.stamp(), gap=gap) for each in ended]
 
     async def _replaced(self, items: Sequence[Target]) -> list[Forgotten]:
         alive, _ = await self._backend.read(ToForget(self._scope, list(items)), "fresh")
         return self._tombstones(alive, "replaced")
 
 
-async def forget_kinds(handle: Forgetting, kinds: Sequence[str], result: _T) -> _T:
-    """Forget one user's memories of several kinds, in one write. Returns `result`."""
-    events = [handle._cleared(kind, "forgotten") for kind in kinds]  # noqa: SLF001
+async def forget_kinds(handle: Forgetting, kinds: Sequence[str], result: _T, key: str) -> _T:
+    """Forget one user's memories of several kinds and a named key, in one write."""
+    events: list[Event] = [handle._cleared(kind, "forgotten") for kind in kinds]  # noqa: SLF001
+    time, intent = backend_of(handle).clock.stamp()
+    events.append(Unset(2, time, scope_of_handle(handle), key, intent=intent))
     return await handle._apply(events, result)  # noqa: SLF001
+
+
+async def expire(handle: Forgetting, ended: Sequence[Source]) -> None:
+    await handle._append(handle._tombstones(ended, "expired"), None)  # noqa: SLF001
+
+
+def _cause(keep_derived: bool) -> Cause:
+    return "replaced" if keep_derived else "forgotten"
 
 
 def _check_one_user(owners: Iterable[str | None]) -> None:

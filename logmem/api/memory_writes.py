@@ -27,11 +27,20 @@ from logmem.api.memory_reads import no_such_memory
 from logmem.api.scoped import ScopedHandle, Shared
 from logmem.runtime.timing import call_began, call_begun_at, one_deadline
 from logmem_projections.errors import InvalidInput, NeedsUpgrade
+from logmem_projections.fold.versions import digest_of
 from logmem_projections.format.codec import pack_vector
 from logmem_projections.format.events import Event, Improved, Remembered, Retired, Retracted, Source
+from logmem_projections.format.subjects import format_needed
 from logmem_projections.format.values import MAX_WEIGHT, check_json, check_name, is_number
 from logmem_projections.query.facts import VersionAt
-from logmem_projections.query.lookups import Assertions, Get, GetExact, ListFeedback, ResolveSources
+from logmem_projections.query.lookups import (
+    Assertions,
+    Get,
+    GetExact,
+    ListFeedback,
+    ResolveSources,
+    citation_of,
+)
 from logmem_projections.query.time_travel import revised_from
 from logmem_projections.rows.types import Item, scope_of
 
@@ -119,6 +128,7 @@ class MemoryWrites(Forgetting):
         ttl: Duration | None,
         atomic: bool,
         replace: bool | Sequence[Item],
+        before: list[Source] | None = None,
     ) -> list[str]:
         listed = isinstance(replace, list | tuple)
         if (replace or listed) and (kind is None or self._scope.conversation is None):
@@ -147,6 +157,8 @@ class MemoryWrites(Forgetting):
                     await self._add_links(event, new.key, new.sources)
             except InvalidInput as error:
                 raise InvalidInput(f"item {index}: {error}") from None
+            if before:
+                event.v, event.before = 3, before
             events.append(event)
         ids = [event.id for event in events]
         if ends and not listed:
@@ -175,6 +187,7 @@ class MemoryWrites(Forgetting):
         name = generated if id is None else check_name(id, "id")
         cited = await self._sources(sources, name)
         event = Retired(2, time, self._scope, name, key, ended.kind if ended else None, at, cited)
+        event.v = format_needed(event)
         return await self._append([event], ended is not None)
 
     @one_deadline
@@ -185,8 +198,11 @@ class MemoryWrites(Forgetting):
         *,
         metadata: Metadata | None = NOT_GIVEN,
         vector: Vector = None,
+        keep_derived: bool = False,
     ) -> None:
         """Correct a memory. It keeps its id, place and feedback, and purge erases the old text.
+
+        What was derived from the old text is withdrawn.
 
         Args:
             metadata: New fields. Without this, the memory keeps its own.
@@ -197,11 +213,14 @@ class MemoryWrites(Forgetting):
             metadata = arguments.metadata_of(metadata, backend.redact)
         numbers = arguments.vector_of(vector)
         events = []
-        for item, cited in await backend.read(
+        for item, cited, before in await backend.read(
             Assertions(self._scope, arguments.target(id)), "fresh"
         ):
             item.revision += 1
-            event = revised_from(item, cited, *backend.clock.stamp())
+            event = revised_from(item, cited, before, *backend.clock.stamp())
+            is_new_text = digest_of(item.content) != digest_of(json if binary is None else binary)
+            if is_new_text and not keep_derived:
+                event.v, event.withdraws = 3, True
             event.content, event.binary, event.vector = json, binary, numbers
             if metadata is not NOT_GIVEN:
                 event.metadata = metadata or None
@@ -284,7 +303,8 @@ class MemoryWrites(Forgetting):
         if key is not None:
             event.v, event.key = 2, check_name(key, "key")
         if sources is not None and (cited := await self._sources(sources, event.id)):
-            event.v, event.sources = 2, cited
+            event.sources = cited
+            event.v = format_needed(event)
         pack_vector(event)
 
     async def _sources(self, sources: Sequence[str | Item] | None, own_id: str) -> list[Source]:
@@ -292,7 +312,7 @@ class MemoryWrites(Forgetting):
             raise InvalidInput(f"sources must be a list of ids, not {type(sources).__name__}")
         if not sources:
             return []
-        targets = [arguments.target(source) for source in sources]
+        targets = [citation_of(s) if isinstance(s, Item) else arguments.target(s) for s in sources]
         return await self._backend.read(ResolveSources(self._scope, targets, own_id), "fresh")
 
     def _remembered(

@@ -17,6 +17,12 @@ from logmem_projections.query.scopes import Field
 
 _SHOWN = ("kind", "metadata", "at", "user", "agent", "conversation", "feedback", "score", "expires")
 _OF_FACTS = ("key", "valid_until", "sources")
+_OPTIONS_OF_FORGET = {
+    "an ID": "keep_derived undo",
+    "--fact": "dry_run keep_sources everything",
+    "--all": "everything",
+    "--where": "where kind since until keep_derived everything",
+}
 
 where_option = option_of(Memory.forget_where, "where")
 form_option = click.option(
@@ -141,26 +147,38 @@ async def scopes(target: Target, field: Field, as_json: bool, **page: Any) -> No
 
 @command(*SCOPE)
 @click.argument("id", type=arguments.name, required=False)
-@where_option
+@click.option("--fact", type=arguments.name, metavar="KEY", help="Every version, and its messages.")
 @click.option("--all", "whole", is_flag=True, help="Every memory and named key in the scope.")
-@option_of(Memory.forget_all, "everything")
+@options_of(Memory.forget_where)
+@option_of(Memory.forget, "undo")
+@option_of(Memory.forget_fact, "dry_run")
+@click.option("--keep-sources", is_flag=True, help="With --fact, leave the messages.")
 @json_option
 async def forget(
-    target: Target, id: str | None, where: Any, whole: bool, everything: bool, as_json: bool
+    target: Target, id: str | None, fact: str | None, whole: bool, as_json: bool, **options: Any
 ) -> None:
-    """Forget a memory, those that match, or a whole scope.
+    """Forget a memory, a fact, those that match, or a whole scope.
 
     It is gone from every read at once, with what was drawn from it, and from the disk after
-    `logmem purge`.
+    the next purge.
 
     Examples:
       logmem forget ana-card --user ana
+      logmem forget --fact home --user ana --dry-run
       logmem forget --where source=chatgpt --user ana
+      logmem forget --kind message --until 90d --keep-derived --user ana
       logmem forget --all --user ana
     """
-    if whole + (id is not None) + (where is not None) != 1 or (everything and id is not None):
-        raise click.UsageError("give either an ID or --all, or else --where")
+    how = {name: value for name, value in options.items() if value}
+    matches = "where" in options or bool(how.keys() & {"since", "until"})
+    chosen = {"an ID": id, "--fact": fact, "--all": whole, "--where": matches}
+    ways = [way for way, given in chosen.items() if given]
+    if len(ways) != 1 or (id and "everything" in how):
+        raise click.UsageError("give either an ID or --all, or else --fact or --where")
+    for name in how.keys() - {*_OPTIONS_OF_FORGET[ways[0]].split()}:
+        raise click.UsageError(f"--{name.replace('_', '-')} does not go with {ways[0]}")
     is_unscoped = not (target.user or target.agent or target.conversation)
+    everything = "everything" in how
     if (everything and target.user) or (whole and is_unscoped and not everything):
         raise click.UsageError(
             "give either a scope (--user, --agent, --conversation) or --everything, which reaches "
@@ -168,22 +186,39 @@ async def forget(
         )
     async with target.open() as scope:
         if whole:
-            size = await scope.count(), await backend_of(scope).read(KeyCount(target.scope), None)
-            await scope.forget_all(everything=bool(everything))
-            amounts = (
-                output.counted(size[0], "memory", "memories"),
-                output.counted(size[1], "named key"),
-            )
-            said = f"Forgot {' and '.join(amounts)}." if any(size) else "The scope held nothing."
-            output.result(as_json, {"forgotten": True, "memories": size[0], "keys": size[1]}, said)
+            await _forget_all(scope, target, as_json, how)
+        elif fact is not None:
+            await _forget_fact(scope, target, fact, as_json, how)
         elif id is None:
-            number = await scope.forget_where(where, everything=bool(everything))
+            number = await scope.forget_where(**how)
             said = f"Forgot {output.counted(number, 'memory', 'memories')}."
             output.result(as_json, {"forgotten": True, "memories": number}, said)
-        elif await scope.forget(id):
+        elif await scope.forget(id, **how):
             output.result(as_json, {"id": id, "forgotten": True}, f"Forgot {output.cell(id)}.")
         else:
             raise _absent(id)
+
+
+async def _forget_all(scope: Memory, target: Target, as_json: bool, how: dict[str, Any]) -> None:
+    size = await scope.count(), await backend_of(scope).read(KeyCount(target.scope), None)
+    await scope.forget_all(**how)
+    amounts = output.counted(size[0], "memory", "memories"), output.counted(size[1], "named key")
+    said = f"Forgot {' and '.join(amounts)}." if any(size) else "The scope held nothing."
+    output.result(as_json, {"forgotten": True, "memories": size[0], "keys": size[1]}, said)
+
+
+async def _forget_fact(
+    scope: Memory, target: Target, key: str, as_json: bool, how: dict[str, Any]
+) -> None:
+    sources = not how.pop("keep_sources", False)
+    if not (items := await scope.forget_fact(key, sources=sources, **how)):
+        raise NotFound(f"this scope has no fact with the key {key!r}; check the scope")
+    amount, is_dry = output.counted(len(items), "memory", "memories"), "dry_run" in how
+    if is_dry and not as_json:
+        output.table([for_people(item, target) for item in items], "")
+    fields = {"forgotten": not is_dry, "memories": len(items), "ids": [i.id for i in items]}
+    said = f"Would forget {amount}. Nothing was changed." if is_dry else f"Forgot {amount}."
+    output.result(as_json, fields, said)
 
 
 async def _existing(scope: Memory, id: str) -> Item:

@@ -277,10 +277,10 @@ async def restore(target: Target, snapshot: str, as_json: bool) -> None:
 @click.option("--yes", is_flag=True, help="Do not ask first, as it does on a terminal.")
 @json_option
 async def upgrade(target: Target, dry_run: bool, yes: bool, as_json: bool) -> None:
-    """Let a log of format 1 hold facts that change.
+    """Move a topic to the present format.
 
-    First replace every host that runs logmem 0.1: those stop reading at the upgrade. It cannot be
-    undone.
+    First replace every host that runs an older logmem: those stop reading at the upgrade. It cannot
+    be undone. An embedded log needs no such command.
 
     Examples:
       logmem upgrade --dry-run

@@ -29,6 +29,7 @@ from logmem_projections.query import (
     entries,
     entry_changes,
     facts,
+    idle,
     key_count,
     lookups,
     progress,
@@ -36,6 +37,7 @@ from logmem_projections.query import (
     receipts,
     scopes,
     store_items,
+    transcripts,
     usage,
     views,
 )
@@ -63,6 +65,7 @@ _READS: tuple[type[Read[Any]], ...] = (
     *(entries.FetchEntry, entries.ListEntries, entry_changes.EntriesSince, key_count.KeyCount),
     *(conversations.NewestOfEach, scopes.ListScopes, store_items.FindItems, usage.LargestUsers),
     *(progress.Bookmark, progress.ClearedSince, views.ViewValue, views.ViewItems),
+    *(lookups.WholeFact, idle.IdleMessages, transcripts.Transcript),
     *(scopes.Owners, Search, store_items.SearchItems, History, Position),
     receipts.ListReceipts,
 )

@@ -121,7 +121,7 @@ async def _restate(job: Job, plan: Plan, *, trimming: bool) -> None:
 
     A key that is written to meanwhile is left for the next round, or the next purge.
     """
-    engine, last, v = job.engine, None, await job.engine.writer.log_format()
+    engine, last, v = job.engine, None, min(await job.engine.writer.formats.current(), 2)
 
     def stamp() -> tuple[Format, datetime, str]:
         return v, engine.clock.now(), engine.clock.nonce()

@@ -1,4 +1,4 @@
-"""A scope's live data as events: memories in log order with their feedback, then named values."""
+"""A scope's live data as events: memories with their feedback, ended links, then named values."""
 
 from collections.abc import AsyncIterator
 from functools import partial
@@ -42,8 +42,9 @@ async def contents(
                 yield event
     finally:
         worker.run(scratch.close)
-    after: bytes | None = b""
-    while after is not None:
-        events, after = await reader.read(export.NamedEvents(scope, after), "local")
-        for event in events:
-            yield event
+    for page_after in (partial(export.EndedLinks, scope), partial(export.NamedEvents, scope)):
+        after: bytes | None = b""
+        while after is not None:
+            events, after = await reader.read(page_after(after), "local")
+            for event in events:
+                yield event

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, closing, suppress
+from datetime import UTC, datetime
 from functools import partial
 
 from logmem.engine.divergence import Diverged
@@ -189,6 +190,6 @@ def _attach_one(
             lock.held(timeout),
         ):
             if _source_in(database, timeout) is None:
-                migration.start_from(old, database, projector, timeout)
+                migration.start_from(old, database, projector, datetime.now(UTC), timeout)
     projector.apply([], timeout)  # Records which log this is.
     return projector, database

@@ -27,6 +27,7 @@ from logmem.runtime.fair_queue import FairQueue
 from logmem_projections.errors import Damaged
 from logmem_projections.fold.projector import Cursors, reached
 from logmem_projections.format.events import Scope
+from logmem_projections.query import idle
 from logmem_projections.query.base import Now, Query
 from logmem_projections.query.partitions import only_partition
 from logmem_projections.query.progress import FoldedUpTo
@@ -79,6 +80,8 @@ class Reader:
         self._caught_up_in: Generation | None = None
         self._caught_up_ends: Cursors = ()
         self._caught_up_own: Cursors = ()
+        # The earliest idle deadline, and the commit and the generation in which it was read.
+        self._deadline: tuple[bytes | None, int, Generation | None] = None, -1, None
         lifecycle.on_end.append(self._forget_caught_up)
         follower.recovery.on_loss = self._forget_caught_up
         follower.recovery.on_rebuild.append(self._forget_seen)
@@ -94,6 +97,8 @@ class Reader:
             try:
                 busy = self._busy and _tenant_of(query) in self._busy
                 budget = Budget(_ROWS_ON_THE_LOOP_IF_BUSY if busy else _ROWS_ON_THE_LOOP)
+                if query.hides_idle:
+                    txn = idle.masked(txn, self._next_deadline(txn), self._now)
                 return query.run(txn, self._now, charged_to(budget, txn))
             finally:
                 txn.abort()
@@ -128,6 +133,13 @@ class Reader:
         await follower.confirm(deadline, led)
         target = tuple(map(max, self._seen, self._appender.acknowledged, ends))
         return tuple([at if p in led else -1 for p, at in enumerate(target)]) if led else target
+
+    def _next_deadline(self, txn: Transaction) -> bytes | None:
+        deadline, commit, generation = self._deadline
+        if commit != txn.id() or generation is not self._caught_up_in or generation is None:
+            deadline = idle.next_deadline(txn)
+            self._deadline = deadline, txn.id(), self._caught_up_in
+        return deadline
 
     def _forget_caught_up(self) -> None:
         self._caught_up_in = None
@@ -214,8 +226,11 @@ class Reader:
         """Run the read, unless the database has been emptied since it caught up."""
         with self._database.read() as txn:
             caught_up = reached(self._follower.projector.cursors(txn), seen)
-            budget = charged_to(Interruptible(rows, is_unwanted), txn)
-            return [query.run(txn, self._now, budget)] if caught_up else []
+            shown = (
+                idle.masked(txn, idle.next_deadline(txn), self._now) if query.hides_idle else txn
+            )
+            budget = charged_to(Interruptible(rows, is_unwanted), shown)
+            return [query.run(shown, self._now, budget)] if caught_up else []
 
 
 def _tenant_of(query: Query[_T]) -> tuple[str, str | None] | None:

@@ -10,9 +10,11 @@ from logmem.engine.reader import Reader
 from logmem.engine.writer import Writer
 from logmem.runtime.timing import Clock, Pause
 from logmem_projections.errors import LogmemError
-from logmem_projections.fold.sources import WITHDRAWN, reference_to
-from logmem_projections.format.events import Cause, Event, Forgotten, Source, Unset
+from logmem_projections.fold.sources import reference_to
+from logmem_projections.fold.versions import GAPPED, WITHDRAWN
+from logmem_projections.format.events import Cause, Event, Forgotten, Set, Source, Unset
 from logmem_projections.query.expiry import Expired
+from logmem_projections.query.idle import Deadlines, Idle
 from logmem_projections.rows.types import Item, NamedRow
 
 _SECONDS_BETWEEN = (2.0, 6.0)
@@ -37,6 +39,11 @@ class Sweeper:
         expired = Expired(self._clock.now(), _PER_ROUND)
         while rows := await self._reader.read(expired, "fresh"):
             await self._writer.write(Write([*map(self._tombstone, rows)]))
+        while sessions := await self._reader.read(Deadlines(expired.by, _PER_ROUND), "fresh"):
+            # The messages go first, since without its deadline a session would be shown again.
+            if ended := [each for idle in sessions for each in idle.messages]:
+                await self._writer.write(Write([*map(self._expiry, ended)]))
+            await self._writer.write(Write([*map(self._new_deadline, sessions)]))
 
     async def close(self) -> None:
         if self._task is not None:
@@ -48,7 +55,9 @@ class Sweeper:
             # The pause is random, so that the workers of one log seldom sweep the same rows.
             await self._pause.wait(random.uniform(*_SECONDS_BETWEEN))
             try:
-                if await self._reader.read(Expired(self._clock.now(), 1), "local"):
+                expired = await self._reader.read(Expired(self._clock.now(), 1), "local")
+                idle = await self._reader.read(Deadlines(self._clock.now(), 1), "local")
+                if expired or idle:
                     await self.sweep()
             except LogmemError as error:
                 logger.debug("cannot remove what has expired: %s", error)
@@ -57,9 +66,26 @@ class Sweeper:
         time, intent = self._clock.stamp()
         if isinstance(row, NamedRow):
             return Unset(2, time, row.scope, row.key, row.version, intent=intent)
-        cause: Cause = "withdrawn" if row.expires == WITHDRAWN else "expired"
-        return tombstone_for(reference_to(row), cause, time, intent)
+        cause: Cause = "withdrawn" if row.expires in (WITHDRAWN, GAPPED) else "expired"
+        return tombstone_for(reference_to(row), cause, time, intent, gap=row.expires == GAPPED)
+
+    def _expiry(self, ended: Source) -> Event:
+        return tombstone_for(ended, "expired", *self._clock.stamp(), gap=True)
+
+    def _new_deadline(self, idle: Idle) -> Event:
+        if idle.moved is None:
+            return self._tombstone(idle.key)
+        (time, intent), key = self._clock.stamp(), idle.key
+        # Version 0 is that of a key which has expired, so a writer's newer deadline stands.
+        return Set(
+            3, time, key.scope, key.key, key.value, intent=intent, if_version=0, expires=idle.moved
+        )
 
 
-def tombstone_for(ended: Source, cause: Cause, time: datetime, intent: str) -> Forgotten:
-    return Forgotten(2, time, ended.scope, ended.id, ended.kind, ended.offset, cause, intent=intent)
+def tombstone_for(
+    ended: Source, cause: Cause, time: datetime, intent: str, *, gap: bool
+) -> Forgotten:
+    return Forgotten(
+        3 if gap else 2, time, ended.scope, ended.id, ended.kind, ended.offset, cause, gap,
+        intent=intent,
+    )  # fmt: skip

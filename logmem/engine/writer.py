@@ -2,8 +2,6 @@
 
 An error promises that nothing was written, unless it is `OutcomeUnknown`. That carries a retry,
 which sends the same events again. Their ids make the fold apply them once.
-
-Each event says which format it needs, and this is the one place that checks it against the log.
 """
 
 import asyncio
@@ -17,13 +15,14 @@ from msgspec.structs import replace
 from logmem.engine.appender import QUEUE_BYTES, Appender, size_of
 from logmem.engine.backend import LANDED, Write
 from logmem.engine.follower import Follower
+from logmem.engine.formats import FormatGate
 from logmem.engine.history import KeyHistories, OutcomeLost
 from logmem.engine.lifecycle import Lifecycle
 from logmem.engine.quotas import Quotas
 from logmem.engine.reader import Reader
 from logmem.logs.base import RECORD_OVERHEAD, Log
 from logmem.runtime.timing import Clock, call_began, one_deadline
-from logmem_projections.errors import InvalidInput, LogmemError, NeedsUpgrade, OutcomeUnknown
+from logmem_projections.errors import InvalidInput, LogmemError, OutcomeUnknown
 from logmem_projections.fold.horizon import is_generated
 from logmem_projections.fold.outcomes import Outcome, Verdict
 from logmem_projections.fold.projector import Cursors
@@ -32,7 +31,6 @@ from logmem_projections.format.edits import MISSING
 from logmem_projections.format.events import (
     Cleared,
     Event,
-    Format,
     Intent,
     NamedEvent,
     Remembered,
@@ -40,10 +38,9 @@ from logmem_projections.format.events import (
     Revised,
 )
 from logmem_projections.format.routing import owner, partitions_for
-from logmem_projections.format.subjects import in_format
 from logmem_projections.query import requests
 from logmem_projections.query.changes import BornAt, DecidedAt, Decision, decision_of
-from logmem_projections.query.progress import ClearedAfter, LogFormat
+from logmem_projections.query.progress import ClearedAfter
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 
 # Each partition's events, in order.
@@ -81,7 +78,7 @@ class Writer:
         self._reader = reader
         self._histories = histories
         self._quotas = quotas
-        self._format = log.header.v
+        self.formats = FormatGate(log, reader, clock, lifecycle.timeout)
         self._deciding = 0
         self._quiet = asyncio.Event()
 
@@ -91,7 +88,7 @@ class Writer:
             await appender.wait_for_room(deadline)
         events = write.events
         is_plain = not (write.decides or write.since or write.request or self._quotas)
-        if not (is_plain and len(events) == 1 and events[0].v <= self._format):
+        if not (is_plain and len(events) == 1 and events[0].v <= self.formats.passes):
             return await self._check_and_send(write)
         # Most writes are one memory, and this short way takes a quarter less time on the loop.
         partition = owner(events[0], self._partitions)
@@ -105,15 +102,6 @@ class Writer:
             again = partial(self._send_again, write, {partition: values}, before, None)
             raise _resumable(unknown, again) from None
         return LANDED
-
-    async def log_format(self) -> Format:
-        """Return the log's format.
-
-        An older one is read each time, since another host may upgrade it.
-        """
-        if self._format == 1:
-            self._format = await self._reader.read(LogFormat(self._partitions), "fresh")
-        return self._format
 
     async def wait_for_calls(self, timeout: float) -> None:
         """Let calls whose intents have landed learn their outcomes."""
@@ -131,23 +119,11 @@ class Writer:
 
     @one_deadline
     async def _check_and_send(self, write: Write) -> Decision:
-        if max([write.format, *(event.v for event in write.events)]) > self._format:
-            write = await self._in_log_format(write)
+        write = await self.formats.fitted(write)
         if write.request is not None:
             return await self._send_request(write, write.request)
         async with self._room_for(write.events):
             return await self._send(write, self._encode(write))
-
-    async def _in_log_format(self, write: Write) -> Write:
-        v = await self.log_format()
-        events = [kept for event in write.events if (kept := in_format(event, v))]
-        if write.format > v or len(events) < len(write.events):
-            raise NeedsUpgrade(
-                "keys, sources, revisions, receipts and feedback's givers need format 2, and this "
-                f"log is of format {v}; replace every host that runs an older logmem, then run "
-                "`logmem upgrade` (admin.upgrade in Python)"
-            )
-        return replace(write, events=events)
 
     async def _send(self, write: Write, encoded: _Encoded) -> Decision:
         if write.since is not None:
@@ -255,13 +231,14 @@ class Writer:
     async def _guarded(self, events: Sequence[Event], cursors: Cursors) -> list[Event]:
         """The events, with each memory marked to do nothing if a clear lands after `cursors`."""
         guarded: list[Event] = []
+        v = 2 if self.formats.passes > 1 else await self.formats.current()
         for index, event in enumerate(events):
             if isinstance(event, Cleared):  # The batch's own clear must not void what follows it.
                 return [*guarded, *events[index:]]
             if isinstance(event, Remembered | Retired):
                 since = cursors[owner(event, self._partitions) or 0]
                 marked = replace(event, v=max(event.v, 2), retry_since=since)
-                event = in_format(marked, await self.log_format()) or event
+                event = marked if v > 1 else event
             guarded.append(event)
         return guarded
 

@@ -8,7 +8,7 @@ from typing import Any
 from logmem import InvalidInput, Item, Memory, OutcomeUnknown
 from logmem.agents import one_user
 from logmem.api.sessions.messages import MESSAGE_KIND, is_from_user, said_in
-from logmem.api.sessions.replacing import replace_run
+from logmem.api.sessions.replacing import last_items, replace_run
 from logmem.engine.options import Consistency
 from logmem.integrations import injecting
 from logmem.integrations.bridge import Bridge, Handle
@@ -144,7 +144,7 @@ class LogmemSession(SessionABC):
     async def _newest(
         self, mem: Memory, limit: int | None, consistency: Consistency | None = None
     ) -> list[Item]:
-        found = await self._in(mem).recall(kind=self._kind, limit=limit, consistency=consistency)
+        found = await last_items(self._in(mem), limit, consistency, self._kind)
         # This check follows the read, so it also sees a user who has only just written.
         await self._check_one_user(mem, consistency)
         return found

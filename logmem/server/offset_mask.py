@@ -17,6 +17,7 @@ from logmem_projections.fold.outcomes import Outcome
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.events import (
     RESERVED,
+    Cited,
     Event,
     Forgotten,
     Improved,
@@ -115,7 +116,7 @@ class OffsetMask:
         return f"{self._cipher.epoch}:{sealed}"
 
     def exported(self, event: Content) -> Content:
-        if isinstance(event, Remembered | Retired) and event.sources:
+        if isinstance(event, Remembered | Retired | Cited) and event.sources:
             return replace(event, sources=self.value(event.scope, event.sources))
         return event
 
@@ -162,10 +163,12 @@ class OffsetMask:
         fields: dict[str, Any] = {}
         if isinstance(event, KeyWrite | Unset) and event.if_version:
             fields["if_version"] = cipher.real_version(scope, event.key, event.if_version)
-        if isinstance(event, Remembered | Retired | Revised) and event.sources:
+        if isinstance(event, Remembered | Retired | Revised | Cited) and event.sources:
             fields["sources"] = [*map(self._real_source, event.sources)]
+        if isinstance(event, Remembered | Revised) and event.before:
+            fields["before"] = [*map(self._real_source, event.before)]
         if (
-            isinstance(event, Revised | Improved | Retracted | Forgotten)
+            isinstance(event, Revised | Improved | Retracted | Forgotten | Cited)
             and event.target is not None
         ):
             fields["target"] = cipher.real_offset(scope, event.target)

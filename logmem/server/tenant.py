@@ -17,6 +17,7 @@ from logmem.runtime.timing import one_deadline
 from logmem.server.offset_mask import OffsetMask
 from logmem.server.tokens import Grant
 from logmem_projections.errors import InvalidInput, ScopeError
+from logmem_projections.fold.named import IDLE_KEY
 from logmem_projections.format.events import (
     RESERVED,
     Event,
@@ -122,7 +123,7 @@ def check_may_write(grant: Grant) -> None:
 
 
 def _check_key(key: str) -> None:
-    if key.startswith(RESERVED):
+    if key.startswith(RESERVED) and key != IDLE_KEY:
         raise InvalidInput("that key is logmem's own; choose another")
 
 

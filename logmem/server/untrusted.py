@@ -18,6 +18,7 @@ from logmem_projections.errors import InvalidInput
 from logmem_projections.format import codec, edits
 from logmem_projections.format.conversion import redacted
 from logmem_projections.format.events import (
+    Cited,
     Cleared,
     Edited,
     Forgotten,
@@ -46,7 +47,7 @@ MAX_QUERY_CHARACTERS = 1024 * 1024
 MAX_SKEW = timedelta(seconds=60)
 
 _EVENTS = (
-    *(Remembered, Retired, Revised, Improved, Retracted, Forgotten, Cleared),
+    *(Remembered, Retired, Revised, Improved, Retracted, Forgotten, Cleared, Cited),
     *(Set, Patched, Edited, Unset),
 )
 _TEXTS = ("content", "metadata", "note", "value", "patch", "operand")
@@ -150,13 +151,15 @@ def _filter(value: Any, what: str) -> None:
 
 
 def _bound(value: Any, what: str) -> None:
-    """Where a page begins: a memory, a name, or a sealed place in a walk."""
+    """Where a page begins: a memory, a name or a sealed place. Or a message's `before`."""
     if isinstance(value, Item):
         arguments.moment(value.at, what)
         if not 0 <= value.partition < 1024:
             raise InvalidInput(f"{what} must be an Item that recall returned")
     elif isinstance(value, str):
         check_name(value, what)
+    elif isinstance(value, list):
+        _each(_reference)(value, what)
 
 
 def _vector32(value: bytes, what: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from heapq import merge, nlargest
 from itertools import chain, groupby, islice
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -23,6 +23,7 @@ from logmem_projections.query.conversations import NewestOfEach
 from logmem_projections.query.entries import FetchEntry, ListEntries, ListReserved
 from logmem_projections.query.entry_changes import EntriesSince
 from logmem_projections.query.facts import VersionAt, Versions
+from logmem_projections.query.idle import IdleMessages
 from logmem_projections.query.key_count import KeyCount
 from logmem_projections.query.lookups import (
     Assertions,
@@ -34,6 +35,7 @@ from logmem_projections.query.lookups import (
     ResolveSources,
     Target,
     ToForget,
+    WholeFact,
     ambiguous,
 )
 from logmem_projections.query.progress import Bookmark, ClearedSince
@@ -109,8 +111,12 @@ class Reads:
                 return await recalling.recent(parts, numbers, read, self._consistency)
             case Search():
                 return await recalling.ranked(parts, numbers, read, self._consistency)
-            case Records():
-                return [*chain.from_iterable(await self._each(numbers, read))]
+            case Records() | IdleMessages():
+                lists: list[Any] = await self._each(numbers, cast(Read[Any], read))
+                return [*chain.from_iterable(lists)]
+            case WholeFact():
+                answers = zip(*await self._each(numbers, read), strict=True)
+                return tuple([*chain.from_iterable(lists)] for lists in answers)
             case Count() | KeyCount():
                 return sum(await self._each(numbers, read))
             case Get() | Assertions() | ListFeedback():

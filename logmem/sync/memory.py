@@ -114,6 +114,7 @@ class Memory(Blocking, ScopedHandle, of=logmem.Memory):
     find_named = method(logmem.Memory.find_named)
     forget = method(logmem.Memory.forget)
     forget_all = method(logmem.Memory.forget_all)
+    forget_fact = method(logmem.Memory.forget_fact)
     forget_named = method(logmem.Memory.forget_named)
     forget_where = method(logmem.Memory.forget_where)
     get = method(logmem.Memory.get)

@@ -18,7 +18,8 @@ COLUMNS_OF = {
         *("id", *SCOPE_FIELDS, "at", "kind", "content", "content_json", "content_base64"),
         *("metadata", "expires", "vector", "key", "sources"),
     ),
-    "retirement": ("id", *SCOPE_FIELDS, "at", "kind", "key", "sources"),
+    "retirement": ("id", *SCOPE_FIELDS, "at", "kind", "key", "sources", "expires"),
+    "link": ("id", *SCOPE_FIELDS, "kind", "sources"),
     "feedback": ("id", *SCOPE_FIELDS, "at", "feedback_id", "weight", "note", "giver"),
     "state": (*SCOPE_FIELDS, "at", "key", "value", "value_json", "value_base64", "expires"),
 }

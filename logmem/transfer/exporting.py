@@ -13,7 +13,7 @@ from logmem.transfer.columns import COLUMNS_OF, HISTORY, MARKER, SCOPE_FIELDS
 from logmem.transfer.escapes import guard_cell, json_text
 from logmem.transfer.readable import readable_cell
 from logmem_projections.errors import InvalidInput
-from logmem_projections.format.events import Improved, Remembered, Retired, Set, Source
+from logmem_projections.format.events import Cited, Improved, Remembered, Retired, Set, Source
 from logmem_projections.query.export import Content
 
 ExportFormat = Literal["jsonl", "csv"]
@@ -103,13 +103,15 @@ def row_of(event: Content, *, typed: bool = True) -> dict[str, Any]:
             what, cells = "memory", payload_cell("content", content, typed=typed)
         case Retired():
             what, cells = "retirement", {}
+        case Cited():
+            what, cells = "link", {}
         case Improved():
             what, cells = "feedback", {}
         case Set():
             value = event.value if event.binary is None else event.binary
             what, cells = "state", payload_cell("value", value, typed=typed)
     cells |= {name: getattr(event.scope, name) for name in SCOPE_FIELDS}
-    cells["at"] = (event.at or event.time).isoformat()
+    cells["at"] = (getattr(event, "at", None) or event.time).isoformat()
     if expires := getattr(event, "expires", None):
         cells["expires"] = expires.isoformat()
     for name in (
@@ -124,7 +126,7 @@ def row_of(event: Content, *, typed: bool = True) -> dict[str, Any]:
         "giver",
     ):
         cells[name] = getattr(event, name, None)
-    if isinstance(event, Remembered | Retired) and event.sources:
+    if isinstance(event, Remembered | Retired | Cited) and event.sources:
         cells["sources"] = [*map(_source_cell, event.sources)]
     filled = {name: cells[name] for name in COLUMNS_OF[what] if cells.get(name) is not None}
     return {MARKER: what, **filled}

@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from contextlib import ExitStack
+from functools import partial
 from itertools import count
 from typing import Any, cast
 
@@ -22,7 +23,9 @@ from logmem_projections.errors import InvalidInput, QuotaExceeded
 from logmem_projections.format.codec import MAX_RECORD_BYTES
 from logmem_projections.format.events import Remembered, Scope, Set
 from logmem_projections.query.export import Content
+from logmem_projections.query.filters import EVERYTHING
 from logmem_projections.query.lookups import GetExact
+from logmem_projections.query.recall import Count
 from logmem_projections.rows.types import scope_of
 
 
@@ -55,7 +58,10 @@ async def write_checked(memory: Memory, checked: CheckedFile, progress: Progress
     stale = await _stored_notes(memory, checked.folder) if checked.folder else {}
     if reading.skipped and not (reading.events or stale):
         raise InvalidInput(f"nothing was imported, since {all_skipped(reading)}")
-    before, batches = await memory.count(), checked.batches()
+    stored = partial(
+        backend_of(memory).read, Count(scope_of_handle(memory), EVERYTHING, True), None
+    )
+    before, batches = await stored(), checked.batches()
     while batch := await on_own_thread(lambda: next(batches, None)):
         if progress:
             progress(done, reading.events)
@@ -74,7 +80,7 @@ async def write_checked(memory: Memory, checked: CheckedFile, progress: Progress
         # Writing faster than the fold would leave a backlog, which every fresh read waits for.
         await memory.recall(limit=1, consistency="local")
     # Other writers move the count too, so it is kept within what the file can account for.
-    reading.added = min(max(await memory.count() - before, 0), reading.memories)
+    reading.added = min(max(await stored() - before, 0), reading.memories)
     # Last, so that an interruption leaves both texts and never neither.
     reading.removed = await calls.for_each(memory.forget, [*stale.values()])
 

@@ -20,7 +20,15 @@ from logmem.transfer.columns import (
 from logmem.transfer.identities import Identities, fingerprint
 from logmem.transfer.times import Times
 from logmem_projections.errors import InvalidInput
-from logmem_projections.format.events import Improved, Remembered, Retired, Scope, Set, Source
+from logmem_projections.format.events import (
+    Cited,
+    Improved,
+    Remembered,
+    Retired,
+    Scope,
+    Set,
+    Source,
+)
 from logmem_projections.format.values import MAX_WEIGHT, check_json, check_metadata
 from logmem_projections.query.export import Content
 
@@ -200,6 +208,11 @@ class Interpreter:
         others.pop("readable", None)  # It is for people, and repeats the value.
         if others:
             raise InvalidInput(f"a {what} row has no column {next(iter(others))!r:.40}; remove it")
+        if what == "link":
+            scope, name = self._scope_of(fields), fields.required_name("id")
+            if not (cited := self._sources(fields, scope)):
+                raise InvalidInput("the link has no sources; add them, or remove the row")
+            return [Cited(2, self._now, scope, name, 0, cited, fields.name("kind"))]
         if what == "retirement":
             return self._retirement(line, fields)
         return self._feedback(line, fields) if what == "feedback" else self._state(line, fields)
@@ -261,7 +274,12 @@ class Interpreter:
         kind, sources = fields.name("kind"), self._sources(fields, scope)
         if not self._identities.claim("id", scope, name, fingerprint(key, at), line):
             return []
-        return [Retired(2, self._now, scope, name, key, kind, at, sources)]
+        expires = self._expiry(fields)
+        return [
+            Retired(
+                3 if expires else 2, self._now, scope, name, key, kind, at, sources, None, expires
+            )
+        ]
 
     def _sources(self, fields: _Fields, scope: Scope) -> list[Source]:
         """Their places in the log are filled in when they are written."""

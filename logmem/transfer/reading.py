@@ -94,7 +94,8 @@ class _Largest(NamedTuple):
 def _size_as_written(event: Content) -> int:
     """Writing gives an event a new time, and an `at` if it has none."""
     time = event.time.replace(microsecond=1)
-    return len(codec.encode_json(replace(event, time=time, at=event.at or event.time)))
+    at = {} if isinstance(event, events.Cited) else {"at": event.at or event.time}
+    return len(codec.encode_json(replace(event, time=time, **at)))
 
 
 def _check_size(event: Content) -> None:
@@ -134,7 +135,7 @@ class CheckedFile:
             self.reading.feedback += 1
         elif isinstance(event, Retired):
             self.reading.retirements += 1
-        else:
+        elif isinstance(event, events.Set):
             self.reading.keys += 1
         self.log_format = max(self.log_format, event.v)
 

@@ -42,10 +42,11 @@ async def test_facts_are_added_superseded_retired_and_withdrawn(mem):
     assert (await Consolidator(mem, model).run()).retired == 1 and await facts(ana) == []
     await ana.session("c2").delete()
     await ana.forget(said)
-    assert await facts(ana) == [("home", "Lives in Berlin")]
+    assert await facts(ana) == []
+    assert [item.content for item in await ana.versions("home")] == ["Lives in Berlin"]
     appended = mem.stats().appended
     await Consolidator(mem, model).run()
-    assert (len(asked), await ana.count()) == (3, 3)
+    assert (len(asked), await ana.count()) == (3, 2)
     assert mem.stats().appended - appended <= 3  # At most the tombstones of what was withdrawn.
 
 

@@ -1,9 +1,9 @@
-import shutil
+import asyncio
 from pathlib import Path
 
 from tests.agents.models import stand_in_server
-
-FORMAT_1 = Path(__file__).parents[1] / "format-1/store"
+from tests.support import raw
+from tests.support.sites import Site
 
 
 def test_a_fact_changes_is_corrected_and_retired(cli_on_both):
@@ -61,14 +61,14 @@ def test_consolidating_with_a_server_that_fails_at_first(cli_on_both):
     assert cli.contents("recall --keyed") == ["Lives in Porto"]
 
 
-def test_a_log_of_format_1_takes_no_fact_until_it_is_upgraded(cli):
-    shutil.copytree(FORMAT_1, ".logmem")
+def test_a_topic_of_format_1_takes_no_new_data_until_it_is_upgraded(cli, kafka_url, monkeypatch):
+    asyncio.run(raw.create_in_format(1, Site(Path(".logmem"), kafka_url)))
+    monkeypatch.setenv("LOGMEM_LOG", kafka_url)
     Path("facts.csv").write_text("content,key\n" + "plain,\n" * 9000 + "Lisbon,home\n")
-    before = cli.rows("count")
     assert "Nothing was changed" in cli("upgrade --dry-run").stdout
-    for line in ("remember x --key k", "import facts.csv --map key=key", "consolidate --model m"):
+    for line in ("remember x", "import facts.csv --map key=key", "consolidate --model m"):
         assert "logmem upgrade" in cli(line, status=1).stderr
-    assert cli.rows("count") == before and cli.rows("profile") == [{"profile": ""}]
+    assert cli.rows("count") == [{"count": 0}] and cli.rows("profile") == [{"profile": ""}]
     assert "Replace every host" in cli("upgrade").stdout
     assert "already" in cli("upgrade").stdout
     cli("remember x --key k")

@@ -73,10 +73,10 @@ async def test_a_late_arrival_takes_its_place_and_repeats_show_as_one(owner):
     assert await said(owner) == ["Berlin"]
     assert (await owner.get(lisbon)).valid_until == SEPTEMBER
 
-    assert await owner.forget(lisbon)
+    assert await owner.forget(lisbon, undo=True)
     assert [item.id for item in await owner.recall()] == [first]
     await owner.remember("Oslo", key="home", at=JANUARY - timedelta(days=9))
-    assert await owner.forget(first)
+    assert await owner.forget(first, undo=True)
     assert await said(owner) == ["Oslo"]
 
 
@@ -197,8 +197,9 @@ async def test_forgetting_a_source_withdraws_what_came_of_it(site, ending, repla
             await chat.remember_many([], kind="message", replace=True)
             assert len(await said(ana, "zzsecret")) == 2
         await ENDINGS[ending](ana, chat, message)
-        assert (await said(ana), await said(ana, "zzsecret")) == (["earlier"], [])
-        assert (await ana.count(), await ana.get(fact)) == (1, None)
+        assert (await said(ana), await said(ana, "zzsecret")) == ([], [])
+        assert (await ana.count(), await ana.get(fact)) == (0, None)
+        assert [item.content for item in await ana.versions("k")] == ["earlier"]
         assert "zzsecret" not in repr([each async for each in ana.watch("start", follow=False)])
         assert "zzsecret" not in repr([event async for event in dump(ana)])
         assert (await admin.verify(mem)).differences == []
@@ -242,11 +243,11 @@ async def test_a_version_stays_while_one_remember_of_it_stands(mem, ana):
     assert await said(ana) == ["Likes tea"]
 
 
-async def test_a_retirement_goes_with_its_source(ana):
+async def test_a_retirement_goes_with_its_source_only_in_an_undo(ana):
     await ana.remember("Berlin", key="home")
     message = await ana.remember("I have left")
     await ana.retire("home", sources=[message])
-    await ana.forget(message)
+    await ana.forget(message, undo=True)
     assert await said(ana) == ["Berlin"]
 
 

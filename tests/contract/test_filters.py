@@ -147,7 +147,8 @@ async def test_forget_where_takes_every_match_in_its_scope_and_old_versions_too(
     await ana.remember_many(range(1200), metadata=tagged)
     await mem.scope(user="bo").remember("kept", metadata=tagged)
     assert await ana.forget_where(tagged) == 1203
-    assert [item.content for item in await mem.recall()] == ["kept", "by hand"]
+    assert [item.content for item in await mem.recall()] == ["kept"]
+    assert [item.content for item in await ana.versions("home")] == ["by hand"]
 
 
 async def test_scopes_are_listed_in_order_a_page_at_a_time(mem, clock):

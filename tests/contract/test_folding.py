@@ -174,7 +174,7 @@ async def test_a_record_of_a_newer_format_asks_for_an_upgrade(site):
     async with site.open() as mem, site.open() as other:
         await mem.set_named("k", 1)
         await mem.fetch_named("k")
-        await raw.append(other, 0, b'{"type":"dreamt","v":3}')
+        await raw.append(other, 0, b'{"type":"dreamt","v":4}')
         with pytest.raises(logmem.LogMismatch, match="upgrade"):
             await mem.fetch_named("k")
         assert await mem.fetch_named("k", consistency="local") == 1

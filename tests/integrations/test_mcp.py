@@ -200,7 +200,8 @@ async def test_a_model_can_supersede_correct_and_retire(mem):
         _, old = (await call(client, "versions", key="home"))["memories"]
         assert old["content"] == "Lives in Berlin" and old["valid_until"]
         await call(client, "forget", **said)
-        assert await known() == [("home", "Lives in Berlin")]
+        assert await known() == []
+        await call(client, "remember", content="In Porto", key="home")
         assert "recall shows the keys" in await refusal(client, "retire", key="hom")
         assert await call(client, "retire", key="home") == {"retired": True}
         assert await known() == []

@@ -1,9 +1,10 @@
-"""Format 2's fold against the model, under any interleaving of partitions."""
+"""The fold of facts against the model, under any interleaving of partitions."""
 
 from datetime import timedelta
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from logmem_projections.format import codec
 from logmem_projections.format.events import (
@@ -35,28 +36,29 @@ def next_event(random, number, written):
         return START + timedelta(seconds=random.randint(-4, 7))
 
     scope, kind, name = random.choice(SCOPES), random.choice([None, "k"]), str(number)
-    near = [source for source, _ in written if scope.covers(source.scope)]
+    near = [replace(s, revision=random.randint(0, 2)) for s, _ in written if scope.covers(s.scope)]
+    gap = random.random() < 0.7
     sources = random.sample(near, min(len(near), random.choice([0, 0, 1, 2])))
     what = random.choices(["remember", "retire", "revise", "forget", "clear"], [12, 1, 2, 3, 1])[0]
     if what == "retire":
-        return Retired(2, START, scope, name, "home", kind, moment(), sources)
+        return Retired(3, START, scope, name, "home", kind, moment(), sources)
     if what == "clear":
-        return Cleared(2, START, scope, kind, random.choice(CAUSES), intent=name)
+        return Cleared(3, START, scope, kind, random.choice(CAUSES), gap, intent=name)
     if what == "remember" or not written:
         key, expires = random.choice([None, "home", "home"]), random.choice([None, None, moment()])
         content = random.choice("xyz")
         return Remembered(
-            2, START, scope, name, content, None, kind, None, moment(), expires,
+            3, START, scope, name, content, None, kind, None, moment(), expires,
             key=key, sources=sources,
         )  # fmt: skip
     old, event = random.choice(written)
     if what == "forget" or isinstance(event, Retired):
         cause = random.choice(CAUSES)
-        return Forgotten(2, START, old.scope, old.id, old.kind, old.offset, cause, intent=name)
+        return Forgotten(3, START, old.scope, old.id, old.kind, old.offset, cause, gap, intent=name)
     return Revised(
-        2, START, old.scope, old.id, old.offset, random.randint(1, 2), name, event.at,
+        3, START, old.scope, old.id, old.offset, random.randint(1, 2), name, event.at,
         random.choice("xyz"), None, old.kind, None, event.expires,
-        key=event.key, sources=event.sources,
+        key=event.key, sources=event.sources, withdraws=gap,
     )  # fmt: skip
 
 
@@ -75,7 +77,10 @@ def test_versions_and_withdrawals_equal_the_model_under_any_interleaving(random)
     whole = folded(Batch(p, 0, len(records), records) for p, records in enumerate(partitions))
     pieces = folded(shuffled(partitions, random))
     gone = withdrawn(models, [len(records) for records in partitions])
-    states = [(model, {offset for q, offset in gone if q == p}) for p, model in enumerate(models)]
+    states = [
+        (model, {at: gap for (q, at), gap in gone.items() if q == p})
+        for p, model in enumerate(models)
+    ]
 
     with whole.read() as one, pieces.read() as txn:
         assert list(comparison.data_rows(one)) == list(comparison.data_rows(txn))
@@ -88,6 +93,7 @@ def test_versions_and_withdrawals_equal_the_model_under_any_interleaving(random)
                 assert sorted((item.id, item.content) for item in items) == sorted(expected)
                 assert recall.Count(scope, wanted).run(txn, **reading) == len(expected)
             runs = [run for m, dead in states for run in m.versions(scope, "home", NOW, dead)]
+            runs = [said for run in runs if (said := [each for each in run if not each[1].is_gap])]
             assert [item.id for item in facts.Versions(scope, "home").run(txn, **reading)] == [
                 run[0][0] for run in runs if run[0][1].content is not RETIRED
             ]

@@ -30,6 +30,7 @@ WRITES = [
     ("DELETE", "/v1/memories/m", ...),
     ("POST", "/v1/memories", {"content": "x", "id": "m", "metadata": {"old": True}}),
     ("POST", "/v1/memories", {"content": "Lisbon", "key": "home"}),
+    ("DELETE", "/v1/facts/home", ...),
     ("PUT", "/v1/sessions/s/messages", {"messages": ["summary"]}),
     ("PUT", "/v1/sessions/s/messages?agent=a", {"messages": []}),
     ("DELETE", "/v1/sessions/s", ...),
@@ -37,6 +38,11 @@ WRITES = [
     ("POST", "/v1/forget-all", {"kind": "message"}),
     ("POST", "/v1/forget-all", {}),
 ]
+
+
+def without_content(answer):
+    """A repeat never shows what the first request forgot."""
+    return answer | {"items": []} if "items" in answer else answer
 
 
 async def changes_in(mem):
@@ -58,7 +64,8 @@ async def test_a_repeat_on_another_host_gets_the_first_answer(tmp_path, kafka_ur
         for number, (method, path, body) in enumerate(WRITES):
             answer = await first.ok(method, path, body, Idempotency_Key=str(number))
             before = await changes_in(one.mem)
-            assert await second.ok(method, path, body, Idempotency_Key=str(number)) == answer, path
+            again = await second.ok(method, path, body, Idempotency_Key=str(number))
+            assert again == without_content(answer), path
             assert await changes_in(one.mem) == before, path
 
 
@@ -103,7 +110,7 @@ async def test_no_repeat_undoes_a_forget_a_revocation_or_a_newer_write(tmp_path,
                 again = await ana(method, path, body, **headers)
                 assert again.status in (200, 404, 412), (method, path, again.text)
                 if first.status != 504 and "/state/" not in path:
-                    assert again.json == first.json, (method, path)
+                    assert again.json == without_content(first.json), (method, path)
                 assert await all_that_is_held(server.mem) == before, (method, path)
 
 

@@ -113,6 +113,7 @@ async def test_a_topic_of_format_1_is_copied_and_left_as_it_was(tmp_path, kafka_
     site, to_log = Site(tmp_path / "old", kafka_url), f"{kafka_url}-new"
     await raw.create_in_format(1, site)
     async with site.open() as old:
+        old._backend.writer.formats.passes = 1  # It stands in for a host of the first release.
         ana = old.scope(user="ana")
         await ana.remember("kept", id="a")
         await old.scope(user="bo").remember("also kept", id="b")

@@ -8,7 +8,7 @@ model passed through while the read was under way.
 import asyncio
 from contextvars import ContextVar
 from datetime import timedelta
-from itertools import combinations
+from itertools import product
 
 import logmem
 from logmem import admin
@@ -22,17 +22,19 @@ SCOPES = [
 ]
 KEYS = ["a", "b"]
 IDS = ["x", "y"]
-MOST_IN_DOUBT = 8
+MOST_IN_DOUBT = 6
 ODDS = {
     "remember": 5,
     "assert_fact": 4,
     "derive": 3,
     "retire": 0.5,
     "revise": 2,
-    "upgrade": 0.3,
+    "upgrade": 1,
     "replace": 1,
     "improve": 1,
     "forget": 3,
+    "undo": 0.5,
+    "forget_fact": 0.3,
     "forget_all": 1,
     "set": 3,
     "compare_and_set": 2,
@@ -97,8 +99,9 @@ class Client:
         await self._write(lambda: scope.retire(self._key()))
 
     async def revise(self, scope):
+        keeps = self.random.random() < 0.3
         if item := await self._any_memory(scope):
-            await self._write(lambda: scope.revise(item, self.world.token()))
+            await self._write(lambda: scope.revise(item, self.world.token(), keep_derived=keeps))
 
     async def upgrade(self, scope):
         await admin.upgrade(self.mem)
@@ -115,6 +118,17 @@ class Client:
     async def forget(self, scope):
         if item := await self._any_memory(scope):
             await self._write(lambda: scope.forget(item), checks_result=True)
+
+    async def undo(self, scope):
+        def undone():
+            self.topic.undos.append(stamps.get())
+            return scope.forget(item, undo=True)
+
+        if item := await self._any_memory(scope):
+            await self._write(undone, checks_result=True)
+
+    async def forget_fact(self, scope):
+        await self._write(lambda: scope.forget_fact(self._key()))
 
     async def forget_all(self, scope):
         await self._write(lambda: scope.forget_all(kind=self._kind()))
@@ -173,19 +187,23 @@ class Client:
         moments = (began, self.mem._backend.now())
         # A withdrawal comes from another partition, which the read may have seen any part of.
         murky = any(map(int.__lt__, floors, (each.murky_until for each in self.topic.partitions)))
-        must_be_gone = set() if murky else self.topic.withdrawn(floors)
+        must_be_gone = {} if murky else self.topic.withdrawn(floors)
         may_be_gone = self.topic.withdrawn(self.topic.ends())
         for number, partition in enumerate(self.topic.partitions):
             if floors[number] < partition.murky_until:
                 continue
             models = [model for end, model in partition.states if end >= floors[number]]
-            certain = {offset for p, offset in must_be_gone if p == number}
-            maybe = [offset for p, offset in may_be_gone - must_be_gone if p == number]
-            subsets = (some for n in range(len(maybe) + 1) for some in combinations(maybe, n))
+            certain = {at: gap for (p, at), gap in must_be_gone.items() if p == number}
+            maybe = [
+                [(at, state) for state in {certain.get(at), False, gap}]
+                for (p, at), gap in may_be_gone.items()
+                if p == number and certain.get(at) != gap
+            ]
+            subsets = ({at: s for at, s in some if s is not None} for some in product(*maybe))
             require(
                 len(maybe) > MOST_IN_DOUBT
                 or any(
-                    matches(result, number, model, now, certain | set(some))
+                    matches(result, number, model, now, certain | some)
                     for some in subsets
                     for model in models
                     for now in moments
@@ -228,7 +246,7 @@ class Client:
 
     def _check_write(self, stamped, result, checks_result):
         if not stamped:
-            require(result is False, f"a write that logged nothing returned {result}")
+            require(result in (False, []), f"a write that logged nothing returned {result}")
             return
         for stamp in stamped:
             landed = self.world.landings(stamp)

@@ -1,5 +1,6 @@
 import pytest
 
+from logmem.api import forgetting
 from logmem.engine.appender import Appender
 from logmem.engine.reader import Reader
 from logmem_projections.errors import OutcomeUnknown, Unavailable
@@ -8,6 +9,7 @@ from logmem_projections.fold import (
     effects,
     erasure,
     feedback,
+    gaps,
     memories,
     named,
     outcomes,
@@ -90,7 +92,15 @@ def keeping_old_text(txn, event, held_at=effects._held_at):
     return item.offset if item and type(event).__name__ == "Remembered" else held_at(txn, event)
 
 
+def without_a_gap(ended, cause, *stamp, gap, make=forgetting.tombstone_for):
+    return make(ended, cause, *stamp, gap=False)
+
+
 PLANTED = {
+    "forgetting revives a version": (forgetting, "tombstone_for", without_a_gap),
+    "a forgotten version leaves no gap": (gaps, "leave", lambda *_: None),
+    "purge loses a gap": (gaps, "events_for", lambda *_: ()),
+    "a revision withdraws nothing": (sources, "outdate", lambda *_: None),
     "a late version becomes current": (versions, "place_of", in_log_order),
     "a forgotten version hides the one before": (versions, "_could_move_boundary", only_adding),
     "a revision is lost": (assertions, "_applies", lambda *_: False),

@@ -3,19 +3,32 @@
 import asyncio
 from collections import Counter
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from logmem.logs.base import Leaderless
 from logmem.runtime.timing import deadline_in, seconds_until
 from logmem_projections.errors import OutcomeUnknown, Unavailable
 from logmem_projections.format import codec
-from logmem_projections.format.events import Batch, Created, Purging, Record
+from logmem_projections.format.events import (
+    Batch,
+    Cleared,
+    Created,
+    Forgotten,
+    Gap,
+    Purging,
+    Record,
+    Scope,
+)
 from tests.simulation.machine import process
 from tests.support.model import Model, withdrawn
 
 EPOCH = datetime(2030, 1, 1, tzinfo=UTC)
 # A request in doubt lands before this many later appends, or never.
 LATEST_ARRIVAL = 4
+
+
+def is_forgetting(event):
+    return isinstance(event, Forgotten | Cleared | Gap)
 
 
 class Partition:
@@ -33,13 +46,16 @@ class Partition:
 class Topic:
     def __init__(self, random, partitions, removes_at_once):
         self.random = random
-        self.header = Created(random.choice([1, 2, 2]), EPOCH, "simulated", partitions)
+        self.header = Created(random.choice([1, 2, 3, 3, 3, 3]), EPOCH, "simulated", partitions)
         self.removes_at_once = removes_at_once
         self.partitions = [Partition() for _ in range(partitions)]
         self.faulty = True
         self.faults = Counter()
         self.events = []
         self.doomed = []
+        # The times of each call that asked for an undo, and the events that revived a version.
+        self.undos = []
+        self.revivals = []
         self.changed = asyncio.Event()
 
     def ends(self):
@@ -47,6 +63,29 @@ class Topic:
 
     def withdrawn(self, ends):
         return withdrawn([partition.model for partition in self.partitions], ends)
+
+    def current(self, end, number):
+        """The content of each key that has a current version, once one partition reaches `end`."""
+        ends = [end if each == number else at for each, at in enumerate(self.ends())]
+        gone, found = self.withdrawn(ends), {}
+        for p, partition in enumerate(self.partitions):
+            here = {offset: gap for (q, offset), gap in gone.items() if q == p}
+            by_offset = {m.offset: (name[0], m) for name, m in partition.model.memories.items()}
+            for _, content, offset, _ in partition.model.recall(Scope("default"), self.now(), here):
+                scope, memory = by_offset[offset]
+                found[scope, memory.key] = content if memory.key else None
+        return found
+
+    def now(self):
+        return EPOCH + timedelta(seconds=deadline_in(0))
+
+    def _check_nothing_revived(self, event, before, after):
+        """Only an undo, a ttl or an older format may make an earlier version current."""
+        is_excused = getattr(event, "cause", None) == "expired"
+        is_undone = getattr(event, "cause", None) == "withdrawn" and not event.gap
+        revived = [key for key, content in after.items() if key[1] and before.get(key) != content]
+        if revived and self.header.v == 3 and not (is_excused or is_undone):
+            self.revivals.append((event, revived))
 
     def chance(self, fault, odds):
         happens = self.faulty and self.random.random() < odds
@@ -60,7 +99,10 @@ class Topic:
         start = partition.end + self.chance("offset gaps", 0.1) * self.random.randint(1, 3)
         records = [Record(start + n, value, b"key") for n, value in enumerate(values)]
         for record, event in zip(records, decoded, strict=True):
+            before = self.current(record.offset, number) if is_forgetting(event) else None
             partition.model.apply(event, record.offset)
+            if before is not None:
+                self._check_nothing_revived(event, before, self.current(record.offset + 1, number))
             self.events.append((number, record.offset, event))
         partition.end = start + len(values)
         partition.appends.append((partition.end, records))

@@ -22,6 +22,7 @@ from logmem_projections.fold import clears, outcomes
 from logmem_projections.format import codec
 from logmem_projections.format.events import (
     Cited,
+    Gap,
     KeyWrite,
     Remembered,
     Restated,
@@ -100,7 +101,7 @@ class World:
             if (
                 event.time == stamp
                 and isinstance(event, Scoped)
-                and not isinstance(event, Restated | Cited)
+                and not isinstance(event, Restated | Cited | Gap)
             ):
                 found.setdefault(number, (offset, event))
         return found
@@ -209,6 +210,9 @@ class World:
         topic.faulty = False
         for number in range(len(topic.partitions)):
             topic.release_delayed(number, all_of_them=True)
+        undos = set(itertools.chain.from_iterable(topic.undos))
+        revivals = [each for each in topic.revivals if each[0].time not in undos]
+        require(not revivals, f"forgetting made a version current: {revivals[:1]}")
         for stamp in self.never_written:
             require(not self.landings(stamp), "a write that was refused is in the log")
         await asyncio.sleep(10)  # Past every ttl, outage and skew.
@@ -250,7 +254,10 @@ class World:
                 ends = list(self.topic.ends())
                 ends[number] = offset
                 gone = self.topic.withdrawn(ends)
-                require((number, event.target) in gone, f"{event} has no forgotten source")
+                stands_in = event.intent.startswith("withdrawn-")  # For a revision, in format 2.
+                require(
+                    stands_in or (number, event.target) in gone, f"{event} has no forgotten source"
+                )
 
     def _check_erased(self):
         for partition in self.topic.partitions:

@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from logmem_projections.fold import outcomes
@@ -24,6 +24,7 @@ class Memory:
     key: str | None = None
     scheduled: bool = False
     revision: tuple = (0, "")
+    is_gap: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,34 +73,40 @@ def edited(old, op, path, operand):
 
 
 def withdrawn(models, ends):
-    """The places of the memories with a forgotten source, by the events before `ends`."""
+    """By the events before `ends`, each withdrawn memory's place, and whether it leaves a gap."""
 
-    def is_forgotten(source):
-        return (source.partition, source.offset) in found or any(
-            at < ends[source.partition] and forgets(event, at, source)
-            for at, event in models[source.partition].withdrawing.items()
-        )
+    def endings_of(source):
+        for at, event in models[source.partition].withdrawing.items():
+            if at < ends[source.partition] and forgets(event, at, source):
+                yield getattr(event, "gap", True)
+        if (place := (source.partition, source.offset)) in found:
+            yield found[place]
 
-    found, size = set(), -1
-    while len(found) > size:
-        size = len(found)
+    found, before = {}, None
+    while found != before:
+        before = dict(found)
         for number, model in enumerate(models):
             for offset, sources in model.sources.items():
-                if offset < ends[number] and any(map(is_forgotten, sources)):
-                    found.add((number, offset))
+                endings = [gap for source in sources for gap in endings_of(source)]
+                if offset < ends[number] and endings:
+                    found[number, offset] = any(endings)
     return found
 
 
 def forgets(event, offset, source):
-    if isinstance(event, events.Forgotten):
-        return (event.scope, event.id, event.target) == (source.scope, source.id, source.offset)
-    covers = within(source.scope, event.scope) and event.kind in (None, source.kind)
-    return covers and source.offset <= offset
+    if isinstance(event, events.Cleared):
+        covers = within(source.scope, event.scope) and event.kind in (None, source.kind)
+        return covers and source.offset <= offset
+    if isinstance(event, events.Revised) and source.revision >= event.revision:
+        return False
+    return (event.scope, event.id, event.target) == (source.scope, source.id, source.offset)
 
 
 class Model:
     def __init__(self):
         self.memories = {}
+        # By scope and offset, the forgotten versions that an earlier one is still stored for.
+        self.gaps = {}
         self.values = {}
         self.barred = set()
         self.clears = []
@@ -113,10 +120,11 @@ class Model:
     def frozen(self):
         then = copy.copy(self)
         then.memories, then.values = dict(self.memories), dict(self.values)
+        then.gaps = dict(self.gaps)
         return then
 
-    def recall(self, scope, now, gone=(), as_of=None):
-        """In log order. `gone` holds the offsets of those that are withdrawn."""
+    def recall(self, scope, now, gone, as_of=None):
+        """In log order. `gone` says, by offset, whether each withdrawn one leaves a gap."""
         shown, keys = [], set()
         for (owner, name), memory in self._alive(scope, now, gone):
             if memory.key:
@@ -130,14 +138,20 @@ class Model:
                 for run in runs
                 if any(m.at <= as_of if as_of else not m.scheduled or m.at <= now for _, m in run)
             ]
-            if begun and (first := begun[-1][0])[1].content is not RETIRED:
-                feedback = sum(sum(memory.feedback.values()) for _, memory in begun[-1])
+            said = [each for run in begun[-1:] for each in run if not each[1].is_gap]
+            has_begun = any(
+                m.at <= as_of if as_of else not m.scheduled or m.at <= now for _, m in said
+            )
+            if has_begun and (first := said[0])[1].content is not RETIRED:
+                feedback = sum(sum(memory.feedback.values()) for _, memory in said)
                 shown.append((first[0], first[1].content, first[1].offset, feedback))
         return sorted(shown, key=lambda each: each[2])
 
-    def versions(self, scope, key, now, gone=()):
-        """Runs of (id, memory), retirements among them."""
-        alive = self._alive(scope, now, gone)
+    def versions(self, scope, key, now, gone):
+        """Runs of (id, memory), retirements and gaps among them."""
+        withdrawn = [(name, m) for name, m in self.memories.items() if gone.get(m.offset)]
+        gaps = [(name, replace(m, is_gap=True)) for name, m in (*withdrawn, *self.gaps.items())]
+        alive = self._alive(scope, now, gone) + [each for each in gaps if lives(each[1], now)]
         said = [(name, m) for (owner, name), m in alive if (owner, m.key) == (scope, key)]
         said.sort(key=lambda each: (each[1].at, each[1].offset))
         return [list(run) for _, run in groupby(said, lambda each: each[1].content)]
@@ -174,6 +188,8 @@ class Model:
         elif isinstance(event, events.Revised):
             memory = self.memories.get((event.scope, event.id))
             revision = (event.revision, event.revision_id)
+            if event.withdraws:
+                self.withdrawing[offset] = event
             if memory and memory.offset == event.target and revision > memory.revision:
                 self.memories[event.scope, event.id] = replace(
                     memory,
@@ -181,6 +197,9 @@ class Model:
                     revision=revision,
                     scheduled=event.at > event.time,
                 )
+                self._revise_gaps(event.scope, memory, event.content)
+        elif isinstance(event, events.Gap):
+            self._restate(event)
         elif isinstance(event, events.Improved):
             memory = self.memories.get((event.scope, event.id))
             if memory and event.target in (None, memory.offset):
@@ -237,15 +256,53 @@ class Model:
         ):
             return False
         self.barred.add(name)
-        return lives(self.memories.pop(name, None), event.time)
+        if memory and memory.key and event.gap and event.target in (None, memory.offset):
+            self.gaps[event.scope, memory.offset] = memory
+        self.memories.pop(name, None)
+        self._drop_leading_gaps()
+        return lives(memory, event.time)
+
+    def _timeline(self, scope, key):
+        both = (*self.memories.items(), *self.gaps.items())
+        own = [(name, m) for name, m in both if (name[0], m.key) == (scope, key)]
+        return sorted(own, key=lambda each: (each[1].at, each[1].offset))
+
+    def _drop_leading_gaps(self):
+        for scope, key in {(name[0], gap.key) for name, gap in self.gaps.items()}:
+            for name, _ in takewhile(lambda each: each[0] in self.gaps, self._timeline(scope, key)):
+                del self.gaps[name]
+
+    def _revise_gaps(self, scope, old, content):
+        for name, each in self._timeline(scope, old.key) if old.key else ():
+            if (each.at, each.offset) > (old.at, old.offset):
+                if name not in self.gaps or each.content != old.content:
+                    break
+                self.gaps[name] = replace(each, content=content)
+
+    def _restate(self, event):
+        if not any(
+            offset >= event.target and kind is None and within(event.scope, scope)
+            for scope, kind, offset in self.clears
+        ):
+            same = [
+                m.content
+                for _, m in self._timeline(event.scope, event.key)
+                if m.offset == event.repeats
+            ]
+            self.gaps[event.scope, event.target] = Memory(
+                same[0] if same else RETIRED, None, event.at, event.expires, event.target, {},
+                event.key, event.scheduled,
+            )  # fmt: skip
+            self._drop_leading_gaps()
 
     def _clear(self, event, offset):
         self.clears.append((event.scope, event.kind, offset))
-        self.memories = {
-            name: memory
-            for name, memory in self.memories.items()
-            if not (within(name[0], event.scope) and event.kind in (None, memory.kind))
-        }
+        for name, memory in list(self.memories.items()):
+            if within(name[0], event.scope) and event.kind in (None, memory.kind):
+                del self.memories[name]
+                if event.gap and memory.key:
+                    self.gaps[name[0], memory.offset] = memory
+        self._drop_leading_gaps()
         if event.kind is None:
             self.barred = {name for name in self.barred if not within(name[0], event.scope)}
             self.values = {n: v for n, v in self.values.items() if not within(n[0], event.scope)}

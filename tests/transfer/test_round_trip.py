@@ -170,7 +170,8 @@ async def test_facts_move_with_their_versions_sources_and_givers(embedded, mem, 
     copy, current = mem.scope(user="ana"), []
     for name in "edcba":
         await copy.session(name).delete()
-        current += [item.content for item in await copy.recall(keyed=True)]
+        assert await copy.recall(keyed=True) == []
+        current.append((await copy.versions("=home"))[-1].content)
     assert current == ["d", "c", "b", "a", "Lives in Berlin"]
 
 

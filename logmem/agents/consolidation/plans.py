@@ -114,7 +114,7 @@ class Turn:
         for step in plan.steps:
             sources = [plan.messages[place] for place in step.sources]
             if step.cancels is not None:
-                await self._user.forget(step.cancels)
+                await self._user.forget(step.cancels, undo=True)
             with suppress(NotFound):
                 if step.text is None:
                     await self._user.retire(step.key, id=step.id, at=step.at, sources=sources)

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from logmem.api.calls import verbatim
 from logmem.api.memory_writes import NewMemory
 from logmem.api.scoped import backend_of, scope_of_handle
@@ -80,7 +82,7 @@ async def add_displaced(
     """Store under its spare each message whose id another worker took just before the write."""
     holders = await _holders(chat, batch, "local")
     lost = {
-        name: NewMemory(new.content, spares[name])
+        name: replace(new, id=spares[name])
         for name, new in zip(ids, batch, strict=True)
         if (holder := holders.get(name)) and _differs(holder, new)
     }

@@ -8,6 +8,7 @@ imported transcript is a session, and `forget_all` on any scope leaves nothing b
 from __future__ import annotations
 
 from copy import copy
+from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,7 @@ from logmem_projections.errors import (
     NotFound,
     ScopeError,
 )
+from logmem_projections.fold.named import IDLE_KEY
 from logmem_projections.rows.types import Item
 
 if TYPE_CHECKING:
@@ -96,12 +98,13 @@ class Sessions:
 
     async def sweep(self) -> int:
         """Forget the messages of idle sessions in this scope and below. Returns how many ended."""
-        newest = await newest_of_each(self._mem, None)
-        return sum([await self.limits.end(item) for item in newest if self.limits.is_idle(item.at)])
+        limits, newest = self.limits, await newest_of_each(self._mem, None)
+        ended = [await limits.end(item) for item in newest if await limits.is_idle(item)]
+        return sum(ended) + await limits.end_those_past_their_deadline(self._mem)
 
     async def _has_ended(self, newest: Item) -> bool:
         limits = self.limits
-        return limits.is_idle(newest.at) and await limits.has_expired(limits.chat_of(newest))
+        return await limits.is_idle(newest) and await limits.has_expired(limits.chat_of(newest))
 
     def _session_of(self, item: Item) -> Session:
         return Session(self.limits.chat_of(item), self)
@@ -123,7 +126,15 @@ class Session:
         return f"<logmem.Session id={self.id!r} user={self.user!r} agent={self.agent!r}>"
 
     @one_deadline
-    async def add_message(self, message: Any, *, role: str = "user", id: Name | None = None) -> str:
+    async def add_message(
+        self,
+        message: Any,
+        *,
+        role: str = "user",
+        id: Name | None = None,
+        at: datetime | None = None,
+        ttl: Duration | None = None,
+    ) -> str:
         """Store a message, or a text said by `role`, and return its id.
 
         Repeating an `id` does nothing, so a retry never duplicates.
@@ -133,20 +144,28 @@ class Session:
             new = NewMemory(
                 message_ids.as_stored(self.memory, message), message_ids.own_id(message)
             )
-            return await calls.then(self._add([new]), _only)
+            return await calls.then(self._add([new], at, ttl), _only)
         starts = await self._limits.before_write(self.memory)
 
         async def added(message_id: str) -> str:
             await self._after_write(self.memory, starts)
             return message_id
 
-        return await calls.then(self.memory.remember(message, id=id, kind=MESSAGE_KIND), added)
+        return await calls.then(
+            self.memory.remember(message, id=id, kind=MESSAGE_KIND, at=at, ttl=ttl), added
+        )
 
     @one_deadline
-    async def add_messages(self, messages: Messages) -> list[str]:
-        """Store all of them or none, with no other writer's in between. Returns their ids."""
+    async def add_messages(
+        self, messages: Messages, *, at: datetime | None = None, ttl: Duration | None = None
+    ) -> list[str]:
+        """Store all of them or none, with no other writer's in between. Returns their ids.
+
+        Args:
+            at: When they were said, if not now.
+        """
         batch = message_ids.batch_of(self.memory, messages)
-        return await self._add(batch) if batch else []
+        return await self._add(batch, at, ttl) if batch else []
 
     @one_deadline
     async def replace(self, messages: Messages, *, read: Messages | None = None) -> list[str]:
@@ -181,7 +200,7 @@ class Session:
     async def delete(self) -> bool:
         """Forget the session and its messages. Returns whether it was there."""
         own = await self._of_one_user()
-        return await forget_kinds(own, KINDS, await self._limits.exists(own))
+        return await forget_kinds(own, KINDS, await self._limits.exists(own), IDLE_KEY)
 
     @one_deadline
     async def exists(self) -> bool:
@@ -199,7 +218,7 @@ class Session:
         arguments.check_count(limit, "limit")
         if await self._limits.has_expired(self.memory):
             return []
-        items = await self.memory.recall(kind=MESSAGE_KIND, limit=limit)
+        items = await replacing.last_items(self.memory, limit)
         return [message_of(item) for item in reversed(items)]
 
     @one_deadline
@@ -228,7 +247,7 @@ class Session:
     async def _replace_run(self, read: list[Message], batch: list[NewMemory]) -> list[str]:
         own = await self._of_one_user()
         await self._limits.before_write(own)
-        history = (await own.recall(kind=MESSAGE_KIND, limit=None, consistency="fresh"))[::-1]
+        history = (await replacing.last_items(own, None, "fresh"))[::-1]
         start = replacing.place_of(read, history)
         run, later = history[start : start + len(read)], history[start + len(read) :]
         if not (batch or start or later):
@@ -242,7 +261,12 @@ class Session:
             replacing.replace_run(own, MESSAGE_KIND, run, later, messages), written
         )
 
-    async def _add(self, batch: list[NewMemory]) -> list[str]:
+    async def _add(
+        self, batch: list[NewMemory], at: datetime | None, ttl: Duration | None
+    ) -> list[str]:
+        for new in batch:
+            new.at = None if at is None else arguments.moment(at, "at")
+            new.ttl = None if ttl is None else arguments.duration(ttl, "ttl")
         starts = await self._limits.before_write(self.memory)
         # Limits end a session by forgetting, which must not bar the next one's ids.
         await message_ids.yield_before_adding(self.memory, batch, to_gone=self._limits.are_set)

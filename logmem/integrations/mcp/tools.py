@@ -130,6 +130,15 @@ class Tools:
         await self._check_one_user()
         return {"forgotten": await self._mem.forget(id)}
 
+    @one_deadline
+    async def forget_fact(self, *, key: _FactKey) -> Reply:
+        """Use when asked to forget a fact. Erases its versions and the messages that said it."""
+        await self._check_one_user()
+        key = (await keys.resolved(self._mem, key))[0]
+        if not (gone := await self._mem.forget_fact(key, everything=self._all_users)):
+            raise NotFound(f"no fact has the key {key!r:.80}; recall shows the keys")
+        return {"forgotten": len(gone)}
+
     async def fetch_named(
         self, *, key: _Key, start: _Start = 0, max_tokens: _Budget = _BUDGET
     ) -> Reply:

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from logmem.logs.embedded import journal, segments
 from logmem.logs.embedded.journal import Journal, Lap, Values
 from logmem.logs.embedded.length import Length
-from logmem_projections.errors import LogmemError, LogMismatch, Unavailable, closed
+from logmem_projections.errors import LogmemError, LogMismatch, closed
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.events import FORMAT, Batch, Created, Record
 from logmem_projections.rows.types import pack, unpacker
@@ -142,16 +142,14 @@ class LogFiles:
 
     def upgrade(self, marks: Values, timeout: float) -> None:
         """In one commit, add `marks` and give the log a header of the present format."""
-        with self.database.gate(timeout) as alone:
-            if not alone:
-                raise Unavailable(
-                    f"another process has {self.database.folder.parent} open, and an embedded "
-                    "log is upgraded alone; stop its workers and its daemon, and run this again"
-                )
+        try:
             with self.database.write_lock.held(timeout):
                 self._settled_ends()
                 if self.header.v < FORMAT:
                     self._checkpoint(marks, header=replace(self.header, v=FORMAT))
+                    self._length.note(sum(self._catch_up()))
+        except STORAGE_ERRORS as error:
+            raise explained(error, self.database.folder) from None
 
     def close(self, timeout: float) -> None:
         # A journal that cannot be put away now is still valid, for the next opener.

@@ -6,10 +6,10 @@ A revision has the same effect whether or not the memory's earlier records were 
 revisions the greater wins in either order. So a purge may remove every record but the winner.
 """
 
-from logmem_projections.fold import feedback, horizon, memories, sources
+from logmem_projections.fold import feedback, gaps, horizon, memories, sources, versions
 from logmem_projections.fold.memories import Revision, unpack_revision
 from logmem_projections.fold.outcomes import record_no_effect
-from logmem_projections.format.events import Remembered, Retired, Revised
+from logmem_projections.format.events import Remembered, Retired, Revised, Source
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import Item, pack
 from logmem_projections.storage.scans import Transaction
@@ -36,6 +36,9 @@ def revise(
     item.revision, key = event.revision, memories.key_of(item)
     horizon.unbar_if_lapsed(txn, keys.tokens(event.scope).id_key(event.id), partition)
     held_key, held = memories.by_exact_id(txn, event.scope, event.id)
+    if event.withdraws:
+        revised = Source(event.scope, event.id, partition, event.target, event.kind, event.revision)
+        sources.outdate(txn, revised, changed)
     if not _applies(txn, event, partition, offset, held if held_key == key else None):
         record_no_effect(txn, partition, offset)
         return
@@ -50,6 +53,8 @@ def revise(
     revision = Revision(key, event.revision_id, offset)
     txn.put(memories.revision_key(partition, event.target), pack(revision))
     _store(txn, item, event, changed)
+    if held is not None and item.key:
+        gaps.follow_revision(txn, versions.place_of(item), versions.digest_of(held.content))
 
 
 def revision_of(txn: Transaction, item: Item) -> Revision | None:

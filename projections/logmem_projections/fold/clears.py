@@ -16,6 +16,7 @@ from typing import cast
 from msgspec import Struct
 
 from logmem_projections.fold import (
+    gaps,
     horizon,
     index_feed,
     memories,
@@ -24,7 +25,17 @@ from logmem_projections.fold import (
     tombstones,
     versions,
 )
-from logmem_projections.format.events import WITHDRAWING, Cleared, Event, Forgotten, Scope
+from logmem_projections.format.events import (
+    WITHDRAWING,
+    Cleared,
+    Event,
+    Forgotten,
+    Gap,
+    Remembered,
+    Retired,
+    Revised,
+    Scope,
+)
 from logmem_projections.format.subjects import subject_of
 from logmem_projections.rows import keys
 from logmem_projections.rows.keys import OFFSET, PARTITION, POSITION, token, tokens
@@ -67,10 +78,14 @@ def clear(
     mark = names.namespace + names.owner + token(event.kind) + PARTITION.pack(partition)
     txn.put(keys.CLEARS + mark, OFFSET.pack(offset))
     pending = Pending(event.scope, event.kind, partition, offset)
+    if event.gap and event.kind:
+        _leave_gaps(txn, pending)
     if not _sweep(txn, pending, Stale(txn, [pending]), most, changed):
         changed.append(index_feed.whole_scope(event.scope))
     if event.cause in WITHDRAWING:
         txn.put(keys.FORGET_ALLS + mark, OFFSET.pack(offset))
+        if event.gap:
+            txn.put(keys.GAP_CLEARS + mark, OFFSET.pack(offset))
         sources.forget_all(txn, event, partition, offset, changed)
 
 
@@ -86,6 +101,9 @@ def sweep(txn: Transaction, most: int) -> bool:
 
 def make_way(txn: Transaction, stale: "Stale", event: Event, partition: int, offset: int) -> None:
     """Drop the stale rows that `event` would otherwise meet."""
+    if isinstance(event, Remembered | Retired | Revised | Gap) and event.key:
+        for place, row in list(rows_under(txn, versions.prefix_for(event.scope, event.key))):
+            _drop_if_stale(txn, stale, place, row, [])
     if (subject := subject_of(event)) is None:
         return
     names = tokens(subject.scope)
@@ -98,9 +116,6 @@ def make_way(txn: Transaction, stale: "Stale", event: Event, partition: int, off
         tombstones.drop_cleared(txn, key, [])
     elif stale.tombstone(id_key):
         horizon.unbar(txn, id_key, partition)
-    if fact := getattr(event, "key", None):
-        for place, row in list(rows_under(txn, versions.prefix_for(subject.scope, fact))):
-            _drop_if_stale(txn, stale, place, row, [])
     if isinstance(event, Forgotten):
         txn.put(keys.NEWER + id_key, OFFSET.pack(offset))
 
@@ -116,7 +131,7 @@ class Stale:
 
     def row(self, key: bytes, row: bytes) -> bool:
         table = key[:1]
-        if table in (keys.BY_USER, keys.BY_AGENT):
+        if table in (keys.BY_USER, keys.BY_AGENT, keys.BY_AGE):
             return self.memory(row)
         if table == keys.MEMORIES:
             return self.memory(key)
@@ -170,6 +185,15 @@ def unswept(txn: Transaction) -> Transaction:
     if pending := pending_in(txn):
         return cast(Transaction, Masked(txn, Stale(txn, pending).row))
     return txn
+
+
+def _leave_gaps(txn: Transaction, clear: Pending) -> None:
+    """This cannot wait for the slices, since reads stop seeing the versions at once."""
+    names, earlier, own = tokens(clear.scope), Stale(txn, pending_in(txn)), Stale(txn, [clear])
+    rows = rows_matching(txn, keys.VERSIONS + names.namespace, names.wanted())
+    standing = (row for row in rows if not earlier.row(*row))
+    for place, _ in list(gaps.covering(standing, lambda each: own.memory(each.memory))):
+        gaps.leave(txn, place)
 
 
 def _allows(wanted: bytes | None, name: bytes) -> bool:

@@ -13,6 +13,7 @@ from logmem_projections.fold import (
     assertions,
     clears,
     feedback,
+    gaps,
     horizon,
     index_feed,
     memories,
@@ -20,6 +21,7 @@ from logmem_projections.fold import (
     outcomes,
     sources,
     tombstones,
+    unerased,
     usage,
 )
 from logmem_projections.fold.outcomes import Outcome, Verdict
@@ -31,6 +33,7 @@ from logmem_projections.format.events import (
     Edited,
     Event,
     Forgotten,
+    Gap,
     Horizon,
     Improved,
     NamedEvent,
@@ -50,6 +53,9 @@ from logmem_projections.format.events import (
 )
 from logmem_projections.rows import keys
 from logmem_projections.storage.scans import Transaction
+
+_ENDINGS = (Forgotten, Cleared, Unset, Revised, Retracted)
+_ADDITIONS = (Remembered, Retired, Revised, Improved)
 
 
 class CoreFold(threading.local):
@@ -80,7 +86,10 @@ class CoreFold(threading.local):
         if type(event) is Remembered and event.v == 1:
             if size := memories.add(txn, event, partition, offset, changed):
                 self._added[event.scope].append(size)
+            else:
+                unerased.note(txn, partition, offset, event.time)
             return
+        touched = len(changed)
         match event:
             case Remembered() | Retired():
                 assertions.add(txn, event, partition, offset, changed)
@@ -91,13 +100,18 @@ class CoreFold(threading.local):
             case Cited():
                 ended = Source(event.scope, event.id, partition, event.target, event.kind)
                 sources.cite(txn, ended, event.sources, changed)
+            case Gap():
+                gaps.restate(txn, event, partition)
             case Purging():
                 outcomes.note_purge(txn, partition, offset)
                 horizon.close_interval(txn, partition, offset)
             case Horizon():
                 horizon.advance(txn, event, partition, offset)
             case Upgraded():
-                txn.put(keys.UPGRADES + keys.PARTITION.pack(partition), b"")
+                # Format 2's mark is empty, and no mark takes the place of a later format's.
+                mark = bytes([event.v]) * (event.v > 2)
+                key = keys.UPGRADES + keys.PARTITION.pack(partition)
+                txn.put(key, max(mark, txn.get(key, b"")))
             case Created() | Skipped():
                 pass
             case _:
@@ -106,6 +120,9 @@ class CoreFold(threading.local):
                 if not outcomes.is_repeat(txn, event, partition, offset):
                     outcome, answer = self._decide(txn, event, partition, offset)
                     outcomes.record(txn, event, partition, offset, outcome, answer)
+        # An ending makes records dead if it changed a row, and an addition is dead if it did not.
+        if isinstance(event, _ENDINGS if len(changed) > touched else _ADDITIONS):
+            unerased.note(txn, partition, offset, event.time)
 
     def finish(self, txn: Transaction, partition: int, cursor: int) -> None:
         outcomes.trim(txn, partition, cursor)

@@ -5,7 +5,7 @@ from typing import Any, assert_never
 
 from msgspec import field
 
-from logmem_projections.fold import assertions, feedback, memories, named, outcomes, sources
+from logmem_projections.fold import assertions, feedback, gaps, memories, named, outcomes, sources
 from logmem_projections.fold.outcomes import Verdict
 from logmem_projections.format.events import (
     RESERVED,
@@ -15,6 +15,7 @@ from logmem_projections.format.events import (
     Edited,
     Event,
     Forgotten,
+    Gap,
     Horizon,
     Improved,
     Intent,
@@ -118,11 +119,16 @@ def is_for_users(event: Event) -> bool:
     """Whether watchers and users' projections hear of it."""
     if isinstance(event, NamedEvent) and event.key.startswith(RESERVED):
         return False
-    return not isinstance(event, LogEvent | Restated | Cited)
+    return not isinstance(event, LogEvent | Restated | Cited | Gap)
 
 
 def is_forgotten(
-    txn: Transaction, event: Event, partition: int, offset: int, now: datetime | None
+    txn: Transaction,
+    event: Event,
+    partition: int,
+    offset: int,
+    now: datetime | None,
+    in_use: dict[Source, bool] | None = None,
 ) -> bool:
     """Whether what the event carried belongs to nothing that lives. With `now`, or has expired."""
     match event:
@@ -133,7 +139,9 @@ def is_forgotten(
             return _held_at(txn, event) != offset
         case Cited():
             ended = Source(event.scope, event.id, partition, event.target, event.kind)
-            return not sources.is_in_use(txn, ended)
+            return not sources.is_in_use(txn, ended, {} if in_use is None else in_use)
+        case Gap():
+            return not gaps.stands(txn, event)
         case Restated(version=0):
             return False
         case Set() | Patched() | Edited() | Restated():
@@ -181,7 +189,7 @@ def _carried(event: ScopedEvent) -> dict[str, Any]:
             data = {"patch": event.patch}
         case Edited():
             data = {"op": event.op, "path": event.path, "operand": event.operand}
-        case Forgotten() | Cleared() | Unset() | Cited():
+        case Forgotten() | Cleared() | Unset() | Cited() | Gap():
             return {}
         case _:
             assert_never(event)

@@ -9,9 +9,10 @@ keep that harmless:
 
 - A key needs an anchor after its last dead record: an event that gives it the same state whatever
   came before. An unconditional `unset` or a `cleared` is one. Failing that, purge logs `restated`.
-- A dead memory waits while the log holds a repeat of its id with another kind. Without the
-  original the repeat would count, and a clear of the original's kind would miss it. Of a revised
-  memory, the revision that the repeat met waits, since an earlier purge may have taken the rest.
+- A dead memory waits while the log holds a repeat of its id with another kind, or with a key.
+  Without the original the repeat would count: a clear of the original's kind would miss it, or it
+  would leave a gap of its own. Of a revised memory, the revision that the repeat met waits, since
+  an earlier purge may have taken the rest.
 - A tombstone that has lapsed waits while the log holds a repeat of it, which would otherwise take
   effect in its place, after later writes.
 
@@ -26,6 +27,7 @@ kept beside its rows:
     AGED       NAMED key  -> the key's first offset, if that life began before history's cut-off
     TO_TRIM    NAMED key  -> Unanchored, for an aged key that has changed since
     UNANCHORED  NAMED key  -> Unanchored
+    GAP        VERSIONS key  -> the offset of the gap's last event; for a key, empty once restated
 """
 
 from collections.abc import Callable, Iterator
@@ -37,12 +39,15 @@ from msgspec import Struct
 from logmem_projections.fold import (
     assertions,
     effects,
+    gaps,
     horizon,
     index_feed,
     memories,
     named,
     outcomes,
     sources,
+    unerased,
+    versions,
 )
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.outcomes import Verdict
@@ -54,6 +59,7 @@ from logmem_projections.format.events import (
     Created,
     Event,
     Format,
+    Gap,
     Horizon,
     Intent,
     Keyed,
@@ -68,6 +74,7 @@ from logmem_projections.format.events import (
     Source,
     Unset,
 )
+from logmem_projections.format.subjects import format_needed
 from logmem_projections.format.values import json_and_binary
 from logmem_projections.rows import keys
 from logmem_projections.rows.keys import OFFSET, POSITION
@@ -87,6 +94,7 @@ _DIRTY = b"zk"
 _AGED = b"zt"
 _TO_TRIM = b"zr"
 _UNANCHORED = b"za"
+_GAP = b"zg"
 
 
 # The log's format, a time and a new intent.
@@ -130,9 +138,13 @@ class _NotingFold(CoreFold):
                 txn.put(_SHADOWING + POSITION.pack(partition, original), b"")
         if isinstance(event, Remembered | Retired):
             item = memories.by_exact_id(txn, event.scope, event.id)[1]
-            if item is not None and item.kind != event.kind:
+            if item is not None and (
+                item.kind != event.kind or (event.key and item.offset != offset)
+            ):
                 held_at = assertions.written_at(txn, item)
                 txn.put(_SHADOWING + POSITION.pack(partition, held_at), b"")
+        elif isinstance(event, Gap) and gaps.stands(txn, event):
+            txn.put(_GAP + gaps.place_of(event), OFFSET.pack(offset))
         elif isinstance(event, Keyed):
             if self._trim_before is not None:
                 _note_age(txn, event, partition, offset, self._trim_before)
@@ -170,24 +182,31 @@ class Plan:
         self._partitions = header.partitions
         # No horizon may pass these offsets, since what a tombstone there ended is still in the log.
         self._needed = [2**63] * header.partitions
+        self._in_use: dict[Source, bool] = {}
 
-    def mark_dead(self, batch: Batch) -> list[Cited]:
+    def mark_dead(self, batch: Batch) -> list[Cited | Gap]:
         """Takes each partition's batches in order. Returns what to log before any is removed."""
 
-        def mark(txn: Transaction) -> list[Cited]:
-            links: list[Cited] = []
+        def mark(txn: Transaction) -> list[Cited | Gap]:
+            links: list[Cited | Gap] = []
             for record, event in events_in(batch, self._partitions):
                 position = POSITION.pack(batch.partition, record.offset)
                 if isinstance(event, NamedEvent):
                     _mark_keyed(txn, event, batch.partition, record)
-                elif effects.is_forgotten(txn, event, batch.partition, record.offset, None):
+                elif _has_ended(txn, event, batch.partition, record.offset, self._in_use):
                     txn.put(_DEAD + position, pack(_Dead(record.key, None)))
-                    links.extend(_link_for(txn, event, batch.partition, record.offset))
+                    links += _links_for(txn, event, batch.partition, record.offset, self._in_use)
                 if (needed := _tombstone_needed(txn, event, position, record)) is not None:
                     self._needed[batch.partition] = min(self._needed[batch.partition], needed)
             return links
 
         return self._rows.write(mark)
+
+    def standing(self) -> tuple[Cursors, datetime | None]:
+        """Where each partition's last mark stands, and when the oldest dead record died."""
+        with self._rows.read() as txn:
+            marks = tuple(outcomes.last_purge(txn, each) for each in range(self._partitions))
+            return marks, min((time for *_, time in unerased.notes(txn)), default=None)
 
     def horizons(self, time: datetime) -> list[tuple[int, Horizon]]:
         """After `mark_dead`: those that can now be logged, each with its partition, in order."""
@@ -258,11 +277,20 @@ class Plan:
             ]
         return batch._replace(records=alive)
 
+    def without_content(self, batch: Batch) -> Batch:
+        """For a copy that nobody reads half made, in which no dead record has to wait."""
+        here = _DEAD + keys.PARTITION.pack(batch.partition)
+        with self._rows.read() as txn:
+            notes = ((each, txn.get(here + OFFSET.pack(each.offset))) for each in batch.records)
+            kept = [each for each, note in notes if note is None or _unpack_dead(note).lapses]
+        return batch._replace(records=kept)
+
     def live_rows(self, ends: Cursors) -> Iterator[tuple[bytes, bytes]]:
         """The core projection as the fresh fold has it, with nothing of what was forgotten."""
         with self._rows.read() as txn:
             stored = takewhile((_NOTES,).__gt__, txn.cursor().iternext())
-            rows = (row for row in stored if _outlives_a_purge(txn, *row))
+            in_use: dict[Source, bool] = {}
+            rows = (row for row in stored if _outlives_a_purge(txn, *row, in_use))
             yield from outcomes.without_old_answers(index_feed.blanked(rows), ends)
 
 
@@ -310,20 +338,41 @@ def _named_key(event: Keyed) -> bytes:
     return keys.named_key(keys.tokens(event.scope).named, event.key)
 
 
-def _link_for(txn: Transaction, event: Event, partition: int, offset: int) -> Iterator[Cited]:
-    """A dead memory's record may be all that joins what was derived from it to its sources."""
+def _has_ended(
+    txn: Transaction, event: Event, partition: int, offset: int, in_use: dict[Source, bool]
+) -> bool:
+    if isinstance(event, Gap) and txn.get(_GAP + gaps.place_of(event)) != OFFSET.pack(offset):
+        return True
+    if isinstance(event, Revised) and event.withdraws:
+        # Until the sweeper has logged their tombstones, only this record withdraws them.
+        revised = Source(event.scope, event.id, partition, event.target, event.kind)
+        derived = (sources.stored(txn, each) for each in sources.descendants_of(txn, revised))
+        if any(item and item.expires == versions.GAPPED for item in derived):
+            return False
+    return effects.is_forgotten(txn, event, partition, offset, None, in_use)
+
+
+def _links_for(
+    txn: Transaction, event: Event, partition: int, offset: int, in_use: dict[Source, bool]
+) -> Iterator[Cited | Gap]:
+    """A dead memory's record may be all that makes a gap, or that joins a chain of sources."""
+    if isinstance(event, Remembered | Retired | Revised) and event.key:
+        prefix = versions.prefix_for(event.scope, event.key)
+        if txn.put(_GAP + prefix, b"", overwrite=False):
+            yield from gaps.events_for(txn, prefix, event.time)
     if isinstance(event, Remembered | Revised) and event.sources:
         target = event.target if isinstance(event, Revised) else offset
         ended = Source(event.scope, event.id, partition, target, event.kind)
-        stored = txn.get(memories.key_for(event.scope, event.kind, target)) is not None
-        if not stored and sources.is_in_use(txn, ended):
-            yield Cited(2, event.time, event.scope, event.id, target, event.sources, event.kind)
+        if not sources.stored(txn, ended) and sources.is_in_use(txn, ended, in_use):
+            link = Cited(2, event.time, event.scope, event.id, target, event.sources, event.kind)
+            link.v = format_needed(link)
+            yield link
 
 
-def _outlives_a_purge(txn: Transaction, key: bytes, row: bytes) -> bool:
+def _outlives_a_purge(txn: Transaction, key: bytes, row: bytes, in_use: dict[Source, bool]) -> bool:
     table = key[:1]
-    if table in (keys.CITATIONS, keys.CITED_IDS):
-        return sources.is_needed(txn, key, row)
+    if table in (keys.CITATIONS, keys.CITED_IDS, keys.OUTDATED):
+        return sources.is_needed(txn, key, row, in_use)
     return table != keys.ORPHANS and not horizon.is_lapsed_row(txn, key, row)
 
 

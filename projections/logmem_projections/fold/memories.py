@@ -1,5 +1,8 @@
 """A memory's rows: adding them, finding them and dropping them.
 
+    PLACES  MEMORIES key                             -> the memory's `before`
+    BY_AGE  namespace kind | time partition offset   -> MEMORIES key, for every keyed memory
+
 Each fold appends the keys of the memories that it touches to `changed`: see index_feed.py.
 """
 
@@ -15,7 +18,7 @@ from logmem_projections.fold import horizon, usage, versions
 from logmem_projections.fold.outcomes import record_no_effect
 from logmem_projections.fold.versions import Assertion
 from logmem_projections.format.codec import in_utc
-from logmem_projections.format.events import Remembered, Retired, Revised, Scope
+from logmem_projections.format.events import Remembered, Retired, Revised, Scope, Source
 from logmem_projections.rows import keys
 from logmem_projections.rows.keys import OFFSET, PARTITION, TIMED_POSITION, token, tokens
 from logmem_projections.rows.types import (
@@ -41,6 +44,7 @@ class Revision(Struct, array_like=True):
 
 
 unpack_revision = unpacker(Revision)
+unpack_sources = unpacker(list[Source])
 
 
 def add(
@@ -93,7 +97,7 @@ def item_from(event: Remembered | Revised | Retired, partition: int, offset: int
     if not isinstance(event, Retired):
         item.content = event.content if event.binary is None else event.binary
         item.metadata = event.metadata or {}
-        item.expires = event.expires and in_utc(event.expires)
+    item.expires = event.expires and in_utc(event.expires)
     return item
 
 
@@ -107,6 +111,10 @@ def put(txn: Transaction, item: Item, event: Remembered | Revised | Retired) -> 
     if not isinstance(event, Retired) and (vector := event.vector32 or event.vector):
         txn.put(keys.VECTORS + key, packed := pack(vector))
         usage.add(txn, event.scope, 0, len(packed))
+    if not isinstance(event, Retired) and event.before and item.conversation:
+        txn.put(keys.PLACES + key, pack(event.before))
+    if item.key and not retired:
+        txn.put(age_key(item), key)
     return key
 
 
@@ -117,15 +125,21 @@ def drop(txn: Transaction, key: bytes, item: Item) -> None:
         usage.add(txn, scope_of(item), 0, -len(vector))
     if item.sources:
         txn.delete(keys.SOURCES + key)
+    if item.conversation:
+        txn.delete(keys.PLACES + key)
+    if item.key:
+        txn.delete(age_key(item))
     if item.revision:
         txn.delete(revision_key(item.partition, item.offset))
 
 
-def expire(txn: Transaction, key: bytes, item: Item, when: datetime) -> None:
-    """Change when a memory ends."""
+def withdraw(txn: Transaction, key: bytes, item: Item, when: datetime) -> None:
+    """Give a memory WITHDRAWN or GAPPED as its expiry."""
     assertion = Assertion(key, b"", item.at, when, False)
     if item.key:
         assertion = versions.assertion_at(txn, versions.place_of(item))
+        if item.expires != versions.WITHDRAWN:
+            assertion.own_expiry = item.expires
     _displace(txn, key, item)
     item.expires = assertion.expires = when
     _place(txn, item, assertion)
@@ -140,13 +154,20 @@ def cleared_since(
     table: bytes = keys.CLEARS,
 ) -> bool:
     """Whether a clear at or after `offset` covered this exact scope and kind."""
-    names = tokens(scope)
+    return last_clear(txn, scope, kind, partition, table) >= offset
+
+
+def last_clear(
+    txn: Transaction, scope: Scope, kind: str | None, partition: int, table: bytes
+) -> int:
+    """The offset of the last clear that covered this exact scope and kind, or -1."""
+    names, last = tokens(scope), -1
     choices = [{keys.ABSENT, name} for name in (*names[1:4], token(kind))]
     for wider in product(*choices):
         mark = txn.get(table + names.namespace + b"".join(wider) + PARTITION.pack(partition))
-        if mark is not None and OFFSET.unpack(mark)[0] >= offset:
-            return True
-    return False
+        if mark is not None:
+            last = max(last, OFFSET.unpack(mark)[0])
+    return last
 
 
 def by_exact_id(txn: Transaction, scope: Scope, memory_id: str) -> tuple[bytes, Item | None]:
@@ -174,6 +195,16 @@ def key_for(scope: Scope, kind: str | None, offset: int) -> bytes:
 
 def revision_key(partition: int, offset: int) -> bytes:
     return keys.REVISIONS + keys.POSITION.pack(partition, offset)
+
+
+def age_key(item: Item) -> bytes:
+    place = TIMED_POSITION.pack(keys.micros(item.at), item.partition, item.offset)
+    return keys.BY_AGE + token(item.namespace) + token(item.kind) + place
+
+
+def before_at(txn: Transaction, key: bytes) -> list[Source]:
+    row = txn.get(keys.PLACES + key)
+    return [] if row is None else unpack_sources(row)
 
 
 def vector_at(txn: Transaction, key: bytes) -> list[float] | None:

@@ -2,14 +2,15 @@
 
 So an upgrade needs neither the whole log nor a broker. The rows of versions 1 and 2 decode as
 today's do, but may lack their last fields. The copy packs them again, as a fold would, and
-counts each user's bytes afresh.
+adds the rows that those versions did not keep.
 """
 
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from functools import partial
 from itertools import islice
 
-from logmem_projections.fold import index_feed, usage
+from logmem_projections.fold import index_feed, memories, unerased, usage, versions
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.projector import Projector, reached
 from logmem_projections.format.events import Scope
@@ -30,9 +31,11 @@ from logmem_projections.storage.scans import Transaction, rows_under
 COPIED_VERSIONS = {3: (2, 1)}
 # Only the old version's own writers were waiting for the results, and usage is counted again.
 _LEFT_OUT = (keys.RESULTS, keys.RESULT_BYTES, keys.USAGE)
+_SIGNS_OF_FORGETTING = (keys.TOMBSTONES, keys.CLEARS, keys.REVISIONS, keys.INTERVALS)
 _PACKED_AGAIN: dict[bytes, Callable[[bytes], object]] = {
     keys.MEMORIES: unpack_item,
     keys.FEEDBACK: unpack_feedback,
+    keys.VERSIONS: versions.unpack_assertion,
 }
 
 
@@ -42,7 +45,9 @@ def versioned(name: str, version: int | None = None) -> str:
     return name if version == 1 else f"{name}.{version}"
 
 
-def start_from(old: Database, new: Database, target: Projector, timeout: float) -> None:
+def start_from(
+    old: Database, new: Database, target: Projector, now: datetime, timeout: float
+) -> None:
     """Fill `new` from `old`, which follows the same log, if that is further on."""
     with old.read() as txn:
         cursors = target.cursors(txn)
@@ -55,13 +60,26 @@ def start_from(old: Database, new: Database, target: Projector, timeout: float) 
                     yield key, pack(unpack(row))
                 elif key[:1] not in _LEFT_OUT:
                     yield key, row
+            for _, row in rows_under(txn, keys.VERSIONS):
+                if (assertion := versions.unpack_assertion(row)).digest != versions.RETIRED:
+                    yield (
+                        memories.age_key(memories.item_at(txn, assertion.memory)),
+                        assertion.memory,
+                    )
             yield target.source_row()
+
+        def note_unerased(rows: Transaction) -> None:
+            for partition, cursor in enumerate(cursors):
+                unerased.note(rows, partition, max(cursor - 1, 0), now)
 
         draft = new.draft("migration")
         try:
             draft.fill(rows())
             for users in _usage_in(txn):
                 draft.write(partial(_add_usage, users))
+            # The old rows cannot tell whether or when their dead records were purged.
+            if any(next(rows_under(txn, table), None) for table in _SIGNS_OF_FORGETTING):
+                draft.write(note_unerased)
             draft.sync()
             with new.write_lock.held(timeout):
                 if reached(cursors, target.read_cursors()):

@@ -1,19 +1,21 @@
 """Folding named keys. Each write is an intent, decided here in log order, so none is lost.
 
 A version is the offset of the change plus one, never a count, so purging leaves it as it was.
+
+    IDLING  time | NAMED key   -> empty: as EXPIRING, for the idle deadlines of sessions
 """
 
 from datetime import datetime
 from typing import Any
 
 from logmem_projections.errors import InvalidInput
-from logmem_projections.fold import outcomes, usage
+from logmem_projections.fold import outcomes, unerased, usage
 from logmem_projections.fold.memories import cleared_since
 from logmem_projections.fold.outcomes import Outcome, Verdict
 from logmem_projections.format import edits
 from logmem_projections.format.codec import encode_json, in_utc
 from logmem_projections.format.edits import MISSING
-from logmem_projections.format.events import Edited, Patched, Restated, Scope, Set, Unset
+from logmem_projections.format.events import RESERVED, Edited, Patched, Restated, Scope, Set, Unset
 from logmem_projections.format.values import MAX_EVENT_BYTES
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import NamedRow, pack, unpack_named
@@ -21,6 +23,8 @@ from logmem_projections.storage.scans import Transaction
 
 # JSON is never more than six times the size of MessagePack, so smaller rows need no measuring.
 SURELY_FITS = MAX_EVENT_BYTES // 6
+# In a session's scope, this key expires when the session does: see query/idle.py.
+IDLE_KEY = RESERVED + "idle"
 
 
 def change(
@@ -38,6 +42,9 @@ def change(
             return refusal_of_size(event, stored), MISSING
         _replace(txn, key, stored, row, packed)
         changed.append(key)
+    # A key's new life leaves the one that expired dead, and a refused value has no life to join.
+    if (row is not None and row.born == offset) if stored else row is None:
+        unerased.note(txn, partition, offset, event.time)
     return outcome, answer
 
 
@@ -148,14 +155,18 @@ def _replace(
     txn: Transaction, key: bytes, stored: NamedRow | None, row: NamedRow, packed: bytes
 ) -> None:
     if stored and stored.expires:
-        txn.delete(keys.EXPIRING + keys.time_key(stored.expires) + key)
+        txn.delete(_expiry_table(stored) + keys.time_key(stored.expires) + key)
     if grown := usage.size_of_named(packed) - usage.size_of_named(txn.replace(key, packed)):
         usage.add(txn, row.scope, 0, grown)
     if row.expires:
-        txn.put(keys.EXPIRING + keys.time_key(row.expires) + key, b"")
+        txn.put(_expiry_table(row) + keys.time_key(row.expires) + key, b"")
 
 
 def drop(txn: Transaction, key: bytes, row: NamedRow) -> None:
     usage.add(txn, row.scope, 0, -usage.size_of_named(txn.pop(key)))
     if row.expires:
-        txn.delete(keys.EXPIRING + keys.time_key(row.expires) + key)
+        txn.delete(_expiry_table(row) + keys.time_key(row.expires) + key)
+
+
+def _expiry_table(row: NamedRow) -> bytes:
+    return keys.IDLING if row.key == IDLE_KEY else keys.EXPIRING

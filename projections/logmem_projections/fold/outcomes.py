@@ -99,9 +99,14 @@ def note_purge(txn: Transaction, partition: int, offset: int) -> None:
     txn.put(key, OFFSET.pack(offset) + txn.get(key, b"")[: OFFSET.size])
 
 
-def purged_since(txn: Transaction, partition: int, offset: int) -> bool:
+def last_purge(txn: Transaction, partition: int) -> int:
+    """The offset of the partition's last `purging` event, or -1."""
     last = txn.get(keys.PURGES + PARTITION.pack(partition))
-    return last is not None and OFFSET.unpack_from(last)[0] >= offset
+    return -1 if last is None else OFFSET.unpack_from(last)[0]
+
+
+def purged_since(txn: Transaction, partition: int, offset: int) -> bool:
+    return last_purge(txn, partition) >= offset
 
 
 def purged_twice_since(txn: Transaction, partition: int, offset: int) -> bool:

@@ -1,34 +1,35 @@
 """What was derived from what, and withdrawing it when a source is forgotten.
 
     SOURCES     MEMORIES key                      -> the memory's sources
-    CITATIONS   source | dependent                -> the dependent
+    CITATIONS   source | dependent | revision     -> the dependent
     CITED_IDS   namespace id owner | position     -> the source
-    GONE        source                            -> empty: it was forgotten, or withdrawn
+    GONE        source                            -> 1 if it ended with gaps, or else empty
+    OUTDATED    source                            -> it, at its last revision that withdraws
     FORGET_ALLS as CLEARS                         -> offset of the last clear that withdraws
+    GAP_CLEARS  as CLEARS                         -> the same, of those that leave gaps
 
 A source may lie in another partition, and either event may be folded first. Whichever comes second
 withdraws the dependent, so every interleaving ends in the same rows. Withdrawing only sets the
-memory's expiry to WITHDRAWN. That hides it from every read at once, and leaves its own partition's
-decisions as they were. The sweeper then logs its tombstone, as for any other expiry.
+memory's expiry, to WITHDRAWN or to GAPPED, and GAPPED wins. That hides it from every read at once,
+and leaves its own partition's decisions as they were. The sweeper then logs its tombstone, as for
+any other expiry.
 
 Citations outlive their memories, so that a chain holds through a link that expired or was replaced.
 """
 
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
-from itertools import islice
+
+from msgspec.structs import replace
 
 from logmem_projections.fold import memories
+from logmem_projections.fold.versions import GAPPED, WITHDRAWN
 from logmem_projections.format.events import Cleared, Scope, Source
 from logmem_projections.rows import keys
 from logmem_projections.rows.keys import POSITION, token, tokens
 from logmem_projections.rows.types import Item, pack, scope_of, unpack_item, unpacker
 from logmem_projections.storage.scans import Transaction, rows_matching, rows_under
 
-WITHDRAWN = datetime.min.replace(tzinfo=UTC)
-
 unpack_source = unpacker(Source)
-_unpack_sources = unpacker(list[Source])
 
 
 def reference_to(item: Item) -> Source:
@@ -37,20 +38,34 @@ def reference_to(item: Item) -> Source:
 
 def sources_at(txn: Transaction, key: bytes) -> list[Source]:
     row = txn.get(keys.SOURCES + key)
-    return [] if row is None else _unpack_sources(row)
+    return [] if row is None else memories.unpack_sources(row)
 
 
 def cite(txn: Transaction, dependent: Source, sources: list[Source], changed: list[bytes]) -> None:
     for source in sources:
-        txn.put(keys.CITATIONS + _key(source) + _key(dependent), pack(dependent))
-        txn.put(_id_key(source), pack(source))
-    if any(is_forgotten(txn, source) for source in sources):
-        _withdraw(txn, [dependent], changed)
+        revision = keys.OFFSET.pack(source.revision) if source.revision else b""
+        txn.put(keys.CITATIONS + _key(source) + _key(dependent) + revision, pack(dependent))
+        txn.put(_id_key(source), pack(replace(source, revision=0)))
+    if ended := [each for each in sources if is_forgotten(txn, each) or is_outdated(txn, each)]:
+        _withdraw(txn, [dependent], any(_leaves_gaps(txn, each) for each in ended), changed)
 
 
-def forget(txn: Transaction, source: Source, changed: list[bytes]) -> None:
-    txn.put(keys.GONE + _key(source), b"")
-    _withdraw(txn, dependents_of(txn, source), changed)
+def forget(txn: Transaction, source: Source, gap: bool, changed: list[bytes]) -> None:
+    _mark_gone(txn, source, gap)
+    _withdraw(txn, dependents_of(txn, source), gap, changed)
+
+
+def outdate(txn: Transaction, revised: Source, changed: list[bytes]) -> None:
+    """Withdraw what was drawn from the revisions before this one."""
+    if is_outdated(txn, revised):
+        return
+    txn.put(keys.OUTDATED + _key(revised), pack(revised))
+    prefix, stale = keys.CITATIONS + _key(revised), []
+    for key, row in rows_under(txn, prefix):
+        dependent = unpack_source(row)
+        if int.from_bytes(key[len(prefix + _key(dependent)) :]) < revised.revision:
+            stale.append(dependent)
+    _withdraw(txn, stale, True, changed)
 
 
 def forget_all(
@@ -64,13 +79,39 @@ def forget_all(
         for key, row in rows_matching(txn, keys.CITATIONS + names.namespace, pattern)
         if (partition, 0) <= _position_in(key) <= (partition, offset)
     ]
-    _withdraw(txn, dependents, changed)
+    _withdraw(txn, dependents, event.gap, changed)
 
 
 def is_forgotten(txn: Transaction, source: Source) -> bool:
     return txn.get(keys.GONE + _key(source)) is not None or memories.cleared_since(
         txn, source.scope, source.kind, source.partition, source.offset, keys.FORGET_ALLS
     )
+
+
+def is_outdated(txn: Transaction, source: Source) -> bool:
+    row = txn.get(keys.OUTDATED + _key(source))
+    return row is not None and source.revision < unpack_source(row).revision
+
+
+def stored(txn: Transaction, source: Source) -> Item | None:
+    """The memory itself, alive or not. An ended one that was imported may share another's place."""
+    row = txn.get(memories.key_for(source.scope, source.kind, source.offset))
+    return item if row and (item := unpack_item(row)).id == source.id else None
+
+
+def citations_in(txn: Transaction, scope: Scope, after: bytes) -> Iterator[tuple[bytes, Source]]:
+    """The CITATIONS key and the dependent of each citation whose source lies in the scope."""
+    names = tokens(scope)
+    for key, row in rows_matching(txn, keys.CITATIONS + names.namespace, names.wanted(), after):
+        yield key, unpack_source(row)
+
+
+def source_in(txn: Transaction, citation: bytes) -> Source:
+    owner, kind, position = (keys.past_tokens(citation, 1, count) for count in (1, 4, 5))
+    name = position + POSITION.size
+    id_token = citation[name : keys.past_tokens(citation, name, 1)]
+    key = citation[1:owner] + id_token + citation[owner:kind] + citation[position:name]
+    return unpack_source(txn.get(keys.CITED_IDS + key, b""))
 
 
 def dependents_of(txn: Transaction, source: Source) -> Iterator[Source]:
@@ -86,10 +127,24 @@ def cited_as(txn: Transaction, scope: Scope, memory_id: str) -> Iterator[Source]
             yield source
 
 
-def is_in_use(txn: Transaction, source: Source) -> bool:
-    """Whether some memory that is still stored was derived from it, however indirectly."""
-    derived = islice(descendants_of(txn, source), 1, None)
-    return any(txn.get(_memory_key(each)) is not None for each in derived)
+def is_in_use(txn: Transaction, source: Source, known: dict[Source, bool]) -> bool:
+    """Whether some memory that is still stored was derived from it, however indirectly.
+
+    `known` keeps the answers for these rows, so that asking about a whole chain walks it once.
+    """
+    path = [] if source in known else [(source, dependents_of(txn, source))]
+    known.setdefault(source, False)
+    while path:
+        dependent = next(path[-1][1], None)
+        if dependent is None:
+            path.pop()
+        elif known.get(dependent) or stored(txn, dependent):
+            known.update({each: True for each, _ in path})
+            break
+        elif dependent not in known:
+            known[dependent] = False
+            path.append((dependent, dependents_of(txn, dependent)))
+    return known[source]
 
 
 def descendants_of(txn: Transaction, source: Source) -> Iterator[Source]:
@@ -104,28 +159,41 @@ def descendants_of(txn: Transaction, source: Source) -> Iterator[Source]:
                 waiting.append(dependent)
 
 
-def is_needed(txn: Transaction, key: bytes, row: bytes) -> bool:
+def is_needed(txn: Transaction, key: bytes, row: bytes, known: dict[Source, bool]) -> bool:
     """For a purge: whether this row still bears on a memory. The others name what is gone."""
-    if key.startswith(keys.CITED_IDS):
-        return is_in_use(txn, unpack_source(row))
-    dependent = unpack_source(row)
-    return txn.get(_memory_key(dependent)) is not None or is_in_use(txn, dependent)
+    named = unpack_source(row)
+    if not key.startswith(keys.CITED_IDS) and stored(txn, named):
+        return True
+    return not key.startswith(keys.OUTDATED) and is_in_use(txn, named, known)
 
 
-def _withdraw(txn: Transaction, dependents: Iterable[Source], changed: list[bytes]) -> None:
-    waiting = list(dependents)
+def _withdraw(
+    txn: Transaction, dependents: Iterable[Source], gap: bool, changed: list[bytes]
+) -> None:
+    waiting, when = list(dependents), GAPPED if gap else WITHDRAWN
     while waiting:
         dependent = waiting.pop()
-        key = _memory_key(dependent)
-        if (row := txn.get(key)) and (item := unpack_item(row)).expires != WITHDRAWN:
-            memories.expire(txn, key, item, WITHDRAWN)
+        if (item := stored(txn, dependent)) and item.expires not in (when, GAPPED):
+            memories.withdraw(txn, key := memories.key_of(item), item, when)
             changed.append(key)
-        if txn.put(keys.GONE + _key(dependent), b"", overwrite=False):
+        if _mark_gone(txn, dependent, gap):
             waiting += dependents_of(txn, dependent)
 
 
-def _memory_key(source: Source) -> bytes:
-    return memories.key_for(source.scope, source.kind, source.offset)
+def _mark_gone(txn: Transaction, source: Source, gap: bool) -> bool:
+    """Returns whether that was news."""
+    key = keys.GONE + _key(source)
+    return txn.replace(key, b"1") != b"1" if gap else txn.put(key, b"", overwrite=False)
+
+
+def _leaves_gaps(txn: Transaction, source: Source) -> bool:
+    return (
+        bool(txn.get(keys.GONE + _key(source)))
+        or is_outdated(txn, source)
+        or memories.cleared_since(
+            txn, source.scope, source.kind, source.partition, source.offset, keys.GAP_CLEARS
+        )
+    )
 
 
 def _key(source: Source) -> bytes:

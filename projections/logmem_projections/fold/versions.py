@@ -10,7 +10,7 @@ indexes that recall walks, so old versions cost a recall nothing.
 """
 
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 from hashlib import blake2b
 from typing import Any
 
@@ -23,6 +23,9 @@ from logmem_projections.rows.types import Item, pack, scope_of, unpacker
 from logmem_projections.storage.scans import Transaction, rows_before, rows_under
 
 RETIRED = b""
+# A withdrawn memory has one of these as its expiry. The second says that it leaves a gap.
+WITHDRAWN = datetime.min.replace(tzinfo=UTC)
+GAPPED = WITHDRAWN.replace(microsecond=1)
 # The MEMORIES keys to list in the indexes, or to take out of them.
 Listing = list[tuple[bytes, bool]]
 
@@ -31,13 +34,18 @@ _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 class Assertion(Struct, array_like=True, gc=False):
-    """`scheduled` means that its time was still to come when it was written."""
+    """`scheduled` means that its time was still to come when it was written.
+
+    A gap has the same form, and no `memory`.
+    """
 
     memory: bytes
     digest: bytes
     at: datetime
     expires: datetime | None
     scheduled: bool
+    # Withdrawal overwrites `expires`. This keeps what the writer had asked for, for the gap.
+    own_expiry: datetime | None = None
 
     @property
     def lasting(self) -> bool:
@@ -60,6 +68,14 @@ def prefix_for(scope: Scope, key: str) -> bytes:
 def place_of(item: Item) -> bytes:
     prefix = prefix_for(scope_of(item), str(item.key))
     return prefix + keys.time_key(item.at) + keys.OFFSET.pack(item.offset)
+
+
+def prefix_of(place: bytes) -> bytes:
+    return place[:-_PLACE_BYTES]
+
+
+def offset_in(place: bytes) -> int:
+    return int.from_bytes(place[-keys.OFFSET.size :])
 
 
 def assertion_at(txn: Transaction, place: bytes) -> Assertion:

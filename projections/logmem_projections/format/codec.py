@@ -92,15 +92,15 @@ def decode(raw: bytes) -> Event:
         type(event) is Remembered
         and type(event.content) is str
         and (event.metadata, event.key, event.vector32, event.retry_since) == _NONE_OF_FOUR
-        and not event.sources
+        and not (event.sources or event.before)
         and len(raw) <= MAX_RECORD_BYTES
     ):
         return event  # Plain text, as most records are, has nothing more to check.
-    if event.v == 2:
-        _check_format_2(event)
-    elif format_needed(event) == 2:
-        # As the first release, which knows none of these types and fields, sets it aside.
-        raise Undecodable("it needs format 2, and says format 1")
+    if event.v < FORMAT and (needed := format_needed(event)) > event.v:
+        # The release of that format knows no such type or field, and sets it aside too.
+        raise Undecodable(f"it needs format {needed}, and says format {event.v}")
+    if event.v > 1:
+        _check_links(event)
     # A record this short cannot break a limit on size or depth.
     if len(raw) > 2 * MAX_DEPTH:
         _check_limits(event, raw)
@@ -118,7 +118,7 @@ def schema() -> dict[str, Any]:
 def pack_vector(event: _WithVector) -> _WithVector:
     """Put a vector of 32-bit floats in format 2's form, which is a quarter of the size."""
     if event.vector and (packed := array("f", event.vector)).tolist() == event.vector:
-        event.v, event.vector, event.vector32 = 2, None, packed.tobytes()
+        event.v, event.vector, event.vector32 = max(event.v, 2), None, packed.tobytes()
     return event
 
 
@@ -130,11 +130,12 @@ def in_utc(moment: datetime) -> datetime:
         raise Undecodable("a time is out of range in UTC") from None
 
 
-def _check_format_2(event: Event) -> None:
+def _check_links(event: Event) -> None:
     if isinstance(event, Remembered | Revised) and len(event.vector32 or b"") % 4:
         raise Undecodable("vector32 is not a whole number of 32-bit floats")
     if isinstance(event, Remembered | Retired | Revised | Cited) and not all(
-        event.scope.covers(source.scope) for source in event.sources
+        event.scope.covers(source.scope)
+        for source in (*event.sources, *(getattr(event, "before", None) or ()))
     ):
         raise Undecodable("a source is outside the event's scope")
 

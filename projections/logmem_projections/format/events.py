@@ -1,4 +1,4 @@
-"""The events of formats 1 and 2. docs/event-format.md describes them for any language."""
+"""The events of formats 1 to 3. docs/event-format.md describes them for any language."""
 
 from datetime import datetime
 from typing import Annotated, Any, Final, Literal, NamedTuple, TypeAlias
@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from logmem_projections.format.values import MAX_NAME_BYTES, MAX_WEIGHT
 
-FORMAT: Final = 2
+FORMAT: Final = 3
 # Named keys that begin with this are logmem's own, and no listing, export or watch shows them.
 RESERVED = "\x00logmem/"
 
@@ -15,7 +15,7 @@ Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_BYTES)]
 Time = Annotated[datetime, Meta(tz=True)]
 Offset = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Partition = Annotated[int, Meta(ge=0, le=1023)]
-Format: TypeAlias = Literal[1, 2]
+Format: TypeAlias = Literal[1, 2, 3]
 Cause: TypeAlias = Literal["forgotten", "withdrawn", "expired", "replaced"]
 # The causes that also withdraw what was derived.
 WITHDRAWING = ("forgotten", "withdrawn")
@@ -56,6 +56,8 @@ class Source(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     partition: Partition
     offset: Offset
     kind: Name | None = None
+    # In a citation, the revision of the text that was drawn on.
+    revision: Offset = 0
 
 
 class Record(Struct, array_like=True, gc=False):
@@ -112,7 +114,7 @@ class Horizon(Envelope, tag="horizon"):
 
 
 class Upgraded(Envelope, tag="upgraded"):
-    """Events of format 2 may follow in this partition. Older hosts stop here."""
+    """Events of format `v` may follow in this partition. Older hosts stop here."""
 
 
 class Skipped(Envelope, tag="skipped"):
@@ -126,7 +128,10 @@ class Scoped(Envelope):
 
 
 class Remembered(Scoped, tag="remembered"):
-    """Adds a memory, unless its exact scope has seen the id before."""
+    """Adds a memory, unless its exact scope has seen the id before.
+
+    With `before`, a session shows it ahead of earlier messages: see query/transcripts.py.
+    """
 
     id: Name
     content: Any = None
@@ -140,6 +145,7 @@ class Remembered(Scoped, tag="remembered"):
     key: Name | None = None
     sources: list[Source] = []
     retry_since: Offset | None = None
+    before: list[Source] | None = None
 
 
 class Retired(Scoped, tag="retired"):
@@ -151,10 +157,14 @@ class Retired(Scoped, tag="retired"):
     at: Time | None = None
     sources: list[Source] = []
     retry_since: Offset | None = None
+    expires: Time | None = None
 
 
 class Revised(Scoped, tag="revised"):
-    """The whole of the memory first written at `target`, as it now stands."""
+    """The whole of the memory first written at `target`, as it now stands.
+
+    If it `withdraws`, what cites an earlier revision is withdrawn.
+    """
 
     id: Name
     target: Offset
@@ -170,6 +180,22 @@ class Revised(Scoped, tag="revised"):
     vector32: bytes | None = None
     key: Name | None = None
     sources: list[Source] = []
+    before: list[Source] | None = None
+    withdraws: bool = False
+
+
+class Gap(Scoped, tag="gap"):
+    """Stands for the forgotten assertion at `target`, so that a purge can remove its record.
+
+    `repeats` is the offset of an earlier assertion that has the same content.
+    """
+
+    key: Name
+    target: Offset
+    at: Time
+    expires: Time | None = None
+    scheduled: bool = False
+    repeats: Offset | None = None
 
 
 class Cited(Scoped, tag="cited"):
@@ -209,12 +235,16 @@ class Intent(Scoped, kw_only=True):
 
 
 class Forgotten(Intent, tag="forgotten"):
-    """Drops a memory and bars its id. Void if the scope was cleared after offset `target`."""
+    """Drops a memory and bars its id. Void if the scope was cleared after offset `target`.
+
+    With `gap`, each version of a fact that it ends or withdraws leaves a gap: see fold/gaps.py.
+    """
 
     id: Name
     kind: Name | None = None
     target: Offset | None = None
     cause: Cause | None = None
+    gap: bool = False
 
 
 class Cleared(Intent, tag="cleared"):
@@ -222,6 +252,7 @@ class Cleared(Intent, tag="cleared"):
 
     kind: Name | None = None
     cause: Cause | None = None
+    gap: bool = False
 
 
 class Keyed(Intent):
@@ -278,6 +309,6 @@ class Restated(Keyed, tag="restated"):
 
 MemoryEvent: TypeAlias = Remembered | Retired | Revised | Cited | Improved | Retracted | Forgotten
 NamedEvent: TypeAlias = Set | Patched | Edited | Unset | Restated
-ScopedEvent: TypeAlias = Cleared | MemoryEvent | NamedEvent
+ScopedEvent: TypeAlias = Cleared | Gap | MemoryEvent | NamedEvent
 LogEvent: TypeAlias = Created | Purging | Horizon | Upgraded | Skipped
 Event: TypeAlias = LogEvent | ScopedEvent

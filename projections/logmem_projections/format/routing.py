@@ -10,6 +10,7 @@ from logmem_projections.format.events import (
     RESERVED,
     Cleared,
     Event,
+    Gap,
     LogEvent,
     MemoryEvent,
     NamedEvent,
@@ -31,7 +32,7 @@ def key_partition(scope: Scope, key: str, partitions: int) -> int:
 
 def owner(event: Event, partitions: int) -> int | None:
     """The one partition that `event` may stand in, or None if it may stand in any."""
-    if type(event) is Remembered or isinstance(event, MemoryEvent):
+    if type(event) is Remembered or isinstance(event, MemoryEvent | Gap):
         return _memory_hash(event.scope) % partitions
     if isinstance(event, NamedEvent):
         return key_partition(event.scope, event.key, partitions)

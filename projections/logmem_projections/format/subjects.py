@@ -17,6 +17,7 @@ from logmem_projections.format.events import (
     Event,
     Forgotten,
     Format,
+    Gap,
     Horizon,
     Improved,
     Patched,
@@ -29,6 +30,7 @@ from logmem_projections.format.events import (
     Scope,
     Set,
     Skipped,
+    Source,
     Unset,
     Upgraded,
 )
@@ -41,7 +43,7 @@ class Subject(NamedTuple):
 
 
 def subject_of(event: Event) -> Subject | None:
-    """None for an event about a whole scope, or about the log."""
+    """None for an event about a whole scope, a gap, or the log."""
     match event:
         case (
             Remembered() | Retired() | Revised() | Cited() | Improved() | Retracted() | Forgotten()
@@ -49,7 +51,7 @@ def subject_of(event: Event) -> Subject | None:
             return Subject(event.scope, "memory", event.id)
         case Set() | Patched() | Edited() | Unset() | Restated():
             return Subject(event.scope, "key", event.key)
-        case Cleared() | Created() | Purging() | Horizon() | Upgraded() | Skipped():
+        case Cleared() | Gap() | Created() | Purging() | Horizon() | Upgraded() | Skipped():
             return None
         case _:
             assert_never(event)
@@ -68,7 +70,7 @@ def json_values_of(event: Event) -> tuple[object, ...]:
             return event.operand, event.path
         case Retired() | Cited() | Improved() | Retracted() | Forgotten() | Unset() | Cleared():
             return ()
-        case Created() | Purging() | Horizon() | Upgraded() | Skipped():
+        case Gap() | Created() | Purging() | Horizon() | Upgraded() | Skipped():
             return ()
         case _:
             assert_never(event)
@@ -78,15 +80,25 @@ def format_needed(event: Event) -> Format:
     """The oldest format that can express it."""
     match event:
         case Remembered():
+            if event.before or _cites_a_revision(event.sources):
+                return 3
             plain = event.key is None and event.vector32 is None and event.retry_since is None
             return 1 if plain and not event.sources else 2
+        case Revised():
+            return 3 if event.before or event.withdraws or _cites_a_revision(event.sources) else 2
+        case Retired():
+            return 3 if event.expires or _cites_a_revision(event.sources) else 2
+        case Cited():
+            return 3 if _cites_a_revision(event.sources) else 2
         case Improved():
             return 2 if event.giver else 1
         case Forgotten() | Cleared():
-            return 2 if event.cause else 1
+            return 3 if event.gap else 2 if event.cause else 1
         case Created():
             return 1 if event.shard is None and event.shards is None else 2
-        case Retired() | Revised() | Cited() | Retracted() | Horizon() | Upgraded():
+        case Gap():
+            return 3
+        case Retracted() | Horizon() | Upgraded():
             return 2
         case Set() | Patched() | Edited() | Unset() | Restated() | Purging() | Skipped():
             return 1
@@ -97,15 +109,24 @@ def format_needed(event: Event) -> Format:
 def in_format(event: Event, v: Format) -> Event | None:
     """The event as a log of format `v` can hold it, or None if that would lose its meaning.
 
-    Forgetting works on every format, so a tombstone gives up its cause and its right to lapse.
+    Forgetting works on every format. So a tombstone gives up its gap, and in format 1 also its
+    cause and its right to lapse.
     """
     if event.v <= v or isinstance(event, Upgraded):
         return event
-    if isinstance(event, Set):  # A receipt, which a host of format 1 would list as a user's key.
+    if isinstance(event, Set):  # One of logmem's own keys, which an older host would mistake.
         return None
     if isinstance(event, Forgotten | Cleared):
-        event = replace(event, cause=None)
-    elif isinstance(event, Remembered):
+        event = replace(event, gap=False, cause=event.cause if v > 1 else None)
+    elif isinstance(event, Remembered | Retired | Revised | Cited):
+        event = replace(event, sources=[replace(each, revision=0) for each in event.sources])
+    if isinstance(event, Revised):
+        event.withdraws = False
+    elif isinstance(event, Remembered) and v == 1:
         vector = array("f", event.vector32).tolist() if event.vector32 else event.vector
         event = replace(event, vector=vector, vector32=None, retry_since=None)
     return replace(event, v=v) if format_needed(event) <= v else None
+
+
+def _cites_a_revision(sources: list[Source]) -> bool:
+    return any(source.revision for source in sources)

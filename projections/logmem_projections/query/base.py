@@ -5,7 +5,7 @@ Being data, a read can be routed to the shard that holds its scope, or sent to a
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import Generic, TypeAlias, TypeVar
+from typing import ClassVar, Generic, TypeAlias, TypeVar
 
 from msgspec import Struct
 
@@ -20,6 +20,9 @@ Now: TypeAlias = Callable[[], datetime]
 
 class Query(Struct, Generic[_T], gc=False):
     """Anything that the engine asks of a projection."""
+
+    # Whether the messages of a session that is past its idle deadline are kept from it.
+    hides_idle: ClassVar[bool] = True
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> _T:
         """Spend `budget` on each row touched, so that a long read is moved off the event loop."""

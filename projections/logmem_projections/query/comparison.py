@@ -29,6 +29,11 @@ _TABLES = {
     keys.SOURCES: "list of sources",
     keys.FORGET_ALLS: "clear",
     keys.REVISIONS: "revision",
+    keys.GAPS: "gap",
+    keys.GAP_CLEARS: "clear",
+    keys.PLACES: "place in a session",
+    keys.BY_AGE: "entry of the index by age",
+    keys.IDLING: "idle deadline",
     keys.USAGE: "usage",
 }
 

@@ -14,6 +14,7 @@ from logmem_projections.storage.scans import Budget, Transaction, rows_before, r
 
 
 class FetchEntry(Read[Entry | None]):
+    hides_idle = False
     key: str
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> Entry | None:

@@ -12,6 +12,7 @@ from logmem_projections.storage.scans import Budget, Transaction
 
 
 class Expired(Query[list[Item | NamedRow]]):
+    hides_idle = False
     by: datetime
     limit: int
 

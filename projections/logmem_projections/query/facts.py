@@ -2,7 +2,7 @@
 
 A version is a run of neighbouring assertions, alive and with the same content. It shows as the
 first of them, with the sources and the feedback of all. A retirement is a version that shows as
-nothing.
+nothing, and so is a gap, unless it only repeats the version before it.
 """
 
 from collections.abc import Iterator
@@ -12,13 +12,13 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from logmem_projections.fold import memories, versions
-from logmem_projections.fold.versions import RETIRED, Assertion, unpack_assertion
+from logmem_projections.fold import gaps, memories, versions
+from logmem_projections.fold.versions import RETIRED, Assertion
 from logmem_projections.format.events import Scope
 from logmem_projections.query.base import Now, Read
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import Item, scope_of
-from logmem_projections.storage.scans import Budget, Transaction, rows_before, rows_under, streams
+from logmem_projections.storage.scans import Budget, Transaction, streams
 
 
 class Version(Struct):
@@ -26,7 +26,7 @@ class Version(Struct):
     until: datetime | None
 
     def item(self, txn: Transaction) -> Item | None:
-        if self.assertions[0].digest == RETIRED:
+        if not self.assertions or self.assertions[0].digest == RETIRED:
             return None
         item, *repeats = [memories.item_at(txn, each.memory) for each in self.assertions]
         item.valid_until = self.until
@@ -40,7 +40,7 @@ class Version(Struct):
 
 
 class Timeline(Struct):
-    """One key's assertions that are alive at `now`."""
+    """One key's assertions and gaps that are alive at `now`."""
 
     txn: Transaction
     prefix: bytes
@@ -54,37 +54,61 @@ class Timeline(Struct):
     def at(self, moment: datetime | None) -> Version | None:
         """The version that was valid then, or with None the current one."""
         end = self.prefix + (keys.time_key(moment) if moment else b"") + keys.PAST
-        for place, assertion in self._alive(rows_before(self.txn, self.prefix, end)):
+        forgotten: bytes | None = None
+        for place, entry in self._alive(end, backwards=True):
             # Only a scheduled one waits for this host's clock, so a skewed clock hides no write.
-            if moment or not assertion.scheduled or assertion.at <= self.now:
-                return self.around(place, assertion)
+            if moment or not entry.scheduled or entry.at <= self.now:
+                if forgotten not in (None, entry.digest):
+                    return None
+                if entry.memory:
+                    return self.around(place, entry)
+                forgotten = entry.digest
         return None
 
     def around(self, place: bytes, assertion: Assertion) -> Version:
-        run = [assertion]
-        for _, earlier in self._alive(rows_before(self.txn, self.prefix, place)):
+        run, until = [assertion], None
+        for _, earlier in self._alive(place, backwards=True):
             if earlier.digest != assertion.digest:
                 break
             run.append(earlier)
         run.reverse()
-        for _, later in self._alive(rows_under(self.txn, self.prefix, place + b"\x00")):
+        for _, later in self._alive(place + b"\x00"):
             if later.digest != assertion.digest:
-                return Version(run, later.at)
+                until = later.at
+                break
             run.append(later)
-        return Version(run, None)
+        return _version(run, until)
 
     def all(self) -> list[Version]:
-        alive = (each for _, each in self._alive(rows_under(self.txn, self.prefix)))
+        alive = (each for _, each in self._alive(self.prefix))
         runs = [list(run) for _, run in groupby(alive, attrgetter("digest"))]
         ends = [*(run[0].at for run in runs[1:]), None]
-        return list(map(Version, runs, ends))
+        return list(map(_version, runs, ends))
 
-    def _alive(self, rows: Iterator[tuple[bytes, bytes]]) -> Iterator[tuple[bytes, Assertion]]:
-        for place, row in rows:
+    def ended_by(self, place: bytes) -> tuple[Assertion, Assertion] | None:
+        """The live gap at `place` and the assertion that it ends, if it ends one."""
+        entries = self._alive(place + b"\x00", backwards=True)
+        at, gap = next(entries, (b"", None))
+        if gap is None or gap.memory or at != place:
+            return None
+        between: set[bytes] = set()
+        for _, earlier in entries:
+            if earlier.memory:
+                ends = earlier.digest != gap.digest and between <= {earlier.digest}
+                return (gap, earlier) if ends else None
+            if earlier.expires is None:  # A gap that expires leaves the ending to a later one.
+                between.add(earlier.digest)
+        return None
+
+    def _alive(self, start: bytes, *, backwards: bool = False) -> gaps.Entries:
+        for place, entry in gaps.entries(self.txn, self.prefix, start, backwards=backwards):
             self.budget.spend(1)
-            assertion = unpack_assertion(row)
-            if assertion.expires is None or assertion.expires > self.now:
-                yield place, assertion
+            if entry.expires is None or entry.expires > self.now:
+                yield place, entry
+
+
+def _version(run: list[Assertion], until: datetime | None) -> Version:
+    return Version([each for each in run if each.memory], until)
 
 
 class Current:

@@ -1,11 +1,13 @@
 """Finding particular memories, and what a write about them has to know first."""
 
+from collections.abc import Iterator
 from datetime import datetime
 
 from msgspec.structs import replace
 
 from logmem_projections.errors import InvalidInput, NotFound, ScopeError
 from logmem_projections.fold import feedback, memories, projector, sources
+from logmem_projections.fold.versions import unpack_assertion
 from logmem_projections.format.events import Scope, Source
 from logmem_projections.format.results import Result
 from logmem_projections.format.routing import memory_partition
@@ -14,8 +16,8 @@ from logmem_projections.query.facts import as_got, is_retirement, version_of
 from logmem_projections.query.filters import Filter
 from logmem_projections.query.recall import Resume, walk
 from logmem_projections.rows import keys
-from logmem_projections.rows.types import Item, scope_of, unpack_item
-from logmem_projections.storage.scans import Budget, Transaction, streams
+from logmem_projections.rows.types import Item, scope_of
+from logmem_projections.storage.scans import Budget, Transaction, rows_matching, streams
 
 # A memory is named by its id, or exactly by a reference to where it was written.
 Target = str | Source
@@ -53,33 +55,77 @@ class GetExact(Read[dict[str, Item | None]]):
         return found
 
 
-class Assertions(Read[list[tuple[Item, list[Source]]]]):
-    """A memory and, if it has a key, the rest of its version. Each as stored, with its sources."""
+class Assertions(Read[list[tuple[Item, list[Source], list[Source]]]]):
+    """A memory and, if it has a key, the rest of its version.
+
+    Each is as stored, with its sources and its `before`.
+    """
 
     target: Target
 
-    def run(self, txn: Transaction, now: Now, budget: Budget) -> list[tuple[Item, list[Source]]]:
-        found = _keys_of(txn, find(txn, self.scope, self.target, now, budget), now, budget)
-        return [(memories.item_at(txn, key), sources.sources_at(txn, key)) for key in found]
+    def run(
+        self, txn: Transaction, now: Now, budget: Budget
+    ) -> list[tuple[Item, list[Source], list[Source]]]:
+        return [
+            (memories.item_at(txn, key), sources.sources_at(txn, key), memories.before_at(txn, key))
+            for key in _keys_of(txn, find(txn, self.scope, self.target, now, budget), now, budget)
+        ]
 
 
 class ToForget(Read[tuple[list[Source], list[Source]]]):
     """The memories that forgetting ends, and those gone already that something still cites."""
 
     targets: list[Target]
+    retirements_too: bool = False
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> tuple[list[Source], list[Source]]:
         alive: list[Source] = []
         cited: list[Source] = []
         for target in self.targets:
             item = find(txn, self.scope, target, now, budget)
-            stored = (memories.item_at(txn, key) for key in _keys_of(txn, item, now, budget))
-            alive += map(sources.reference_to, stored)
+            ended = [memories.item_at(txn, key) for key in _keys_of(txn, item, now, budget)]
+            if item is None and self.retirements_too:
+                # A live memory that `find` passes over is a retirement.
+                held = _stored(txn, self.scope, target, budget)
+                ended = [each for each in held if memories.is_alive(each, now())]
+                if len(ended) > 1:
+                    raise ambiguous(ended[0].id)
+            alive += map(sources.reference_to, ended)
             name = target if isinstance(target, str) else target.id
             for source in sources.cited_as(txn, self.scope, name):
                 if source not in alive and target in (name, source):
                     cited.append(source)
         return alive, cited
+
+
+class WholeFact(Read[tuple[list[Source], list[Source], list[Item]]]):
+    """What forgetting a key in this scope and below ends.
+
+    That is every assertion of it, and `with_sources` the memories with no key that they cite. The
+    items show those that are alive, and what will be withdrawn with the assertions.
+    """
+
+    key: str
+    with_sources: bool
+
+    def run(
+        self, txn: Transaction, now: Now, budget: Budget
+    ) -> tuple[list[Source], list[Source], list[Item]]:
+        names = keys.tokens(self.scope)
+        pattern = (*names.wanted(), keys.token(self.key))
+        rows = budget.limit(rows_matching(txn, keys.VERSIONS + names.namespace, pattern))
+        said = [memories.item_at(txn, unpack_assertion(row).memory) for _, row in rows]
+        own, cited = [*map(sources.reference_to, said)], dict[Source, Item]()
+        for item in said if self.with_sources else ():
+            for source in sources.sources_at(txn, memories.key_of(item)):
+                if (held := sources.stored(txn, source)) and held.key is None:
+                    cited[sources.reference_to(held)] = held
+        going = dict.fromkeys([*own, *cited])
+        for each in own:
+            going |= dict.fromkeys(budget.limit(sources.descendants_of(txn, each)))
+        stored = filter(None, (sources.stored(txn, each) for each in going))
+        items = [i for i in stored if memories.is_alive(i, now()) and not is_retirement(txn, i)]
+        return own, [*cited], items
 
 
 class Matching(Read[tuple[list[Source], Resume | None]]):
@@ -112,11 +158,13 @@ class Relinked(Read[list[Source | None]]):
         for source in self.foreign:
             key = txn.get(keys.tokens(source.scope).id_key(source.id))
             if key is None:
-                # It had ended before the export. A later `forget_all` must still reach it.
+                # It had ended before the export. Every link to it gets the same place, which is
+                # one that no clear has reached and that any later clear will.
                 home = memory_partition(source.scope, len(cursors))
-                found.append(replace(source, partition=home, offset=cursors[home]))
+                last = memories.last_clear(txn, source.scope, source.kind, home, keys.FORGET_ALLS)
+                found.append(replace(source, partition=home, offset=last + 1, revision=0))
             else:
-                found.append(sources.reference_to(memories.item_at(txn, key)) if key else None)
+                found.append(citation_of(memories.item_at(txn, key)) if key else None)
         return found
 
 
@@ -127,7 +175,7 @@ class ResolveSources(Read[list[Source]]):
     own_id: str
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> list[Source]:
-        found: dict[Source, None] = {}
+        found: dict[Source, Source] = {}
         for target in self.targets:
             name = target if isinstance(target, str) else target.id
             if not isinstance(target, str) and not self.scope.covers(target.scope):
@@ -143,14 +191,19 @@ class ResolveSources(Read[list[Source]]):
                     f"this scope has no memory {name!r:.80} to be a source; check the id, and "
                     "write from a scope that holds it"
                 )
-            found[sources.reference_to(item)] = None
+            if not isinstance(target, str) and sources.is_outdated(txn, target):
+                raise NotFound(
+                    f"the source {name!r:.80} has been revised since it was read; read it again, "
+                    "and draw on its present text"
+                )
+            found[sources.reference_to(item)] = citation_of(item)
         # A new memory has no dependents, so only an id that is taken can close a circle.
         if own := memories.by_exact_id(txn, self.scope, self.own_id)[1]:
             for derived in sources.descendants_of(txn, sources.reference_to(own)):
                 budget.spend(1)
                 if derived in found:
                     raise _cycle(self.own_id)
-        return list(found)
+        return list(found.values())
 
 
 class ListFeedback(Read[list[tuple[Source, Feedback]] | None]):
@@ -175,24 +228,32 @@ class ListFeedback(Read[list[tuple[Source, Feedback]] | None]):
 
 
 def find(txn: Transaction, scope: Scope, target: Target, now: Now, budget: Budget) -> Item | None:
-    if not isinstance(target, str):
-        budget.spend(1)
-        row = txn.get(memories.key_for(target.scope, target.kind, target.offset))
-        item = unpack_item(row) if row and scope.covers(target.scope) else None
-        is_it = item and item.id == target.id and scope_of(item) == target.scope
-        return as_got(txn, item, now, budget) if item and is_it else None
-    names = keys.tokens(scope)
-    prefix = keys.IDS + names.namespace + keys.token(target)
     found = None
-    for id_key in streams(txn.cursor(), prefix, names.wanted()):
-        budget.spend(1)
-        if (key := txn.get(id_key)) and (
-            item := as_got(txn, memories.item_at(txn, key), now, budget)
-        ):
+    for stored in _stored(txn, scope, target, budget):
+        if item := as_got(txn, stored, now, budget):
             if found is not None:
-                raise ambiguous(target)
+                raise ambiguous(item.id)
             found = item
     return found
+
+
+def citation_of(item: Item) -> Source:
+    return replace(sources.reference_to(item), revision=item.revision)
+
+
+def _stored(txn: Transaction, scope: Scope, target: Target, budget: Budget) -> Iterator[Item]:
+    if not isinstance(target, str):
+        budget.spend(1)
+        item = sources.stored(txn, target) if scope.covers(target.scope) else None
+        if item and scope_of(item) == target.scope:
+            yield item
+        return
+    names = keys.tokens(scope)
+    prefix = keys.IDS + names.namespace + keys.token(target)
+    for id_key in streams(txn.cursor(), prefix, names.wanted()):
+        budget.spend(1)
+        if key := txn.get(id_key):
+            yield memories.item_at(txn, key)
 
 
 def ambiguous(name: str) -> ScopeError:

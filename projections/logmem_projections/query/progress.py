@@ -30,6 +30,8 @@ class Summary(Struct):
 
 
 class FoldedUpTo(Query[Cursors]):
+    hides_idle = False
+
     def run(self, txn: Transaction, now: Now, budget: Budget) -> Cursors:
         return projector.stored_cursors(txn) or ()
 
@@ -73,7 +75,7 @@ def summary(rows: Transactional) -> Summary | None:
 
 
 class LogFormat(Query[Format]):
-    """2 once an upgrade has marked every partition."""
+    """The newest format with which an upgrade has marked every partition."""
 
     partitions: int
 
@@ -106,4 +108,5 @@ def format_of(rows: Transactional, partitions: int) -> Format:
 
 
 def _format_in(txn: Transaction, partitions: int) -> Format:
-    return 2 if sum(1 for _ in rows_under(txn, keys.UPGRADES)) == partitions else 1
+    marks = [mark for _, mark in rows_under(txn, keys.UPGRADES)]
+    return 1 if len(marks) < partitions else 3 if all(marks) else 2

@@ -82,10 +82,21 @@ class Selection(Recent):
 
 
 class Count(Read[int]):
+    """With `every_version`, each `remember` of a key counts, whatever the filter says."""
+
     filter: Filter
+    every_version: bool = False
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> int:
         wanted, scope = self.filter, self.scope
+        if self.every_version and any(memories.assertions_in(txn, scope)):
+            rows = budget.limit(memories.assertions_in(txn, scope))
+            said = (versions.assertion_at(txn, place) for place, _ in rows)
+            keyed = sum(
+                a.digest != versions.RETIRED and not (a.expires and a.expires <= now())
+                for a in said
+            )
+            return keyed + Count(scope, replace(wanted, keyed=False)).run(txn, now, budget)
         only_kinds = replace(wanted, kinds=None, except_kinds=()) == EVERYTHING
         if only_kinds and not any(due(txn, now())) and not any(memories.assertions_in(txn, scope)):
             return sum(1 for _ in _rows_in_order(txn, scope, wanted, True, budget))

@@ -3,11 +3,12 @@
 from datetime import datetime
 from operator import attrgetter
 
-from logmem_projections.fold import effects, memories, named, projector, sources
+from logmem_projections.fold import effects, gaps, memories, named, projector, sources, versions
 from logmem_projections.format import codec
 from logmem_projections.format.events import (
     Batch,
     Event,
+    Gap,
     Purging,
     Record,
     Remembered,
@@ -15,8 +16,12 @@ from logmem_projections.format.events import (
     Revised,
     Source,
 )
+from logmem_projections.format.routing import memory_partition
+from logmem_projections.format.subjects import format_needed
 from logmem_projections.format.values import json_and_binary
 from logmem_projections.query.base import Now, Query
+from logmem_projections.query.recall import due
+from logmem_projections.rows import keys
 from logmem_projections.rows.keys import OFFSET, POSITION
 from logmem_projections.rows.types import Item, scope_of
 from logmem_projections.storage.scans import Budget, Transaction, rows_under
@@ -30,14 +35,18 @@ def _begins_a_history(txn: Transaction, event: Event) -> bool:
     return row is not None and row.born == event.born
 
 
-def revised_from(item: Item, cited: list[Source], time: datetime, revision_id: str) -> Revised:
+def revised_from(
+    item: Item, cited: list[Source], before: list[Source], time: datetime, revision_id: str
+) -> Revised:
     """The event that would make `item` as it stands."""
     content, binary = json_and_binary(item.content)
-    return Revised(
+    event = Revised(
         2, time, scope_of(item), item.id, item.offset, item.revision, revision_id, item.at,
         content, binary, item.kind, item.metadata or None, item.expires,
-        key=item.key, sources=cited,
+        key=item.key, sources=cited, before=before or None,
     )  # fmt: skip
+    event.v = format_needed(event)
+    return event
 
 
 class WithRevisions(Query[Batch]):
@@ -56,7 +65,9 @@ class WithRevisions(Query[Batch]):
             item = memories.item_at(txn, revision.memory)
             original = codec.decode(records[offset].value) if offset in records else None
             time = original.time if isinstance(original, Remembered) else item.at
-            event = revised_from(item, sources.sources_at(txn, revision.memory), time, revision.id)
+            cited = sources.sources_at(txn, revision.memory)
+            before = memories.before_at(txn, revision.memory)
+            event = revised_from(item, cited, before, time, revision.id)
             event.vector = memories.vector_at(txn, revision.memory)
             records[offset] = Record(offset, codec.encode_json(event))
         return batch._replace(records=sorted(records.values(), key=attrgetter("offset")))
@@ -81,3 +92,22 @@ class StillShown(WithRevisions):
                 gone = effects.is_forgotten(txn, event, partition, record.offset, moment)
                 shown.append(Record(record.offset, b"") if gone else record)
         return batch._replace(records=shown)
+
+
+class GapsBefore(Query[list[tuple[int, Gap]]]):
+    """Each with its partition, the gaps of the assertions that were written before the `cuts`."""
+
+    cuts: projector.Cursors
+
+    def run(self, txn: Transaction, now: Now, budget: Budget) -> list[tuple[int, Gap]]:
+        rows = budget.limit(rows_under(txn, keys.GAPS))
+        prefixes = {versions.prefix_of(keys.VERSIONS + key[1:]) for key, _ in rows}
+        for key in budget.limit(due(txn, versions.GAPPED)):
+            if key.startswith(keys.MEMORIES) and (item := memories.item_at(txn, key)).key:
+                prefixes.add(versions.prefix_for(scope_of(item), item.key))
+        return [
+            (home, gap)
+            for prefix in sorted(prefixes)
+            for gap in gaps.events_for(txn, prefix, now(), withdrawn_too=True)
+            if gap.target < self.cuts[home := memory_partition(gap.scope, len(self.cuts))]
+        ]

@@ -15,9 +15,8 @@ none is a prefix of another, so a prefix scan can never run from `foo` into `foo
     CLEARS      namespace user agent conversation kind | partition       -> offset
     SET_ASIDE   partition offset                                         -> why
 
-Format 2's tables are described where they are folded: fold/versions.py, sources.py, feedback.py,
-assertions.py, clears.py, horizon.py and usage.py. Those with capital letters are bookkeeping, which
-batching and purging change.
+The other tables are described in the modules of fold/ that write them. Those with capital letters
+are bookkeeping, which batching and purging change.
 """
 
 from datetime import UTC, datetime
@@ -47,6 +46,13 @@ UPGRADES = b"g"
 USAGE = b"q"
 LAPSES = b"l"
 HORIZONS = b"h"
+GAPS = b"p"
+GAP_CLEARS = b"o"
+PLACES = b"w"
+BY_AGE = b"y"
+IDLING = b"j"
+OUTDATED = b"V"
+UNERASED = b"U"
 INTERVALS = b"J"
 PENDING = b"W"
 NEWER = b"N"

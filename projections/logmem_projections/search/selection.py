@@ -10,6 +10,7 @@ from logmem_projections.fold.memories import is_alive
 from logmem_projections.fold.versions import digest_of
 from logmem_projections.query.facts import Current
 from logmem_projections.query.filters import Filter
+from logmem_projections.query.idle import has_idled
 from logmem_projections.query.search import Search
 from logmem_projections.rows.keys import micros
 from logmem_projections.rows.types import Item, scope_of, unpack_item
@@ -74,7 +75,7 @@ class MemorySelection(Selection[Item]):
 
     def valid(self, core: Transaction, item: Item) -> Item | None:
         """What stands for a match. A superseded version's words lead to the valid one."""
-        if not is_alive(item, self._now):
+        if not is_alive(item, self._now) or has_idled(core, item, self._now):
             return None
         if item.key is None:
             return item

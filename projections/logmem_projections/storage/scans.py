@@ -68,6 +68,9 @@ class Masked:
         self.cursor, self.abort, self.id, self.stat = txn.cursor, txn.abort, txn.id, txn.stat
         self.budget = Budget(2**62)
         self._get, self._hides = txn.get, hides
+        # Scans consult only the outermost mask, so this one takes in any mask under it.
+        if (inner := getattr(txn, "_hides", None)) is not None:
+            self._hides = lambda key, row: inner(key, row) or hides(key, row)
 
     def get(self, key: bytes, default: bytes | None = None) -> bytes | None:
         row = self._get(key)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import logmem
 from logmem.agents import PromptContext, count_tokens
+from logmem.api.sessions import replacing
 from tests.agents.shapes import SHAPES, assistant, ids_in, user
 
 each_shape = pytest.mark.parametrize("shape", SHAPES)
@@ -164,13 +165,13 @@ async def test_no_window_at_any_budget_holds_a_result_without_its_call(session, 
 
 
 async def test_the_cost_follows_the_window_and_not_the_session(session, monkeypatch):
-    read, real = [], logmem.Memory.recall
+    read, real = [], replacing.last_items
 
-    async def counted(self, *arguments, **options):
-        read.extend(items := await real(self, *arguments, **options))
+    async def counted(*arguments, **options):
+        read.extend(items := await real(*arguments, **options))
         return items
 
-    monkeypatch.setattr(logmem.Memory, "recall", counted)
+    monkeypatch.setattr(replacing, "last_items", counted)
     costs = []
     for added in (200, 5000):
         await session.add_messages(["the same few words"] * added)
