@@ -1,7 +1,7 @@
 """Building a prompt from the input, the last turns and retrieved snippets, within a budget."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from logmem.agents.retrieval import Found, Retriever
 from logmem.api import arguments, calls
 from logmem.api.arguments import Duration
 from logmem.api.memory import Memory
+from logmem.api.memory_reads import record_receipt
 from logmem.api.scoped import ScopedHandle, backend_of
 from logmem.api.sessions import windows
 from logmem.api.sessions.clipping import clipped
@@ -32,6 +33,7 @@ from logmem_projections.errors import InvalidInput
 from logmem_projections.format.messages import common_form
 from logmem_projections.rows.types import Item
 
+_T = TypeVar("_T")
 # A short snippet takes about this many tokens, with its tags and its date.
 _TOKENS_PER_SNIPPET = 30
 # The share of the snippets' room that is kept back for the user's facts, if she has that many.
@@ -42,9 +44,10 @@ class _Draft(Struct):
     """A prompt's parts, in order. `steps` are what has followed the input: mostly tool use.
 
     `more_facts` is the block of those that fill the room which the snippets left. `facts` are the
-    memories in it and in the profile.
+    memories in it and in the profile. `owner` is the scope that they come from.
     """
 
+    owner: Memory
     system: list[Message]
     earlier: list[Block]
     snippets: list[Found]
@@ -73,6 +76,15 @@ class _Draft(Struct):
             _lines(windows.joined([*self.earlier, [self.input], *self.steps])),
         ]
         return "\n\n".join(filter(None, sections))
+
+    def memories(self) -> list[Item]:
+        return [*[each.item for each in self.snippets if each.item], *self.facts]
+
+    async def recorded(self, receipt: str | None, prompt: _T) -> _T:
+        if receipt is None:
+            return prompt
+        query = said_in(self.input).strip()
+        return await record_receipt(self.owner, receipt, query, self.memories(), prompt)
 
 
 class PromptContext:
@@ -137,28 +149,39 @@ class PromptContext:
         return profile_of(facts, max_tokens, self._count)[0]
 
     async def messages(
-        self, input: Message | str | None = None, *, session: Session | str | None = None
+        self,
+        input: Message | str | None = None,
+        *,
+        session: Session | str | None = None,
+        receipt: str | None = None,
     ) -> list[Message]:
-        """A prompt for a chat API. With no `input`, it carries on the session's last turn."""
+        """A prompt for a chat API. With no `input`, it carries on the session's last turn.
+
+        `receipt` is an id under which to record the memories that the prompt shows.
+        """
 
         def size(message: Message) -> int:
             return tokens_in(message, self._count)
 
         draft = await self._draft(input, session, size, lambda d: sum(map(size, d.messages())))
-        return draft.messages()
+        return await draft.recorded(receipt, draft.messages())
 
     async def text(
-        self, input: Message | str | None = None, *, session: Session | str | None = None
+        self,
+        input: Message | str | None = None,
+        *,
+        session: Session | str | None = None,
+        receipt: str | None = None,
     ) -> str:
         """The same as one text, with the turns as a transcript."""
-        return (await self._text_draft(input, session)).text()
+        draft = await self._text_draft(input, session)
+        return await draft.recorded(receipt, draft.text())
 
     async def memories(
         self, input: Message | str | None = None, *, session: Session | str | None = None
     ) -> list[Item]:
         """The facts and the retrieved memories that `text` would show, such as to measure it."""
-        draft = await self._text_draft(input, session)
-        return [*draft.facts, *[each.item for each in draft.snippets if each.item]]
+        return (await self._text_draft(input, session)).memories()
 
     async def _text_draft(
         self, input: Message | str | None, session: Session | str | None
@@ -192,7 +215,7 @@ class PromptContext:
             searched = await self._owner(session)
             facts = await self._facts(searched)
         system = [{"role": "system", "content": self._system}] if self._system else []
-        draft = _Draft(system, [], [], asked, steps[-1:])
+        draft = _Draft(searched, system, [], [], asked, steps[-1:])
         draft.profile, draft.facts = profile_of(facts, self._profile_tokens, self._count)
         if self._clip:
             draft.input, *step = clipped(

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
+
+from msgspec.structs import replace
 
 from logmem.api import arguments
 from logmem.api.arguments import Duration, Kinds, Limit, MemoryId, Name, Score, Vector, Where, Zone
@@ -23,6 +25,7 @@ from logmem_projections.query.scopes import Field, ListScopes
 from logmem_projections.query.search import Search
 from logmem_projections.rows.types import Item, scope_of
 
+_T = TypeVar("_T")
 _NO_FILTERS = (None,) * 8
 _RECEIPT_TTL = timedelta(days=30)
 
@@ -107,7 +110,7 @@ class MemoryReads(ScopedHandle):
                 arguments.vector_of(vector),
                 min_score,
                 None if half_life is None else arguments.duration(half_life, "half_life"),
-                explain,
+                explain or receipt is not None,
                 arguments.time_zone(timezone),
                 distinct,
                 scopes,
@@ -118,7 +121,8 @@ class MemoryReads(ScopedHandle):
         if receipt is None:
             return items
         with call_begun_at(began):
-            return await self._record(receipt, receipt_ttl, query, items)
+            shown = items if explain else [replace(item, explanation=None) for item in items]
+            return await record_receipt(self, receipt, query, items, shown, receipt_ttl)
 
     async def get(self, id: MemoryId, *, consistency: Consistency | None = None) -> Item | None:
         """One memory, unless it is absent, expired or outside this scope."""
@@ -197,17 +201,6 @@ class MemoryReads(ScopedHandle):
         after = None if after is None else check_name(after, "after")
         return await self._backend.read(ListScopes(self._scope, field, after, limit), consistency)
 
-    async def _record(
-        self, name: str, ttl: Duration, query: str | None, items: list[Item]
-    ) -> list[Item]:
-        backend = self._backend
-        key = check_name(receipts.PREFIX + check_name(name, "receipt"), "receipt")
-        time, intent = backend.clock.stamp()
-        text = query and backend.redact(query.encode(errors="replace").decode())
-        value, expires = receipts.value_for(text, items), arguments.expiry(time, ttl)
-        event = Set(2, time, self._scope, key, value, intent=intent, expires=expires)
-        return await self._apply([event], items)
-
     def _shared(self, handles: Sequence[ScopedHandle]) -> tuple[Scope, ...]:
         listed = isinstance(handles, list | tuple)
         if not listed or not all(isinstance(each, ScopedHandle) for each in handles):
@@ -249,6 +242,24 @@ class MemoryReads(ScopedHandle):
             as_of=None if as_of is None else arguments.moment(as_of, "as_of"),
             keyed=None if keyed is None else bool(keyed),
         )
+
+
+async def record_receipt(
+    handle: ScopedHandle,
+    name: str,
+    query: str | None,
+    items: list[Item],
+    result: _T,
+    ttl: Duration = _RECEIPT_TTL,
+) -> _T:
+    """Store that `items` were given for `query`. Returns `result`, what the caller was given."""
+    backend = backend_of(handle)
+    key = check_name(receipts.PREFIX + check_name(name, "receipt"), "receipt")
+    time, intent = backend.clock.stamp()
+    text = query and backend.redact(query.encode(errors="replace").decode())
+    value, expires = receipts.value_for(text, items), arguments.expiry(time, ttl)
+    event = Set(2, time, scope_of_handle(handle), key, value, intent=intent, expires=expires)
+    return await handle._apply([event], result)  # noqa: SLF001
 
 
 def no_such_memory(id: str | Item) -> NotFound:

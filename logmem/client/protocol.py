@@ -35,6 +35,7 @@ from logmem_projections.query import (
     progress,
     recall,
     receipts,
+    related,
     scopes,
     store_items,
     transcripts,
@@ -67,7 +68,7 @@ _READS: tuple[type[Read[Any]], ...] = (
     *(progress.Bookmark, progress.ClearedSince, views.ViewValue, views.ViewItems),
     *(lookups.WholeFact, idle.IdleMessages, transcripts.Transcript),
     *(scopes.Owners, Search, store_items.SearchItems, History, Position),
-    receipts.ListReceipts,
+    *(receipts.ListReceipts, related.Related),
 )
 # All that a client may ask.
 READS = {read.__name__: read for read in _READS}

@@ -14,7 +14,7 @@ from logmem_projections.fold.projector import Projector
 from logmem_projections.query.search import Search
 from logmem_projections.query.store_items import SearchItems
 from logmem_projections.rows.keys import micros
-from logmem_projections.rows.types import Entry, Item
+from logmem_projections.rows.types import Entry, Item, unpack_item
 from logmem_projections.search.following import Steps
 from logmem_projections.search.highlighting import best_passage
 from logmem_projections.search.index import NEVER, STATES, Index
@@ -33,6 +33,7 @@ from logmem_projections.search.text import searched_text
 _BRIEF_CELLS = 400_000
 _BRIEF_CHARACTERS = 200_000
 _BRIEF_EXPLANATIONS = 256
+_FROM_ITS_TEXT = ("keywords", "meaning", "exact")
 # How many results the user's reranker is given.
 _LEAST_CANDIDATES = 50
 _CANDIDATES_PER_RESULT = 2
@@ -64,8 +65,13 @@ def best_memories(
         if start:
             yield
         some = hits[start : start + _BRIEF_EXPLANATIONS]
-        for hit, parts in zip(some, scorer.explain([hit.number for hit in some]), strict=True):
-            hit.result.explanation = parts
+        with core.rows.read() as txn:
+            for hit, parts in zip(some, scorer.explain([hit.number for hit in some]), strict=True):
+                matched_row = txn.get(index.keys[hit.number]) if hit.result.key else None
+                if matched_row and unpack_item(matched_row).content != hit.result.content:
+                    # The result does not hold these words: another version of its fact does.
+                    parts["other_version"] = sum(parts.pop(name, 0.0) for name in _FROM_ITS_TEXT)
+                hit.result.explanation = parts
     long_ones, room = [], _BRIEF_CHARACTERS
     for hit in hits:
         hit.result.score = hit.score

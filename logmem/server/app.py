@@ -24,6 +24,7 @@ from logmem.server.routing import ROUTES, Route
 from logmem.server.shapes import Entry
 from logmem.server.tenant import check_may_write
 from logmem.server.traffic import Traffic
+from logmem.server.turns import add_turns, wants_turns
 from logmem_projections.errors import NotFound
 from logmem_projections.format.codec import encode_json
 from logmem_projections.format.values import MAX_EVENT_BYTES
@@ -153,6 +154,8 @@ async def _rest(route: Route, exchange: Exchange) -> int:
     answer = await route.call(exchange)
     if type(answer) is int:  # A route that has streamed its answer returns the status.
         return answer
+    if wants_turns(exchange.headers):
+        add_turns(answer)
     wrote = route.needs != "read" and route.method != "GET"
     if route.answer is not Entry:
         return await exchange.respond(_JSON, encode_json(answer), wrote=wrote)

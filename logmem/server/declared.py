@@ -13,7 +13,7 @@ import logmem
 from logmem.api import arguments
 from logmem.api.declarations import REQUIRED, Argument, arguments_of, summary_of
 from logmem.api.scoped import Shared, backend_of
-from logmem.server import shapes
+from logmem.server import conditions, shapes
 from logmem.server.exchange import Exchange
 from logmem.server.routing import Method, route
 from logmem.server.shapes import Given, Names, shown
@@ -142,16 +142,19 @@ def expose(
     writes = method != "GET" and needs != "read"
     is_wrapped = len(answer.__struct_fields__) == 1
     shows_versions = call.__qualname__.startswith("NamedState")
+    is_conditional = path.startswith(("/v1/memories/{id}", "/v1/facts/{key}"))
     is_of_session = call.__qualname__.startswith("Session.")
 
     async def answered(exchange: Exchange, **given: Any) -> Any:
         fields = given.pop("query" if body is None else "body")
 
-        def called() -> Any:
+        async def called() -> Any:
             mem = exchange.sealed if shows_versions else exchange.mem
             options = given | arguments_in(fields, exchange, mem)
             target = mem.session(options.pop("id")) if is_of_session else mem
-            return getattr(target, call.__name__)(**options)
+            if is_conditional and (tag := exchange.headers.get(b"if-match")):
+                options = await conditions.matched(mem, tag, options)
+            return await getattr(target, call.__name__)(**options)
 
         result = await (exchange.once(called) if writes else called())
         if missing is not None and (result is None or result is False):
@@ -162,7 +165,7 @@ def expose(
 
     answered.__name__, answered.__doc__ = name, summary_of(call)
     types = {**parts, "query" if body is None else "body": taken, "return": answer}
-    route(method, path, needs, types=types)(answered)
+    route(method, path, needs, types=types, tagged=is_conditional)(answered)
 
 
 def _field(argument: Argument, spelt: Any) -> tuple[str, Any, Any]:

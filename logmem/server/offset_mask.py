@@ -43,6 +43,7 @@ from logmem_projections.query.export import Content
 from logmem_projections.query.filters import Filter
 from logmem_projections.query.lookups import Matching, Target
 from logmem_projections.query.progress import Bookmark, ClearedSince
+from logmem_projections.query.related import Relatives
 from logmem_projections.query.views import ViewRead
 from logmem_projections.rows.types import Entry, Item, scope_of
 
@@ -81,6 +82,8 @@ class OffsetMask:
                 return type(found)(self.value(scope, each) for each in found)
             case dict():
                 return {name: self.value(scope, each) for name, each in found.items()}
+            case Relatives(cited, derived, is_cut):
+                return Relatives(self.value(scope, cited), self.value(scope, derived), is_cut)
             case receipts.Receipt():
                 return replace(found, items=self.value(scope, found.items))
             case EntryChanges(bookmark, entries):

@@ -82,6 +82,8 @@ def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]
         headers["Idempotency-Key"] = {"minLength": 1, "maxLength": MAX_KEY_BYTES}
     if route.notes.get("conditional"):
         headers |= {"If-Match": {}, "If-None-Match": {"enum": ["*"]}}
+    if route.notes.get("tagged"):
+        headers["If-Match"] = {}
     answer: dict[str, Any] = {"content": {"application/json": {"schema": schemas[route.answer]}}}
     responses = {"200": answer}
     if route.notes.get("events"):

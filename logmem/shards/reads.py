@@ -17,7 +17,6 @@ from logmem_projections.errors import InvalidInput, NotFound, ScopeError
 from logmem_projections.fold.usage import Usage
 from logmem_projections.format.events import Scope, Source
 from logmem_projections.format.routing import tenant_of
-from logmem_projections.query import receipts
 from logmem_projections.query.base import Read
 from logmem_projections.query.conversations import NewestOfEach
 from logmem_projections.query.entries import FetchEntry, ListEntries, ListReserved
@@ -41,6 +40,7 @@ from logmem_projections.query.lookups import (
 from logmem_projections.query.progress import Bookmark, ClearedSince
 from logmem_projections.query.recall import Count, Recent, Resume
 from logmem_projections.query.receipts import GetReceipt, ListReceipts, Receipt, ReceiptEntries
+from logmem_projections.query.related import Related
 from logmem_projections.query.requests import Records, Repeats
 from logmem_projections.query.scopes import ListScopes, Owners
 from logmem_projections.query.search import Search
@@ -103,6 +103,8 @@ class Reads:
             case Relinked():
                 check_sources(read.scope, read.foreign)
                 return await self._at_home(read)
+            case Related():  # A memory's sources and dependents lie in its own shard.
+                return await self._one(parts.home_of(read.target.scope), read)
             case ResolveSources():
                 return await self._sources(read)
             case _ if len(numbers) == 1:
@@ -203,7 +205,7 @@ class Reads:
         return found
 
     async def _receipt(self, read: GetReceipt) -> Receipt | None:
-        entry = await self._at_home(FetchEntry(read.scope, receipts.PREFIX + read.id))
+        entry = read.only_one(await self._at_home(ReceiptEntries(read.scope, read.id, exact=True)))
         if entry is None:
             asked = ReceiptEntries(read.scope, read.id)
             below = await self._each(self._parts.covered_by(read.scope), asked)

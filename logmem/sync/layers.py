@@ -74,16 +74,24 @@ class PromptContext(Blocking, of=agents.PromptContext):
     def __init__(self) -> None: ...
 
     def messages(
-        self, input: Message | str | None = None, *, session: Session | str | None = None
+        self,
+        input: Message | str | None = None,
+        *,
+        session: Session | str | None = None,
+        receipt: str | None = None,
     ) -> list[Message]:
-        return cast(
-            list[Message], wait(agents.PromptContext.messages, self, input, session=session)
-        )
+        built = wait(agents.PromptContext.messages, self, input, session=session, receipt=receipt)
+        return cast(list[Message], built)
 
     def text(
-        self, input: Message | str | None = None, *, session: Session | str | None = None
+        self,
+        input: Message | str | None = None,
+        *,
+        session: Session | str | None = None,
+        receipt: str | None = None,
     ) -> str:
-        return cast(str, wait(agents.PromptContext.text, self, input, session=session))
+        built = wait(agents.PromptContext.text, self, input, session=session, receipt=receipt)
+        return cast(str, built)
 
     memories = method(agents.PromptContext.memories)
     profile = method(agents.PromptContext.profile)

@@ -433,3 +433,22 @@ async def test_a_retriever_on_a_wide_handle_brings_in_no_other_user(embedded, an
         await context.text("passport")
     operator = PromptContext(embedded, retrievers=retrievers, all_users=True)
     assert "222" in await operator.text("passport")
+
+
+@pytest.mark.parametrize("form", ["messages", "text"])
+async def test_a_receipt_records_the_memories_of_a_prompt_under_its_user(embedded, ana, form):
+    seat = await ana.remember("Wants a window seat")
+    await ana.remember("Lives in Lisbon", key="home")
+    await ana.remember("Owns a kayak")
+    build = getattr(PromptContext(embedded, search_memory=True), form)
+    prompt = await build(" Any window seat? ", session=ana.session("c"))
+    assert await embedded.list_receipts() == []
+
+    assert await build(" Any window seat? ", session=ana.session("c"), receipt="r") == prompt
+    receipt = await ana.receipt("r")
+    assert receipt.query == "Any window seat?"
+    assert [item.content for item in receipt.items] == ["Wants a window seat", "Lives in Lisbon"]
+    assert receipt.items[0].explanation["keywords"] > 0
+    await ana.forget(seat)
+    assert (await ana.receipt("r")).gone == 1
+    assert await embedded.scope(user="bo").receipt("r") is None

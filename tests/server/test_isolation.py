@@ -54,6 +54,7 @@ def body_for(name, rng, secret):
         "remember": memory,
         "remember_many": {"items": [memory, {"content": text}]},
         "recall": {**search, **shared, "explain": bool(search["query"]), "receipt": pick()},
+        "prompt": {"input": "pear", "search_memory": True, "receipt": pick(), **shared},
         "revise": {"content": text},
         "improve": {"note": text, **shared},
         "forget_where": {"where": where},
@@ -76,6 +77,8 @@ def request_for(name, rng, secret):
     query = rng.choice(["", "", "", "", "agent=a", "conversation=a", "user=nobody"])
     if name == "watch":
         query += "&after=start&follow=false"
+    if name in ("related", "get_receipt"):
+        query += "&wide=true"
     headers = {"Idempotency-Key": str(rng.randrange(5))} if rng.random() < 0.3 else {}
     return method, f"{path}?{query}", body_for(name, rng, secret), headers
 

@@ -17,6 +17,7 @@ BY_ANOTHER_NAME = {
     "fetch_at": "fetch_entry",
     **dict.fromkeys(("set_at", "increment", "append_at"), "edit_named"),
     "projection": "read_projection",
+    "PromptContext.memories": "get_receipt",
     "latest_session": "list_sessions",
     "Session.add_message": "add_messages",
     "Session.add_messages": "add_messages",
@@ -75,3 +76,34 @@ async def test_receipts_are_listed(ana):
     await ana.ok("POST", "/v1/recall", {"query": "tea", "receipt": "r"})
     [found] = (await ana.ok("GET", "/v1/receipts?since=2020-01-01T00:00:00Z"))["items"]
     assert (found["id"], found["query"]) == ("r", "tea")
+
+
+async def test_a_prompts_receipt_needs_the_right_to_write(server, ana):
+    await ana.ok("POST", "/v1/memories", {"content": "Wants a window seat"})
+    body = {"input": "seat?", "search_memory": True, "receipt": "r"}
+    reader = await server.http("read", user="ana")
+    assert (await reader("POST", "/v1/prompt", body)).problem == (403, "forbidden")
+    await ana.ok("POST", "/v1/prompt", body)
+    assert len((await reader.ok("GET", "/v1/receipts/r"))["items"]) == 1
+
+
+async def test_a_condition_names_a_memorys_revision_and_its_exact_scope(ana):
+    await ana.ok("POST", "/v1/memories?agent=a", {"content": "first", "id": "é", "key": "k"})
+    path, stale = "/v1/memories/%C3%A9", (412, "precondition_failed")
+    assert (await ana("DELETE", path, If_Match='"%C3%A9:0"')).problem == stale
+    revision = (await ana.ok("GET", path))["revision"]
+    tag = f'"%C3%A9:{revision}"'
+    await ana.ok("PATCH", f"{path}?agent=a", {"content": "second"}, If_Match=tag)
+    assert (await ana("DELETE", f"{path}?agent=a", If_Match=tag)).problem == stale
+    assert (await ana("POST", "/v1/facts/k/retire?agent=a", If_Match=tag)).problem == stale
+    assert (await ana.ok("GET", path))["content"] == "second"
+
+
+async def test_related_memories_reach_no_further_than_the_token(server):
+    ana = server.mem.scope(user="ana")
+    await ana.scope(conversation="c").remember("I moved", id="said")
+    await ana.remember("Has moved", sources=["said"])
+    path = "/v1/memories/said/related?conversation=c&wide=true"
+    wide, narrow = await server.http(user="ana"), await server.http(user="ana", conversation="c")
+    assert [item["content"] for item in (await wide.ok("GET", path))["derived"]] == ["Has moved"]
+    assert (await narrow.ok("GET", path))["derived"] == []

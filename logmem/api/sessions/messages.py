@@ -113,18 +113,26 @@ def said_in(message: Message) -> str:
     return "" if message.get("role") in ("tool", "function") else _text(message.get("content"))
 
 
-def transcript_line(message: Message) -> str:
-    """Later lines are indented, so that no text can pass for another speaker's."""
+def tool_traffic_in(message: Message) -> tuple[list[str], list[str]]:
+    """The tool calls that it makes, each as its name and arguments, and the results that it has."""
     message = common_form(message)
-    texts = [_text(message.get("content")), _text(message.get("output"))]
-    results = _parts(message, "tool_result", "server_tool_result")
-    texts += [_text(part.get("content")) for part in results]
     calls = [call.get("function", call) for call in objects_in(message.get("tool_calls"))]
     calls += [message] if is_call_item(message) else [message.get("function_call")]
+    spelt = []
     for call in objects_in(calls) or _parts(message, "tool_use", "server_tool_use"):
         given = call.get("arguments", call.get("input", call.get("args", "")))
-        texts.append(f"[calls {call.get('name', 'a tool')} {as_text(given)}]")
-    speaker = "tool" if results_in(message) else message.get("role", "assistant")
+        spelt.append(f"{call.get('name', 'a tool')} {as_text(given)}")
+    results = [message.get("content")] if message.get("role") in ("tool", "function") else []
+    results += [message.get("output")]
+    results += [p.get("content") for p in _parts(message, "tool_result", "server_tool_result")]
+    return spelt, [text for each in results if (text := _text(each))]
+
+
+def transcript_line(message: Message) -> str:
+    """Later lines are indented, so that no text can pass for another speaker's."""
+    calls, results = tool_traffic_in(message)
+    texts = [said_in(message), *results, *(f"[calls {call}]" for call in calls)]
+    speaker = "tool" if results_in(message) else role_of(message) or "assistant"
     body = "\n".join(filter(None, texts))
     return "\n  ".join(f"{speaker}: {body}".splitlines()) if body else ""
 

@@ -4,14 +4,16 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
-from logmem.agents import Consolidated, Consolidator, PromptContext
+from logmem.agents import Consolidated, Consolidator, PromptContext, count_tokens
 from logmem.server import idempotency
 from logmem.server.declared import arguments_in, struct_for
 from logmem.server.exchange import Exchange, Framing
 from logmem.server.routing import route
 from logmem.server.shapes import Given, schema_of
+from logmem.server.tenant import check_may_write
+from logmem.server.turns import Turn, turn_of, wants_turns
 from logmem.transfer.escapes import json_text
 from logmem.transfer.exporting import exported_rows
 from logmem_projections.errors import InvalidInput
@@ -30,13 +32,19 @@ _LINES = Framing(
 class _Asked(Given):
     input: dict[str, Any] | str | None = None
     session: Name | None = None
+    receipt: Name | None = None
 
 
 class Prompt(Struct):
-    """The same prompt as messages for a chat API, and as one text."""
+    """The same prompt as messages for a chat API, and as one text. `tokens` counts the first.
+
+    With `Prefer: turns`, `turns` has the messages as logmem reads them.
+    """
 
     messages: list[dict[str, Any]]
     text: str
+    tokens: int
+    turns: list[Turn] | UnsetType = UNSET
 
 
 class Profile(Struct):
@@ -53,13 +61,20 @@ _Done = schema_of(Consolidated, "What the run did.")
 
 @route("POST", "/v1/prompt", "read", types={"body": NewPrompt})
 async def prompt(exchange: Exchange, body: Any) -> Prompt:
-    """A prompt for the `input`, or with none for the `session`'s last turn. It stores nothing."""
+    """A prompt for the `input`, or with none for the `session`'s last turn.
+
+    It stores nothing unless it is given a `receipt`, which is a write.
+    """
+    if body.receipt is not None:
+        check_may_write(exchange.caller.grant)
     mem = exchange.mem
     options = arguments_in(body, exchange, mem)
-    input, session = options.pop("input"), options.pop("session")
+    input, session, receipt = map(options.pop, ("input", "session", "receipt"))
     context = PromptContext(mem, **options)
-    messages = await context.messages(input, session=session)
-    return Prompt(messages, await context.text(input, session=session))
+    text = await context.text(input, session=session)
+    messages = await context.messages(input, session=session, receipt=receipt)
+    turns = [*map(turn_of, messages)] if wants_turns(exchange.headers) else UNSET
+    return Prompt(messages, text, count_tokens(messages), turns)
 
 
 @route("GET", "/v1/profile", types={"query": _Budget})

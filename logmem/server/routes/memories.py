@@ -12,8 +12,8 @@ from logmem.server.exchange import Exchange
 from logmem.server.routing import route
 from logmem.server.shapes import Count, Forgotten, Given, Id, Ids, Item, shown
 from logmem.server.tenant import check_may_write
-from logmem_projections.errors import InvalidInput
-from logmem_projections.format.events import Time
+from logmem_projections.errors import InvalidInput, NotFound
+from logmem_projections.format.events import Name, Time
 
 _PLACE = struct.Struct(">HQ")
 _CURSOR = tuple[Time, str | None, str | None, str | None, bytes]
@@ -36,6 +36,8 @@ expose(
 
 class _Paged(Given):
     cursor: str | None = None
+    before: Name | None = None
+    after: Name | None = None
     consistency: Literal["fresh", "local"] = "fresh"
 
 
@@ -48,6 +50,7 @@ async def recall(exchange: Exchange, body: Any) -> Any:
     """Newest first, or best first for a `query` or a `vector`. A `receipt` is a write.
 
     A full page that is in order of time has a `next`: send it as `cursor` for the page after.
+    `before` and `after` are the id of a memory to page from.
     Every read is fresh, whatever `consistency` is.
     """
     if body.receipt is not None:
@@ -55,6 +58,11 @@ async def recall(exchange: Exchange, body: Any) -> Any:
     mem = exchange.mem
     given = arguments_in(body, exchange, mem)
     del given["cursor"], given["consistency"]
+    for edge in ("before", "after"):
+        if given[edge] is not None:
+            given[edge] = await mem.get(given[edge])
+            if given[edge] is None:
+                raise NotFound(_MISSING)
     if body.cursor is not None:
         given["after" if body.oldest_first else "before"] = _bound_at(exchange, body.cursor)
     found = await mem.recall(**given)

@@ -1,6 +1,8 @@
 // The server's API. The token lives in this tab alone, and never in a URL or a cookie.
 
-const RETRY_MS = 2000;
+const PATIENCE_MS = 15000;
+// These fields hold what users stored, as opposed to the server's own numbers.
+const STORED = ["content", "metadata", "value"];
 
 export const session = { me: null, onEnded: () => {} };
 export const token = () => sessionStorage.getItem("token");
@@ -12,69 +14,72 @@ export const mayWrite = () => session.me.rights !== "read";
 
 export function segment(text) {
   // A browser takes these two for steps in the path, however they are encoded.
-  if (text === "." || text === "..") throw new Error(`a browser cannot ask for "${text}"; use the command line`);
+  if (text === "." || text === "..") {
+    throw new Error(`a browser cannot ask for "${text}"; use the command line`);
+  }
   return encodeURIComponent(text);
 }
 
 export const queryOf = (fields) =>
   new URLSearchParams(Object.entries(fields).filter(([, value]) => value != null)).toString();
 
-async function send(method, path, query, body, signal) {
-  const headers = { Authorization: `Bearer ${token()}`, "Content-Type": "application/json" };
+// `body` is JSON text. `tag` names the version that an action is about, as the visitor saw it.
+export async function send(method, path, query = {}, { body, tag, signal } = {}) {
+  const headers = {
+    Authorization: `Bearer ${token()}`,
+    "Content-Type": "application/json",
+    Prefer: "turns",
+    ...(tag && { "If-Match": `"${tag}"` }),
+  };
   let response;
   try {
-    response = await fetch(`v1/${path}?${queryOf(query)}`, { method, headers, body, signal });
-  } catch {
-    throw new Error("the server cannot be reached; check that it is still running");
+    const request = { method, headers, body, signal: signal ?? AbortSignal.timeout(PATIENCE_MS) };
+    response = await fetch(`v1/${path}?${queryOf(query)}`, request);
+  } catch (error) {
+    const cause = error.name === "TimeoutError" ? "does not answer" : "cannot be reached";
+    throw new Error(`the server ${cause}; check that it is still running`);
   }
   if (response.ok) return response;
-  const problem = await response.json().catch(() => ({ detail: `the server answered ${response.status}` }));
+  const unexplained = { detail: `the server answered ${response.status}` };
+  const problem = await response.json().catch(() => unexplained);
   if (response.status === 401 && session.me) session.onEnded(problem.detail);
   throw Object.assign(new Error(problem.detail), { code: problem.code });
 }
 
-// An integer past 2^53 keeps its digits, so that showing or revising a value does not round it.
-const exactly = (_, value, context) =>
-  typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER && context
-    ? JSON.rawJSON(context.source)
-    : value;
-export const parse = (text) => JSON.parse(text, exactly);
-
-export async function call(method, path, query = {}, body = undefined) {
-  return parse(await (await send(method, path, query, JSON.stringify(body))).text());
+export async function call(method, path, query, options) {
+  const text = await (await send(method, path, query, options)).text();
+  return withExactValues(JSON.parse(text), JSON.parse(text, keepingSpelling));
 }
 
 export const get = (path, query) => call("GET", path, query);
+export const post = (path, query, body) =>
+  call("POST", path, query, { body: JSON.stringify(body) });
 
-export async function orNull(asking) {
+// JavaScript would round a long integer and turn 10.0 into 10, and a revision would store that.
+function keepingSpelling(_, value, context) {
+  const isAltered = typeof value === "number" && context && String(value) !== context.source;
+  return isAltered ? JSON.rawJSON(context.source) : value;
+}
+
+function withExactValues(plain, exact) {
+  if (plain && typeof plain === "object") {
+    for (const key of Object.keys(plain)) {
+      plain[key] = STORED.includes(key) ? exact[key] : withExactValues(plain[key], exact[key]);
+    }
+  }
+  return plain;
+}
+
+export async function unless(codes, asking) {
   try {
     return await asking;
   } catch (error) {
-    if (error.code === "not_found") return null;
+    if (codes.includes(error.code)) return null;
     throw error;
   }
 }
 
 export async function redeem(code) {
-  const response = await fetch("ui/session", { method: "POST", headers: { Authorization: `Bearer ${code}` } });
-  return (await response.json()).token;
-}
-
-// EventSource cannot send a token. Any change redraws from the API, so events need no parsing.
-export async function watch(scope, signal, onChange, onState) {
-  while (!signal.aborted) {
-    try {
-      const response = await send("GET", "watch", scope, undefined, signal);
-      const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-      onState(true);
-      for (let read; !(read = await reader.read()).done; ) {
-        if (read.value !== ": heartbeat\n\n") onChange();
-      }
-    } catch {
-      // Whatever cut the stream, the remedy is to try again.
-    }
-    if (signal.aborted) return;
-    onState(false);
-    await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
-  }
+  const headers = { Authorization: `Bearer ${code}` };
+  return (await (await fetch("ui/session", { method: "POST", headers })).json()).token;
 }

@@ -1,101 +1,84 @@
-// One memory: its text, whose it is, why it ranked, where it came from, and what can be done to it.
+// One memory: its text, whose it is, why it ranked, its links, and what can be done to it.
 
-import { forget, retire, revise } from "./actions.js";
-import { get, mayWrite, orNull, scopeOf, segment } from "./api.js";
-import { button, content, el, failure, name, pretty, when } from "./dom.js";
-import { link } from "./place.js";
+import { forget, relatedTo, retire, revise } from "./actions.js";
+import { mayWrite, scopeOf } from "./api.js";
+import { contentOf, storedValue } from "./content.js";
+import { button, counted, el, lazy, name, quiet, when } from "./dom.js";
+import { identityOf } from "./live.js";
+import { link, toView } from "./place.js";
+import { reasons } from "./reasons.js";
 
-const MOST_SOURCES = 20;
-const PARTS = {
-  keywords: "It holds the query's words",
-  meaning: "It is near the query in meaning",
-  neighbours: "Turns beside it match",
-  conversation: "Its conversation's best match",
-  date: "It is from a date in the query",
-  exact: "It holds a rare word of the query",
-  speaker: "Who said it",
-  time: "The query asks when",
-  feedback: "Feedback that it was given",
-  recency: "How new it is",
-  reranker: "The reranker's score",
-};
-
-export function card(item, { badge, showsSources = false, inTimeline = false } = {}) {
-  const id = (part) => JSON.stringify([item.user, item.agent, item.conversation, item.id, part]);
-  const tag = (label, value) => value != null && el("span", {}, `${label} `, name(value));
-  const action = (label, act) => button(label, () => act(item), { "data-id": id(label) });
-  const toTimeline = { ...scopeOf(item), view: "facts", key: item.key };
+export function card(item, { badge, extra, inView, showsSources = false } = {}) {
+  const score = item.score != null && el("span.score", { title: "Score" }, item.score.toFixed(2));
+  const label = badge && el(`span.badge.${badge.toLowerCase().split(" ")[0]}`, {}, badge);
+  const count = item.sources.length;
   return el(
     "li.card",
-    {},
-    el(
-      "div.head",
-      {},
-      content(item.content, item.content_base64, item.passage),
-      badge && el(`span.badge.${badge.toLowerCase().split(" ")[0]}`, {}, badge),
-      item.score != null && el("span.score", { title: "Score" }, item.score.toFixed(2)),
-    ),
+    { "data-item": identityOf(item), "data-speaker": item.turn?.speaker, tabindex: -1 },
+    el("div.head", {}, contentOf(item), label, score),
     item.explanation && reasons(item.explanation),
-    el(
-      "p.about",
-      {},
-      el("span", {}, when(item.at), item.valid_until && [" to ", when(item.valid_until)]),
-      item.key != null && !inTimeline && link(toTimeline, { "data-id": id("key") }, "versions of ", name(item.key)),
-      ["kind", "user", "agent", "conversation"].map((field) => tag(field, item[field])),
-      item.expires && el("span", {}, "expires ", when(item.expires)),
-    ),
-    item.sources.length > 0 && sources(item, id("sources"), showsSources),
+    el("p.about", {}, about(item, inView), extra),
+    count > 0 && lazy(counted(count, "source"), () => sourcesOf(item), showsSources),
     el(
       "div.foot",
       {},
-      details(item, id("details")),
-      mayWrite() &&
-        el(
-          "div.row",
-          {},
-          item.content_base64 == null && action("Revise", revise),
-          item.key != null && !item.valid_until && action("Retire", retire),
-          action("Forget", forget),
-        ),
+      el(
+        "div.folds",
+        {},
+        lazy("Details", async () => storedValue({ ...item, turn: undefined })),
+        item.key == null && lazy("Drawn from it", () => drawnFrom(item)),
+      ),
+      mayWrite() && actions(item),
     ),
   );
 }
 
-function reasons(explanation) {
-  const parts = Object.entries(explanation).filter(([, share]) => Math.abs(share) >= 0.005);
-  const row = ([part, share]) =>
-    el(
-      "li",
-      {},
-      el("meter", { value: Math.abs(share), "aria-label": part }),
-      el("span.number", {}, `${share < 0 ? "−" : "+"}${Math.abs(share).toFixed(2)}`),
-      PARTS[part] ?? part,
-    );
-  return el("ul.reasons", { "aria-label": "Why it ranked" }, parts.sort((a, b) => b[1] - a[1]).map(row));
+function about(item, inView) {
+  const tag = (label) => item[label] != null && el("span", {}, `${label} `, name(item[label]));
+  return [
+    el("span", {}, when(item.at), item.valid_until && [" to ", when(item.valid_until)]),
+    inView !== "facts" && toVersions(item),
+    inView !== "chat" && [tag("kind"), tag("user"), toChat(item) || tag("conversation")],
+    tag("agent"),
+    item.expires && el("span", {}, "expires ", when(item.expires)),
+  ];
 }
 
-function details(item, id) {
-  const { metadata, feedback, revision } = item;
-  const shown = el("pre.content", {}, pretty({ id: item.id, metadata, feedback, revision }));
-  return el("details", { "data-id": id }, el("summary", { "data-id": `${id}s` }, "Details"), shown);
+function actions(item) {
+  const isCurrent =
+    new Date(item.at) <= new Date() && !(new Date(item.valid_until ?? NaN) <= new Date());
+  return el(
+    "div.row",
+    {},
+    item.content_base64 == null && button("Revise", () => revise(item)),
+    item.key != null && isCurrent && button("Retire", () => retire(item)),
+    button("Forget", () => forget(item)),
+  );
 }
 
-function sources(item, id, open) {
-  const list = el("div", {}, el("p.quiet", {}, "Loading…"));
-  async function one(source) {
-    const found = await orNull(get(`memories/${segment(source)}`, scopeOf(item)));
-    if (!found) return el("p.quiet", {}, name(source), " has expired or been forgotten.");
-    const there = { ...scopeOf(found), view: null, key: null, q: null };
-    const conversation = found.conversation != null && link(there, {}, "conversation ", name(found.conversation));
-    return el("blockquote", {}, content(found.content, found.content_base64), el("p.about", {}, when(found.at), conversation));
-  }
-  const ontoggle = ({ target }) =>
-    target.open &&
-    Promise.all(item.sources.slice(0, MOST_SOURCES).map(one)).then(
-      (quotes) => list.replaceChildren(...quotes),
-      (error) => list.replaceChildren(failure(error)),
-    );
-  const count = item.sources.length;
-  const title = count === 1 ? "1 source" : `${count} sources${count > MOST_SOURCES ? `, of which the first ${MOST_SOURCES}` : ""}`;
-  return el("details.sources", { open, ontoggle, "data-id": id }, el("summary", { "data-id": `${id}s` }, title), list);
+function toVersions(item) {
+  const there = toView("facts", { ...scopeOf(item), key: item.key });
+  return item.key != null && link(there, {}, "versions of ", name(item.key));
+}
+
+function toChat(item) {
+  const there = toView("chat", { ...scopeOf(item), agent: null, at: null, message: item.id });
+  return item.conversation != null && link(there, {}, "in conversation ", name(item.conversation));
+}
+
+function quote(item) {
+  const links = el("p.about", {}, when(item.at), toVersions(item), toChat(item));
+  return el("blockquote", {}, contentOf(item), links);
+}
+
+async function sourcesOf(item) {
+  const { sources } = await relatedTo(item);
+  const gone = item.sources.length - sources.length;
+  const note = `Not shown: ${counted(gone, "source")} that expired, or that this token may not read.`;
+  return [sources.map(quote), gone > 0 && quiet(note)];
+}
+
+async function drawnFrom(item) {
+  const { derived } = await relatedTo(item);
+  return derived.length ? derived.map(quote) : quiet("Nothing was drawn from it.");
 }

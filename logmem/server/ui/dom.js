@@ -1,6 +1,6 @@
 // Building elements. Strings only ever become text nodes, so stored text cannot become markup.
 
-const LONGEST_SHOWN = 1200;
+const TYPING_PAUSE_MS = 200;
 
 export function el(spec, properties = {}, ...children) {
   const [tag, ...classes] = spec.split(".");
@@ -11,69 +11,85 @@ export function el(spec, properties = {}, ...children) {
     else if (name === "value") node.value = value ?? "";
     else if (value != null && value !== false) node.setAttribute(name, value === true ? "" : value);
   }
-  node.append(...children.flat(2).filter((child) => child != null && child !== false && child !== ""));
+  node.append(...children.flat(3).filter((child) => child));
   return node;
 }
 
 export const button = (label, onclick, properties = {}) =>
   el("button", { type: "button", onclick, ...properties }, label);
 
-// Isolated, so that right-to-left text or a direction mark cannot reorder what is around it.
+// It is isolated, so that right-to-left text or a direction mark cannot reorder what is around it.
 export const name = (text) => el("bdi", {}, text);
+
+export const code = (text) => el("code", {}, text);
+
+export const quiet = (...children) => el("p.quiet", {}, children);
+
+export const counted = (count, one, many = `${one}s`) =>
+  `${count.toLocaleString()} ${count === 1 ? one : many}`;
 
 export const empty = (title, ...advice) =>
   el("div.empty", {}, el("h3", {}, title), el("p", {}, advice));
 
-export const failure = (error, retry) =>
-  el("div.failure", { role: "alert" }, el("p", {}, sentence(error.message)), retry && button("Try again", retry));
-
-export const sentence = (text) => text[0].toUpperCase() + text.slice(1).replace(/\.?$/, ".");
-
-export const pretty = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+export function failure(error, retry) {
+  const sentence = error.message[0].toUpperCase() + error.message.slice(1).replace(/\.?$/, ".");
+  const again = retry && button("Try again", retry);
+  return el("div.failure", { role: "alert" }, el("p", {}, sentence), again);
+}
 
 export function when(time) {
   const shown = new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
   return el("time", { datetime: time, title: time }, shown);
 }
 
-export function content(value, base64, passage) {
-  if (base64 != null) {
-    return el("p.quiet", {}, `${((base64.replace(/=/g, "").length * 3) >> 2).toLocaleString()} bytes`);
-  }
-  const isMessage = typeof value?.role === "string" && typeof value.content === "string";
-  const text = isMessage ? `${value.role}: ${value.content}` : pretty(value);
-  const spec = typeof value === "string" || isMessage ? "p.content" : "pre.content";
-  if (text.length <= LONGEST_SHOWN) return el(spec, { dir: "auto" }, text);
-  const shown = el(spec, { dir: "auto" }, passage ? `…${passage}…` : `${text.slice(0, LONGEST_SHOWN)}…`);
-  const all = button(`Show all ${text.length.toLocaleString()} characters`, () => {
-    shown.textContent = text;
-    all.remove();
-  });
-  return el("div", {}, shown, all);
+export function field(label, value, properties = {}) {
+  const named = { "aria-label": label, placeholder: label, "data-id": label };
+  return el("input", { type: "search", dir: "auto", value, ...named, ...properties });
 }
 
-export function lookUp(label, value, submit, action = "Show") {
-  const input = el("input", { type: "search", value, "aria-label": label, placeholder: label, "data-id": label });
+// A field that acts shortly after each key. An input method's unfinished word does not count.
+export function typedField(label, value, act, properties = {}) {
+  let timer;
+  const later = (event) => {
+    clearTimeout(timer);
+    if (event.isComposing) return;
+    timer = setTimeout(() => input.isConnected && act(input.value), TYPING_PAUSE_MS);
+  };
+  const input = field(label, value, { oninput: later, oncompositionend: later, ...properties });
+  return input;
+}
+
+export function form(action, submit, ...fields) {
   const onsubmit = (event) => {
     event.preventDefault();
-    submit(input.value || null);
+    submit();
   };
-  return el("form.row", { onsubmit }, input, el("button", { "data-id": action }, action));
+  return el("form.row", { onsubmit }, fields, el("button", { "data-id": action }, action));
 }
 
-// Swaps a region's content, and keeps what the visitor had focused, opened or begun to type.
+// A section whose content is asked for when it is first opened.
+export function lazy(title, load, open = false) {
+  const body = el("div.cards");
+  const fill = () =>
+    load().then(
+      (made) => redraw(body, made),
+      (error) => redraw(body, failure(error, fill)),
+    );
+  const ontoggle = ({ target }) => {
+    if (!target.open || body.hasChildNodes()) return;
+    body.append(quiet("Loading…"));
+    fill();
+  };
+  return el("details", { open, ontoggle }, el("summary", {}, title), body);
+}
+
+// Swaps a region's content. The keyboard's place goes to the same control, or else to the region.
 export function redraw(region, ...children) {
-  const byId = (id) => region.querySelector(`[data-id="${CSS.escape(id)}"]`);
   const focused = region.contains(document.activeElement) ? document.activeElement : null;
-  const opened = [...region.querySelectorAll("details[open]")].map((node) => node.dataset.id);
   region.replaceChildren(...el("div", {}, ...children).childNodes);
-  for (const id of opened) byId(id)?.setAttribute("open", "");
   if (!focused || focused === region) return;
-  const twin = focused.dataset.id && byId(focused.dataset.id);
-  if (twin && focused.tagName === "INPUT") {
-    twin.value = focused.value;
-    twin.setSelectionRange(focused.selectionStart, focused.selectionEnd);
-  }
+  const id = focused.dataset.id;
+  const twin = id && region.querySelector(`[data-id="${CSS.escape(id)}"]`);
   (twin || region).focus({ preventScroll: true });
 }
 

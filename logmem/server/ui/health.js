@@ -4,15 +4,27 @@ import { get, scopeOf } from "./api.js";
 import { el, name, when } from "./dom.js";
 
 const size = (bytes) =>
-  bytes < 1e6 ? `${Math.ceil(bytes / 1e3)} kB` : `${(bytes / 1e6).toLocaleString([], { maximumFractionDigits: 1 })} MB`;
+  bytes < 1e6
+    ? `${Math.ceil(bytes / 1e3)} kB`
+    : `${(bytes / 1e6).toLocaleString([], { maximumFractionDigits: 1 })} MB`;
 
 const table = (caption, heads, rows) =>
   el(
     "table.card",
     {},
     el("caption", {}, caption),
-    el("tr", {}, heads.map((head) => el("th", { scope: "col" }, head))),
-    rows.map((cells) => el("tr", {}, cells.map((cell) => el("td", {}, cell)))),
+    el(
+      "tr",
+      {},
+      heads.map((head) => el("th", { scope: "col" }, head)),
+    ),
+    rows.map((cells) =>
+      el(
+        "tr",
+        {},
+        cells.map((cell) => el("td", {}, cell)),
+      ),
+    ),
   );
 
 async function store() {
@@ -32,7 +44,11 @@ async function store() {
     each.halted ? el("strong.bad", {}, "Halted") : each.lag === 0 ? "Caught up" : "Catching up",
   ];
   return [
-    table("This server", ["Log", "Format", "On disk", "Shows"], [[log, status.format, size(status.size_bytes), shows]]),
+    table(
+      "This server",
+      ["Log", "Format", "On disk", "Shows"],
+      [[log, status.format, size(status.size_bytes), shows]],
+    ),
     table("Projections", ["Name", "Lag", "Set aside", "State"], status.projections.map(row)),
     status.shards !== null &&
       table(
@@ -43,11 +59,20 @@ async function store() {
   ];
 }
 
-export async function health(place) {
+export const health = { results };
+
+async function results(place) {
   const { users } = await get("usage", { user: scopeOf(place).user, limit: 10 }).catch((error) => {
     if (error.code === "outside_scope") return { users: [] };
     throw error;
   });
-  const row = (each) => [name(each.user ?? "No user"), each.memories.toLocaleString(), size(each.bytes)];
-  return [await store(), users.length > 0 && table("Who stores most", ["User", "Memories", "Size"], users.map(row))];
+  const row = (each) => [
+    name(each.user ?? "No user"),
+    each.memories.toLocaleString(),
+    size(each.bytes),
+  ];
+  return [
+    await store(),
+    users.length > 0 && table("Who stores most", ["User", "Memories", "Size"], users.map(row)),
+  ];
 }

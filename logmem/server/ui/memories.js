@@ -1,79 +1,76 @@
-// Memories and facts: the newest, the best for a query, one key's timeline, or a receipt.
+// Memories: the newest, or the best for a query, with filters by kind and by metadata.
 
-import { call, get, orNull, scopeOf, segment } from "./api.js";
+import { post, scopeOf } from "./api.js";
 import { card } from "./card.js";
-import { el, empty, lookUp, name, when } from "./dom.js";
-import { go, link } from "./place.js";
+import { code, el, empty, field, form } from "./dom.js";
+import { go, pages, within } from "./place.js";
 
-const PAGE = 25;
+export const PAGE = 25;
 
-async function listed(place, keyed) {
+export const memories = {
+  usesTime: () => true,
+
+  controls(place) {
+    const query = field("Search as your agent would", place.q, { class: "wide" });
+    const kind = field("Kind", place.kind);
+    const where = field("Metadata, as name=value or JSON", place.where, {
+      placeholder: "Metadata: n=1",
+    });
+    const search = () =>
+      go(
+        within({
+          q: query.value || null,
+          kind: kind.value || null,
+          where: where.value || null,
+          page: null,
+        }),
+      );
+    return form("Search", search, query, kind, where);
+  },
+
+  async results(place) {
+    const filters = { kind: place.kind, where: place.where && filterIn(place.where) };
+    const example = code('logmem remember "Prefers window seats" --user ana');
+    const none = empty(["No memories", place.at && " at that time"], "To write one: ", example);
+    return listed(place, filters, place.kind || place.where ? null : none);
+  },
+};
+
+export async function listed(place, filters, none) {
   const timezone = Intl.DateTimeFormat().resolvedOptions().timeZone;
   const asked = place.q ? { query: place.q, explain: true, timezone } : { cursor: place.page };
-  const filters = { as_of: place.at, keyed };
-  const { items, next } = await call("POST", "recall", scopeOf(place), { ...asked, ...filters, limit: PAGE });
-  const then = place.at && " at that time";
-  if (!items.length && place.q) return empty("Nothing matches", "Try other words, or a wider scope", then && ", or a later time", ".");
-  if (!items.length && place.page) return [empty("That was all", "There is nothing older."), pages(place)];
-  if (!items.length && keyed) return empty(["No facts", then], "A fact is a memory with a key: ", code('remember("Lives in Lisbon", key="home")'));
-  if (!items.length) return empty(["No memories", then], "New ones appear here as they are written: ", code('logmem remember "Prefers window seats" --user ana'));
-  return [el("ol.cards", {}, items.map((item) => card(item))), pages(place, next)];
-}
-
-const code = (text) => el("code", {}, text);
-
-export const pages = (place, next) =>
-  el(
-    "nav.row.end",
-    { "aria-label": "Pages" },
-    place.page && link({ page: null }, {}, "First page"),
-    next && link({ page: next }, { "data-id": "next" }, "Next page"),
-  );
-
-const searchBox = (place, label) => lookUp(label, place.q, (q) => go({ q, page: null }), "Search");
-
-export async function memories(place) {
-  return [searchBox(place, "Search as your agent would"), await listed(place)];
-}
-
-export async function facts(place) {
-  if (place.key) return timeline(place);
-  const byKey = lookUp("Versions of a key, even a retired one", null, (key) => go({ key }));
-  return [el("div.pair", {}, searchBox(place, "Search the facts"), byKey), await listed(place, true)];
-}
-
-async function timeline(place) {
-  const { items } = await get(`facts/${segment(place.key)}/versions`, scopeOf(place));
-  const moment = place.at ? new Date(place.at) : new Date();
-  function standing(item) {
-    if (new Date(item.at) > moment) return "Later";
-    if (item.valid_until && new Date(item.valid_until) <= moment) return "Ended";
-    return place.at ? "True then" : "True now";
-  }
-  const shown = (item, index) => card(item, { badge: standing(item), showsSources: index < 5, inTimeline: true });
-  const [newestFirst, start] = [items.reverse(), Number(place.page ?? 0)];
-  return [
-    el("div.title", {}, el("h2", {}, "Versions of ", name(place.key)), link({ key: null, page: null }, {}, "All facts")),
-    items.length
-      ? el("ol.cards.timeline", {}, newestFirst.slice(start, start + PAGE).map(shown))
-      : empty("No versions", "A key belongs to the exact scope that wrote it. Check the user, agent and conversation."),
-    pages(place, start + PAGE < items.length && start + PAGE),
+  const body = { ...asked, ...filters, as_of: place.at, limit: PAGE };
+  const { items, next } = await post("recall", scopeOf(place), body);
+  if (items.length)
+    return [
+      el(
+        "ol.cards",
+        {},
+        items.map((item) => card(item)),
+      ),
+      pages(place, next),
+    ];
+  if (place.page) return [empty("That was all", "There is nothing older."), pages(place)];
+  const advice = [
+    "Try other words or filters, or a wider scope",
+    place.at && ", or a later time",
+    ".",
   ];
+  return none && !place.q ? none : empty("Nothing matches", advice);
 }
 
-export async function receipts(place) {
-  const form = lookUp("A receipt's id", place.receipt, (receipt) => go({ receipt }));
-  if (!place.receipt) {
-    return [form, empty("What did the agent see?", "Record a recall with ", code('recall(query, receipt="request-42")'), ", and enter its id here.")];
-  }
-  const found = await orNull(get(`receipts/${segment(place.receipt)}`, scopeOf(place)));
-  if (!found) return [form, empty("No such receipt", "Check the id and the scope. Receipts last 30 days by default.")];
-  const asked = found.query == null ? "The newest memories" : ["Recalled for “", name(found.query), "”"];
-  return [
-    form,
-    el("div.title", {}, el("h2", {}, asked), when(found.at)),
-    found.items.length
-      ? el("ol.cards", {}, found.items.map((item) => card(item, { badge: item.revised && "Revised since" })))
-      : empty("Nothing to show", "The recall found nothing, or all that it found has been forgotten."),
-  ];
+// A value that could be a number or a text matches either, since the visitor cannot know which.
+function filterIn(text) {
+  const parsed = (json) => {
+    try {
+      return JSON.parse(json);
+    } catch {
+      return undefined;
+    }
+  };
+  if (text.trim().startsWith("{") && parsed(text)) return parsed(text);
+  const [, name, value] = /^\s*([^={]+?)\s*=\s*(.*?)\s*$/.exec(text) ?? [];
+  if (!name)
+    throw new Error('write the metadata as source=chat, or as JSON such as {"n": {"$gt": 1}}');
+  return { [name]: { $in: parsed(value) === undefined ? [value] : [value, parsed(value)] } };
 }

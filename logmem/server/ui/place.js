@@ -1,17 +1,43 @@
-// Where the visitor is. It lives in the fragment, so Back works and no name reaches a proxy's log.
+// Where the visitor is. The address holds the whole view, and the page is drawn only from it.
+// It is in the fragment, so that no name reaches a proxy's log.
 
-import { queryOf } from "./api.js";
+import { queryOf, scopeOf } from "./api.js";
 import { el } from "./dom.js";
 
 export const here = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
-const hashOf = (changes) => `#${queryOf({ ...here(), ...changes })}`;
+// The address with some of its fields changed, for a step within a view.
+export const within = (changes) => ({ ...here(), ...changes });
 
-export function go(changes) {
-  const hash = hashOf(changes);
-  if (hash === location.hash) dispatchEvent(new Event("hashchange"));
+// The address of another view. It keeps the scope and the time, and nothing of the present view.
+export const toView = (view, fields = {}) => ({
+  ...scopeOf(here()),
+  at: here().at,
+  view,
+  ...fields,
+});
+
+export function go(place) {
+  const hash = `#${queryOf(place)}`;
+  if (hash === (location.hash || "#")) dispatchEvent(new Event("refresh"));
   else location.hash = hash;
 }
 
-export const link = (changes, properties, ...children) =>
-  el("a", { href: hashOf(changes), ...properties }, ...children);
+// For a filter that applies as it is typed. It adds no step to the history, and keeps the field.
+export function refine(changes) {
+  history.replaceState(history.state, "", `#${queryOf(within(changes))}`);
+  dispatchEvent(new Event("refresh"));
+}
+
+export function link(place, properties, ...children) {
+  return el("a", { href: `#${queryOf(place)}`, ...properties }, ...children);
+}
+
+export function pages(place, next) {
+  return el(
+    "nav.row.end",
+    { "aria-label": "Pages" },
+    place.page && link(within({ page: null }), {}, "First page"),
+    next && link(within({ page: next }), {}, "Next page"),
+  );
+}

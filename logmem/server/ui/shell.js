@@ -1,95 +1,138 @@
-// The page around a view. It draws again when the place changes, and when the store does.
+// The page around a view. It draws when the address changes, or when the visitor asks it to.
+//
+// A view has `controls`, which are drawn at once, and `results`, which wait for the server. It has
+// `usesTime` if "As of" applies to it.
 
-import { scopeOf, session, watch } from "./api.js";
-import { button, el, failure, name, redraw, when } from "./dom.js";
+import { eraseUser, exportUser } from "./actions.js";
+import { mayWrite, scopeOf, session } from "./api.js";
+import { asOf } from "./asof.js";
+import { chat } from "./chat.js";
+import { button, el, failure, name, quiet, redraw } from "./dom.js";
+import { facts } from "./facts.js";
 import { health } from "./health.js";
-import { facts, memories, receipts } from "./memories.js";
-import { go, here, link } from "./place.js";
+import { live } from "./live.js";
+import { memories } from "./memories.js";
+import { here, link, toView } from "./place.js";
+import { prompt } from "./prompt.js";
+import { receipts } from "./receipts.js";
 import { scopes } from "./scopes.js";
 import { state } from "./state.js";
 
-const VIEWS = { memories, facts, state, receipts, health };
-// A busy store redraws no more often than this.
-const PAUSE_MS = 1000;
+const VIEWS = { memories, chat, facts, prompt, receipts, state, health };
+
+const nameOf = (place) => (Object.hasOwn(VIEWS, place.view) ? place.view : "memories");
+const titled = (view) => view[0].toUpperCase() + view.slice(1);
 
 export function shell(signal, signOut) {
-  const side = el("div", { tabindex: -1 });
-  const trail = el("p.trail");
   const tabs = el("nav.tabs", { "aria-label": "Views" });
-  const past = el("div");
-  const view = el("div.view", { tabindex: -1 });
-  const live = el("span.live", { role: "status" });
-  const onchange = () => go({ at: time.value ? new Date(time.value).toISOString() : null, page: null });
-  const time = el("input", { type: "datetime-local", step: 1, max: "9999-01-01T00:00", onchange });
-  let [drawing, isStale, watched, watching] = [0, false, null, null];
+  const [trail, controls] = [el("div.title"), el("div.controls", { tabindex: -1 })];
+  const results = el("div.view", { tabindex: -1 });
+  const [time, side] = [asOf(), scopes()];
+  const following = live(signal, fillIfEmpty, refresh);
+  let [drawing, shownView, shownHash] = [0, null, null];
 
-  async function fill(region, making, turn) {
-    const made = await making.catch((error) => failure(error, draw));
-    if (turn !== drawing) return;
-    redraw(region, made);
-    region.removeAttribute("aria-busy");
+  // An empty page has nothing that could move, so it takes its first change without being asked.
+  function fillIfEmpty() {
+    const isEmpty = results.firstChild?.matches(".empty") && !results.hasAttribute("aria-busy");
+    const isQuery = here().q || here().input;
+    if (isEmpty && !isQuery && getSelection().isCollapsed) load();
+    return isEmpty && !isQuery;
   }
 
-  function draw() {
+  async function load() {
     const [place, turn] = [here(), ++drawing];
-    isStale = false;
-    return Promise.all([fill(view, VIEWS[viewOf(place)](place), turn), fill(side, scopes(place, draw), turn)]);
+    following.follow(place);
+    results.setAttribute("aria-busy", "true");
+    const made = await VIEWS[nameOf(place)]
+      .results(place)
+      .catch((error) => failure(error, refresh));
+    if (turn !== drawing) return false;
+    redraw(results, made);
+    results.removeAttribute("aria-busy");
+    shownHash = location.hash;
+    return true;
   }
 
-  function arrive() {
-    const place = here();
-    const tab = (each) => {
-      const properties = { "aria-current": each === viewOf(place) && "page", "data-id": each };
-      return link({ view: each, key: null, q: null, page: null }, properties, each[0].toUpperCase() + each.slice(1));
+  function refresh() {
+    drawLinks(here());
+    side.refresh();
+    load();
+  }
+
+  function drawLinks(place) {
+    const tab = (view) => {
+      const properties = { "aria-current": view === nameOf(place) && "page", "data-id": view };
+      return link(toView(view), properties, titled(view));
     };
     redraw(tabs, Object.keys(VIEWS).map(tab));
-    const names = Object.keys(scopeOf(place)).map((field) => [field, place[field] ?? session.me[field]]);
-    const chosen = names.filter(([, value]) => value != null).map(([field, value]) => el("span", {}, `${field} `, el("strong", {}, name(value))));
-    redraw(trail, el("span", {}, "namespace ", el("strong", {}, name(session.me.namespace))), chosen);
-    const back = link({ at: null, page: null }, {}, "Back to now");
-    redraw(past, place.at && el("p.past", {}, "Showing what was true on ", when(place.at), ", by all that is known today. ", back));
-    if (document.activeElement !== time) time.value = localTime(place.at);
-    view.setAttribute("aria-busy", "true");
-    follow(place);
-    draw();
+    time.show(place, VIEWS[nameOf(place)].usesTime?.(place));
   }
 
-  // The user, and not the conversation, since the lists beside the view change too.
-  function follow({ user = null }) {
-    if (watching && user === watched) return;
-    watching?.abort();
-    [watched, watching] = [user, new AbortController()];
-    const onState = (isUp) => {
-      live.textContent = isUp ? "Live" : "Reconnecting…";
-      live.classList.toggle("up", isUp);
-    };
-    watch({ user }, AbortSignal.any([signal, watching.signal]), () => (isStale = true), onState);
-  }
-
-  async function keepUp() {
-    while (!signal.aborted) {
-      const isInUse = document.hidden || document.querySelector("dialog") || !getSelection().isCollapsed;
-      if (!isInUse && !view.hasAttribute("aria-busy") && (isStale || viewOf(here()) === "health")) await draw();
-      await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
+  async function arrive() {
+    const [place, top] = [here(), history.state?.top];
+    drawLinks(place);
+    redraw(trail, trailOf(place));
+    redraw(controls, VIEWS[nameOf(place)].controls?.(place));
+    if (shownView !== nameOf(place)) redraw(results, quiet("Loading…"));
+    shownView = nameOf(place);
+    side.show(place);
+    if (!(await load())) return;
+    const target = results.querySelector("[aria-current]");
+    if (top === undefined && target) {
+      target.scrollIntoView({ block: "center" });
+      target.focus({ preventScroll: true });
+    } else {
+      scrollTo(0, top ?? 0);
     }
   }
 
+  function rememberScroll() {
+    // A scroll can end just after a click has changed the address, and is then the last view's.
+    if (location.hash === shownHash) history.replaceState({ top: scrollY }, "");
+  }
+
+  history.scrollRestoration = "manual";
+  addEventListener("scrollend", rememberScroll, { signal });
   addEventListener("hashchange", arrive, { signal });
+  addEventListener("refresh", refresh, { signal });
   arrive();
-  keepUp();
   const isWide = matchMedia("(min-width: 50rem)");
-  const aside = el("details", { open: isWide.matches }, el("summary", {}, "Users and conversations"), side);
-  isWide.addEventListener("change", () => (aside.open = isWide.matches), { signal });
+  const summary = el("summary", {}, "Users and conversations");
+  const aside = el("details", { open: isWide.matches }, summary, side.element);
+  isWide.addEventListener("change", () => aside.toggleAttribute("open", isWide.matches), {
+    signal,
+  });
+  const main = el("main", {}, trail, tabs, time.banner, controls, results);
   return [
-    button("Skip to the results", () => view.focus(), { class: "skip" }),
-    el("header", {}, el("h1", {}, "logmem"), live, el("label", {}, "As of", time), button("Sign out", signOut)),
-    el("div.columns", {}, el("aside", {}, aside), el("main", {}, trail, tabs, past, view)),
+    button("Skip to the results", () => results.focus(), { class: "skip" }),
+    el(
+      "header",
+      {},
+      el("h1", {}, "logmem"),
+      following.state,
+      time.field,
+      button("Sign out", signOut),
+    ),
+    following.offer,
+    el("div.columns", {}, el("aside", {}, aside), main),
   ];
 }
 
-const viewOf = (place) => (Object.hasOwn(VIEWS, place.view) ? place.view : "memories");
-
-function localTime(iso) {
-  const moment = new Date(iso);
-  return isNaN(moment) ? "" : new Date(moment - moment.getTimezoneOffset() * 60000).toISOString().slice(0, 19);
+function trailOf(place) {
+  const chosen = (field) => place[field] ?? session.me[field];
+  const step = (field, value) =>
+    value != null && el("span", {}, `${field} `, el("strong", {}, name(value)));
+  const steps = Object.keys(scopeOf(place)).map((field) => step(field, chosen(field)));
+  const user = chosen("user");
+  const isWholeUser = user != null && chosen("agent") == null && chosen("conversation") == null;
+  return [
+    el("p.trail", {}, step("namespace", session.me.namespace), steps),
+    isWholeUser &&
+      el(
+        "div.row.small",
+        {},
+        button("Export this user", () => exportUser(user)),
+        mayWrite() && button("Erase this user", () => eraseUser(user)),
+      ),
+  ];
 }

@@ -161,7 +161,11 @@ def _operate(found: Any, name: str, operand: Any, field: str) -> bool:
         case "$eq" | "$ne":
             return _equal(found, operand, field) == (name == "$eq")
         case "$in" | "$nin":
-            return any(_equal(found, each, field) for each in operand) == (name == "$in")
+            is_in = any(same(found, each) for each in operand)
+            # A list that has both numbers and texts is meant to match either, so it is no slip.
+            if not is_in and operand and type(operand[0]) is type(operand[-1]):
+                _warn_if_mixed(found, operand[0], field)
+            return is_in == (name == "$in")
         case "$exists":
             return (found is not MISSING) is operand
         case "$not":

@@ -13,7 +13,7 @@ from logmem_projections.format.results import Result
 from logmem_projections.query.base import Now, Read
 from logmem_projections.query.lookups import Get
 from logmem_projections.rows import keys
-from logmem_projections.rows.types import Entry, Item, unpack_entry, unpack_named
+from logmem_projections.rows.types import Entry, Item, unpack_named
 from logmem_projections.storage.scans import Budget, Transaction, rows_under, streams
 
 PREFIX = usage.RECEIPTS
@@ -26,10 +26,19 @@ class ReceiptItem(Item):
 
 
 class Receipt(Result):
+    """`gone` counts the items that have been forgotten or have expired since.
+
+    `outside` counts those of scopes that this read was not given. `replaced` says that an earlier
+    receipt had the same id, and is lost.
+    """
+
     id: str
     query: str | None
     at: datetime
     items: list[ReceiptItem]
+    gone: int = 0
+    outside: int = 0
+    replaced: bool = False
 
 
 class ReceiptSummary(Result):
@@ -44,19 +53,25 @@ class ReceiptSummary(Result):
     count: int
 
 
-class _Returned(Struct):
+class _Returned(Struct, omit_defaults=True):
     memory: Source
     revision: int
     score: float | None
+    explanation: dict[str, float] | None = None
 
 
-class Recorded(Struct):
+class Recorded(Struct, omit_defaults=True):
     query: str | None
     items: list[_Returned]
+    # It is never stored: `ReceiptEntries` adds it, from the key's history.
+    replaced: bool = False
 
 
 def value_for(query: str | None, items: list[Item]) -> Any:
-    returned = [_Returned(sources.reference_to(item), item.revision, item.score) for item in items]
+    returned = [
+        _Returned(sources.reference_to(item), item.revision, item.score, item.explanation)
+        for item in items
+    ]
     return msgspec.to_builtins(Recorded(query, returned))
 
 
@@ -77,15 +92,24 @@ class GetReceipt(Read[Receipt | None]):
 
     def lookups(self, entry: Entry) -> list[Get]:
         memories = (each.memory for each in msgspec.convert(entry.value, Recorded).items)
-        return [Get(m.scope if m.scope in self.shared else self.scope, m) for m in memories]
+        return [Get(self._scope_for(each) or self.scope, each) for each in memories]
+
+    def _scope_for(self, memory: Source) -> Scope | None:
+        return next(
+            (each for each in (self.scope, *self.shared) if each.covers(memory.scope)), None
+        )
 
     def shown(self, entry: Entry, found: list[Item | None]) -> Receipt:
         """`found` has the answer to each of the `lookups`."""
         recorded = msgspec.convert(entry.value, Recorded)
-        receipt = Receipt(self.id, recorded.query, entry.at, [])
+        receipt = Receipt(self.id, recorded.query, entry.at, [], replaced=recorded.replaced)
         for each, item in zip(recorded.items, found, strict=True):
-            if item is not None:
-                item.score = each.score
+            if self._scope_for(each.memory) is None:
+                receipt.outside += 1
+            elif item is None:
+                receipt.gone += 1
+            else:
+                item.score, item.explanation = each.score, each.explanation
                 revised = item.revision != each.revision
                 receipt.items.append(ReceiptItem(**msgspec.structs.asdict(item), revised=revised))
         return receipt
@@ -122,17 +146,21 @@ class ListReceipts(Read[list[ReceiptSummary]]):
 
 
 class ReceiptEntries(Read[list[Entry]]):
-    """This exact scope's, or else those that narrower scopes recorded."""
+    """This exact scope's, or else, unless `exact`, those that narrower scopes recorded."""
 
     id: str
+    exact: bool = False
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> list[Entry]:
         def under(prefix: bytes) -> list[Entry]:
             budget.spend(1)
-            row = txn.get(keys.named_key(prefix, PREFIX + self.id))
-            entry = row and unpack_entry(row)
-            return [entry] if entry and (entry.expires is None or entry.expires > now()) else []
+            packed = txn.get(keys.named_key(prefix, PREFIX + self.id))
+            if not packed or ((row := unpack_named(packed)).expires and row.expires <= now()):
+                return []
+            value = row.value | {"replaced": row.version > row.born + 1}
+            return [Entry(row.key, value, row.version, row.at, row.expires)]
 
         names = keys.tokens(self.scope)
         below = streams(txn.cursor(), keys.NAMED + names.namespace, names.wanted())
-        return under(names.named) or [entry for prefix in below for entry in under(prefix)]
+        own = under(names.named)
+        return own if own or self.exact else [entry for prefix in below for entry in under(prefix)]
