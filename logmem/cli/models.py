@@ -28,6 +28,11 @@ def options(function: Callable[..., Any]) -> Callable[..., Any]:
     )
     for name in _STEERING:
         function = option_of(Consolidator.__init__, name)(function)
+    return naming(function)
+
+
+def naming(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Only the options that say which model it is."""
     no_schema = "For a server that cannot hold a model to one."
     function = click.option("--no-json-schema", is_flag=True, help=no_schema)(function)
     for flag, (metavar, help) in reversed(_HELP.items()):
@@ -35,9 +40,9 @@ def options(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def chosen(kinds: tuple[str, ...], **given: Any) -> tuple[Any, dict[str, Any]]:
+def chosen(kinds: tuple[str, ...] = (), **given: Any) -> tuple[Any, dict[str, Any]]:
     """The model, or None if none was named, and the options for `Consolidator`."""
-    steering = {name: value for name in _STEERING if (value := given.pop(name)) is not None}
+    steering = {name: value for name in _STEERING if (value := given.pop(name, None)) is not None}
     if kinds:
         steering["kinds"] = [None if kind == "-" else kind for kind in kinds]
     return _model(**given), steering

@@ -10,6 +10,8 @@ from msgspec import Struct
 from logmem_projections.errors import InvalidInput
 
 _Row = TypeVar("_Row")
+# Invented chats with model-labelled questions, which are few enough for a slow local model.
+SAMPLE = Path(__file__).with_name("sample")
 
 
 class Said(Struct):
@@ -28,7 +30,8 @@ class Question(Struct):
     """Each entry of `evidence` is an id, or a group of ids of which any one will do.
 
     The `stale` memories are on the same subject, and wrong for the time that is asked about. Only
-    what was said before `until` may be searched.
+    what was said before `until` may be searched. `fact` has words of which a model's fact about the
+    evidence should hold one.
     """
 
     question: str
@@ -37,6 +40,7 @@ class Question(Struct):
     stale: list[str] = []
     until: datetime | None = None
     category: str | int | None = None
+    fact: list[str] = []
 
     @property
     def groups(self) -> set[frozenset[str]]:

@@ -12,6 +12,7 @@ from itertools import groupby
 from statistics import mean
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from logmem.agents.context import PromptContext
 from logmem.api.memory import Memory
@@ -31,11 +32,15 @@ Prepare = Callable[[Memory], Awaitable[object]]
 
 
 class Answer(Struct):
-    """For each result, the ids that it stands for. `shown` is None if no prompt was built."""
+    """For each result, the ids that it stands for. `shown` is None if no prompt was built.
+
+    `facts` are the user's current ones, or None if the set was not consolidated.
+    """
 
     question: Question
     page: list[set[str]]
     shown: set[str] | None = None
+    facts: list[Item] | None = None
 
 
 async def play(mem: Memory, data: Dataset, prepare: Prepare | None = None) -> list[Answer]:
@@ -52,7 +57,8 @@ async def play(mem: Memory, data: Dataset, prepare: Prepare | None = None) -> li
             await store(scope, due)
             if prepare is not None:
                 await prepare(scope)
-        answers += [await ask(scope, question) for question in questions]
+        facts = prepare and await scope.recall(keyed=True, limit=None, as_of=until)
+        answers += [replace(await ask(scope, question), facts=facts) for question in questions]
     return answers
 
 
@@ -113,6 +119,13 @@ def _measures(answer: Answer) -> dict[str, float]:
         found["in_prompt"] = share_in(answer.shown)
         if stale:
             found["only_stale"] = bool(answer.shown & stale) and not answer.shown & right
+    if answer.facts is not None:
+        if words := answer.question.fact:
+            texts = [str(f.content).casefold() for f in answer.facts if _ids_of(f) & right]
+            found["has_fact"] = any(word.casefold() in text for word in words for text in texts)
+        if stale:
+            cited = map(_ids_of, answer.facts)
+            found["stale_fact"] = any(ids & stale and not ids & right for ids in cited)
     return {measure: float(value) for measure, value in found.items()}
 
 

@@ -1,8 +1,11 @@
 import json
 from pathlib import Path
 
+import pytest
+
 import logmem
 from logmem.evaluation import datasets, measuring
+from tests.agents.models import decisions, shown_in, stand_in_server
 
 LINES = ["I love jazz", "I have gone off jazz", "I own a kayak", "I sold the kayak"]
 MEMORIES = [
@@ -63,3 +66,41 @@ async def test_a_fact_that_is_drawn_from_a_message_stands_for_it(tmp_path):
         async with logmem.open() as mem:
             answers = await measuring.play(mem, datasets.read(tmp_path / "set"), prepare)
         assert measuring.figures(answers)["all"]["top"] == expected
+
+
+def labelled_model(*, ends_facts):
+    """Knows the sample's labels. Without `ends_facts`, it gives every statement a new key."""
+    sample = datasets.read(datasets.SAMPLE)
+    ids = {memory.content["content"]: memory.id for memory in sample.memories}
+
+    def model(prompt):
+        rows = []
+        for message in shown_in(prompt)["messages"]:
+            id = ids[message["text"]]
+            for number, question in enumerate(sample.questions):
+                is_old = id in question.stale and question.category != "misleading"
+                if id in question.evidence or (is_old and id != "n-play"):
+                    key = f"subject {number}" if ends_facts else id
+                    rows.append(("supersede", key, message["text"], [message["number"]]))
+        return decisions(*rows)
+
+    return model
+
+
+careful, careless = labelled_model(ends_facts=True), labelled_model(ends_facts=False)
+
+
+@pytest.mark.parametrize(("name", "is_good"), [("careful", True), ("careless", False)])
+def test_the_sample_tells_a_good_model_from_a_poor_one(cli, name, is_good):
+    words = f"eval --model-function tests.cli.test_evaluation:{name}"
+    before, after = (row for row in cli.rows(words) if row["category"] == "all")
+    assert "has_fact" not in before
+    assert (after["has_fact"], after["stale_fact"] == 0) == (1, is_good)
+    assert (after["calls"], after["good_enough"]) == (3, is_good)
+    assert ("is good enough" in cli(words).stdout) == is_good
+
+
+def test_a_model_that_cannot_be_asked_gets_no_verdict(cli):
+    with stand_in_server([401] * 9) as (url, _):
+        failed = cli(f"eval --model m --model-url {url}", status=1)
+    assert "the model gave no answer" in failed.stderr and "good enough" not in failed.stdout
