@@ -31,10 +31,10 @@ class Related(Read[Relatives]):
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> Relatives:
         stored = Assertions(self.scope, self.target).run(txn, now, budget)
-        cited = (source for _, its_sources in stored for source in its_sources)
+        cited = (source for _, its_sources, _ in stored for source in its_sources)
         drawn = (
             each
-            for item, _ in stored
+            for item, _, _ in stored
             for each in islice(sources.descendants_of(txn, sources.reference_to(item)), 1, None)
         )
         lists = []
