@@ -38,8 +38,6 @@ Typed = tuple[str, bytes]
 
 _ROWS, _WRITES, _CHUNKS = "langgraph.checkpoint.", "langgraph.writes.", "langgraph.chunk."
 _CHAT = "langgraph.chat."
-# The field of a message's metadata that names the thread which holds its text too.
-THREAD_FIELD = "langgraph_thread"
 _CHUNK_SIZES = (512 * 1024, 32 * 1024, 2048)
 # A list's length is written at its start, so those bytes are kept out of the chunks.
 _HEAD_BYTES = 8

@@ -3,6 +3,7 @@
 Unless a caller asks to undo, each tombstone leaves gaps, so no earlier version becomes current.
 """
 
+import logging
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from functools import partial
@@ -27,8 +28,12 @@ from logmem_projections.rows.types import Item
 
 _T = TypeVar("_T")
 
+# The field of a message's metadata that names the LangGraph thread which holds its text too.
+THREAD_FIELD = "langgraph_thread"
 _PER_WRITE = 500
 _START = (0, b"")
+
+logger = logging.getLogger("logmem.forgetting")
 
 
 class Forgetting(MemoryReads):
@@ -73,6 +78,8 @@ class Forgetting(MemoryReads):
         if dry_run or not assertions:
             return items
         events = self._tombstones(assertions, "forgotten") + self._tombstones(cited, "replaced")
+        if threads := threads_holding(items):
+            logger.warning("%s", advice_about(threads))
         # A request's record must hold no content, so it gets the number of the items.
         return await result_of(self._backend.write(Write(events, len(items))), lambda *_: items)
 
@@ -164,6 +171,16 @@ async def forget_kinds(handle: Forgetting, kinds: Sequence[str], result: _T, key
 
 async def expire(handle: Forgetting, ended: Sequence[Source]) -> None:
     await handle._append(handle._tombstones(ended, "expired"), None)  # noqa: SLF001
+
+
+def threads_holding(items: Iterable[Item]) -> list[str]:
+    """A checkpoint cannot be edited, so a thread keeps the text of a message that is forgotten."""
+    names = ((item.metadata or {}).get(THREAD_FIELD) for item in items)
+    return sorted({name for name in names if isinstance(name, str)})
+
+
+def advice_about(threads: list[str]) -> str:
+    return f"The text is also in these LangGraph threads, until their sessions end: {threads!r}."
 
 
 def _cause(keep_derived: bool) -> Cause:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from logmem import Item, Memory, NotFound
+from logmem.api.forgetting import advice_about, threads_holding
 from logmem.api.scoped import backend_of
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
@@ -218,7 +219,9 @@ async def _forget_fact(
         output.table([for_people(item, target) for item in items], "")
     fields = {"forgotten": not is_dry, "memories": len(items), "ids": [i.id for i in items]}
     said = f"Would forget {amount}. Nothing was changed." if is_dry else f"Forgot {amount}."
-    output.result(as_json, fields, said)
+    threads = threads_holding(items)
+    said += f"\n{advice_about(threads)}" if threads else ""
+    output.result(as_json, fields | {"threads": threads}, said)
 
 
 async def _existing(scope: Memory, id: str) -> Item:

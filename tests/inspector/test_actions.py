@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from playwright.async_api import expect
 
 from tests.inspector.support import act, card, confirming, follow, sign_in, texts
@@ -103,3 +104,25 @@ async def test_a_named_key_is_forgotten_only_as_it_was_shown(page, server, trave
     await expect(page.locator(".timeline li").first).to_contain_text("unset")
     await expect(page.locator(".diff")).to_have_count(0)
     assert await travels.fetch_named("plan") is None
+
+
+async def test_forgetting_a_fact_first_lists_all_that_will_go(page, server, travels):
+    await sign_in(page, server, await server.token(user="ana"), "#view=facts&key=home")
+    await page.get_by_role("button", name="Forget this fact").click()
+    going = page.get_by_role("dialog").locator("blockquote")
+    await expect(going).to_have_count(3)
+    assert "I have just moved to Lisbon" in await going.all_inner_texts()
+    assert await travels.count() == 2
+    await confirming(page, "Forget").click()
+    await expect(page.get_by_role("heading", name="No versions")).to_be_visible()
+    assert await travels.count() == 0
+
+
+@pytest.mark.parametrize(("undo", "current"), [(False, []), (True, ["Lives in Berlin"])])
+async def test_only_undoing_brings_back_an_earlier_version(page, server, travels, undo, current):
+    await sign_in(page, server, await server.token(user="ana"))
+    forget = await act(page, "Lives in Lisbon", "Forget")
+    await page.get_by_label("It was a mistake").set_checked(undo)
+    await forget.click()
+    await expect(card(page, "Lives in Lisbon")).to_have_count(0)
+    assert [item.content for item in await travels.recall(keyed=True)] == current

@@ -4,6 +4,7 @@ import pytest
 from langchain_core.messages import HumanMessage, RemoveMessage
 from langgraph.graph import START, MessagesState, StateGraph
 
+from logmem.api.forgetting import threads_holding
 from logmem.integrations.langgraph import LogmemSaver
 
 CONFIG = {"configurable": {"thread_id": "trip", "user": "ana"}}
@@ -56,3 +57,10 @@ async def test_deleting_the_thread_deletes_its_session(graph, saver, ana):
     await graph.ainvoke({"messages": "Lisbon"}, CONFIG)
     await saver.for_user("ana").adelete_thread("trip")
     assert (await ana.count(), await ana.list_named()) == (0, [])
+
+
+async def test_forgetting_a_fact_names_the_threads_that_hold_its_text(graph, ana, caplog):
+    await graph.ainvoke({"messages": "I live in Lisbon"}, CONFIG)
+    await ana.remember("Lives in Lisbon", key="home", sources=await ana.recall("Lisbon", limit=1))
+    assert threads_holding(await ana.forget_fact("home")) == ["trip"]
+    assert "threads, until their sessions end: ['trip']" in caplog.text

@@ -15,6 +15,7 @@ from langchain_core.messages import convert_to_messages, convert_to_openai_messa
 from logmem import InvalidInput, Memory, NewMemory, NotFound
 from logmem.agents import checkpoints
 from logmem.api.calls import verbatim
+from logmem.api.forgetting import THREAD_FIELD
 from logmem.api.sessions.messages import MESSAGE_KIND
 from logmem.integrations.injecting import is_block
 from logmem.integrations.names import digest, fitted
@@ -55,7 +56,7 @@ async def keep(mem: Memory, thread: str, chat: Chat) -> None:
             digest(json.dumps(message, sort_keys=True, default=str))[:8],
         )
         if mark not in noted:
-            new.append(NewMemory(message, id, metadata={checkpoints.THREAD_FIELD: thread}))
+            new.append(NewMemory(message, id, metadata={THREAD_FIELD: thread}))
         elif noted[mark] == content:
             continue
         else:
@@ -71,7 +72,7 @@ async def keep(mem: Memory, thread: str, chat: Chat) -> None:
 async def delete_thread(mem: Memory, thread: str) -> None:
     """The session goes first, since the thread's note is what says that it has one."""
     if await mem.fetch_entry(checkpoints.chat_key(thread)):
-        await session_of(mem, thread).forget_where({checkpoints.THREAD_FIELD: thread})
+        await session_of(mem, thread).forget_where({THREAD_FIELD: thread})
     await checkpoints.delete_thread(mem, thread)
 
 

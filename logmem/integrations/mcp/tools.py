@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from logmem import Conflict, InvalidInput, Item, Memory, NotFound
 from logmem.agents import PromptContext, one_user
 from logmem.api import calls
+from logmem.api.forgetting import threads_holding
 from logmem.api.scoped import ScopedHandle, backend_of, scope_of_handle
 from logmem.integrations.mcp import keys, results
 from logmem.integrations.mcp.arguments import (
@@ -137,7 +138,8 @@ class Tools:
         key = (await keys.resolved(self._mem, key))[0]
         if not (gone := await self._mem.forget_fact(key, everything=self._all_users)):
             raise NotFound(f"no fact has the key {key!r:.80}; recall shows the keys")
-        return {"forgotten": len(gone)}
+        threads = threads_holding(gone)
+        return {"forgotten": len(gone), **({"still_in_threads": threads} if threads else {})}
 
     async def fetch_named(
         self, *, key: _Key, start: _Start = 0, max_tokens: _Budget = _BUDGET

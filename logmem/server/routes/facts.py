@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 import logmem
 from logmem import Memory
+from logmem.api.forgetting import threads_holding
 from logmem.server.conditions import exactly, matched
 from logmem.server.declared import expose, struct_for
 from logmem.server.exchange import Exchange
@@ -46,10 +47,14 @@ expose(
 
 
 class FactForgotten(Struct):
-    """What went, or on a dry run would go. A repeat of a request gets the `count` alone."""
+    """What went, or on a dry run would go. A repeat of a request gets the `count` alone.
+
+    The LangGraph `threads` keep the messages' text, until their sessions are deleted.
+    """
 
     count: int
     items: list[Item]
+    threads: list[str]
 
 
 _ForgetFact = struct_for(Memory.forget_fact, "ForgetFact", without=["key"], in_query=True)
@@ -66,9 +71,9 @@ async def forget_fact(exchange: Exchange, key: Name, query: Any) -> FactForgotte
 
     # The record of a request holds no content, so that of a dry run is not kept.
     gone = await (called() if query.dry_run else exchange.once(called))
-    return (
-        FactForgotten(gone, []) if isinstance(gone, int) else FactForgotten(len(gone), shown(gone))
-    )
+    if isinstance(gone, int):
+        return FactForgotten(gone, [], [])
+    return FactForgotten(len(gone), shown(gone), threads_holding(gone))
 
 
 class Reach(Given):

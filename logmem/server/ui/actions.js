@@ -103,10 +103,15 @@ export function forgetFact(seen) {
       { ...scopeOf(seen), ...query },
       { tag: tagOf(seen) },
     );
-  const describe = async () => [
-    el("p", {}, "These versions and the messages that they cite go, and this cannot be undone:"),
-    (await asked({ dry_run: true })).items.map(quoted),
-  ];
+  async function describe() {
+    const { items, threads } = await asked({ dry_run: true });
+    const kept = "These LangGraph threads keep the text, until their sessions are deleted: ";
+    return [
+      el("p", {}, "These versions and the messages that they cite go, and this cannot be undone:"),
+      items.map(quoted),
+      threads.length > 0 && el("p.past", {}, kept, name(threads.join(", "))),
+    ];
+  }
   confirm({ verb: "Forget", subject: name(seen.key), describe, act: asked, done: "Forgotten." });
 }
 
