@@ -1,6 +1,7 @@
 """Building a prompt from the input, the last turns and retrieved snippets, within a budget."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -35,7 +36,7 @@ from logmem_projections.rows.types import Item
 
 _T = TypeVar("_T")
 # A short snippet takes about this many tokens, with its tags and its date.
-_TOKENS_PER_SNIPPET = 30
+_TOKENS_PER_SNIPPET = 26
 # The share of the snippets' room that is kept back for the user's facts, if she has that many.
 _FOR_FACTS = 0.4
 
@@ -159,9 +160,10 @@ class PromptContext:
 
         `receipt` is an id under which to record the memories that the prompt shows.
         """
+        count = cache(self._count)  # A draft is measured several times, mostly unchanged.
 
         def size(message: Message) -> int:
-            return tokens_in(message, self._count)
+            return tokens_in(message, count)
 
         draft = await self._draft(input, session, size, lambda d: sum(map(size, d.messages())))
         return await draft.recorded(receipt, draft.messages())
@@ -189,7 +191,8 @@ class PromptContext:
         def size(message: Message) -> int:
             return self._count(transcript_line(message) + "\n")
 
-        return await self._draft(input, session, size, lambda d: self._count(d.text()))
+        count = cache(self._count)
+        return await self._draft(input, session, size, lambda d: count(d.text()))
 
     async def _draft(
         self,
@@ -321,7 +324,7 @@ class PromptContext:
         if self._search_memory:
             least = retrieval.WEAK if given is None else given
             search = retrieval.memory_retriever(
-                mem, self._shared, least, shown, facts, all_users=self._all_users
+                mem, self._shared, least, shown, facts, room, all_users=self._all_users
             )
             retrievers.append((search, least))
         limit = min(self._top, max(room, 0) // _TOKENS_PER_SNIPPET + 5)

@@ -41,7 +41,10 @@ _BLOCK = re.compile(
 )
 _CHATTER = [MESSAGE_KIND, PLACEHOLDER_KIND]
 # Some of what recall finds is tool traffic, or is in the prompt already.
-_SPARE_RESULTS = 20
+_SPARE_RESULTS = 10
+_MOST_GROWTH = 4
+# About how many tokens a snippet's tags and date take, and a snippet with a turn of chat.
+_TOKENS_PER_TAG, _TOKENS_PER_TURN = 20, 56
 MOST_RESULTS = 2000
 _SHARE_APART, _LEAST_APART = 4, 5
 # The least score of a retriever's snippet, and of a memory that may use room that is left over.
@@ -77,10 +80,11 @@ def memory_retriever(
     min_score: float,
     shown: list[Message],
     in_profile: list[Item],
+    room: int,
     *,
     all_users: bool,
 ) -> Retriever:
-    """Searches memories and messages, apart from what the prompt has anyway."""
+    """Searches memories and messages, apart from what the prompt has anyway, to fill `room`."""
     said = {said_in(message) for message in shown}
     known = {(scope_of(fact), fact.id) for fact in in_profile}
     users = {each.user for each in (mem, *shared)}
@@ -98,14 +102,17 @@ def memory_retriever(
 
     async def best(query: str, limit: int, **which: Any) -> tuple[list[Found], bool]:
         """The snippets, and whether they are all that match."""
-        wanted = limit + len(shown) + _SPARE_RESULTS
+        wanted = min(limit, room // _TOKENS_PER_TURN) + len(shown) + _SPARE_RESULTS
         which |= {"min_score": min_score, "shared": shared, "distinct": True, "explain": True}
         while True:
             items = await mem.recall(query, limit=wanted, **which)
             found = [*filter(None, map(usable, items))]
-            if len(found) >= limit or len(items) < wanted or wanted >= MOST_RESULTS:
+            size = sum([_TOKENS_PER_TAG + len(each.passage or each.text) // 4 for each in found])
+            is_full = len(found) >= limit or size >= room
+            if is_full or len(items) < wanted or wanted >= MOST_RESULTS:
                 return found, len(items) < wanted
-            wanted *= 4
+            short_by = min(room / (size or 1), limit / (len(found) or 1), _MOST_GROWTH)
+            wanted = min(int(wanted * short_by) + _SPARE_RESULTS, MOST_RESULTS)
 
     async def changes_since(statement: Item) -> list[Found]:
         """Keywords cannot lead from "I live in Berlin" to "We moved", but a model can."""
@@ -124,9 +131,11 @@ def memory_retriever(
             # Apart, so that no number of old messages can crowd out a fact.
             few = max(limit // _SHARE_APART, _LEAST_APART)
             found += (await best(query, few, keyed=True))[0]
-            found += (await best(query, few, keyed=False, kind={"$nin": _CHATTER}))[0]
+            if any(each.source in _CHATTER for each in found):
+                found += (await best(query, few, keyed=False, kind={"$nin": _CHATTER}))[0]
         first = found[0].item if found and found[0].score >= STRONG > min_score else None
         by_keywords = first is not None and "meaning" not in (first.explanation or ())
+        by_keywords &= bool(cues.ABOUT_THE_USER.found_in(cues.Words(query)))
         if first and by_keywords and (not _is_message(first) or is_from_user(first.content)):
             found += await changes_since(first)
         return found
@@ -234,7 +243,7 @@ def _is_message(item: Item) -> bool:
 def _is_change(item: Item) -> bool:
     if not (_is_message(item) and is_from_user(item.content)):
         return False
-    return cues.tells_of_change(cues.told_in(said_in(item.content)))
+    return bool(cues.CHANGE.found_in(cues.told_in(said_in(item.content))))
 
 
 def _has_block(text: str) -> bool:
@@ -244,6 +253,10 @@ def _has_block(text: str) -> bool:
 
 def _text_of(item: Item, clean: bool) -> str:
     if _is_message(item):
+        role, said = item.content.get("role"), item.content.get("content")
+        # Most messages are only a text, and reading every shape would cost more than the search.
+        if len(item.content) == 2 and role in ("user", "assistant") and type(said) is str and said:
+            return "\n  ".join(f"{role}: {said}".splitlines())
         messages = without_tool_noise([item.content]) if clean else [item.content]
         return "".join(map(transcript_line, messages))
     if isinstance(item.content, bytes) or item.kind == PLACEHOLDER_KIND:

@@ -6,13 +6,15 @@ statements on one subject are shown together and in order, and get their room ne
 
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from functools import reduce
+from operator import or_
 
 from msgspec.structs import replace
 
 from logmem.agents.retrieval import STRONG, Found
 from logmem_projections.search import cues
 from logmem_projections.search.query import parse
-from logmem_projections.search.terms import ENGLISH, analyzer_for
+from logmem_projections.search.terms import ENGLISH, analyzer_for, chunks_of
 from logmem_projections.search.text import speaker_of
 
 # A statement is on a subject if it has this share of the query's words that the subject's best
@@ -87,46 +89,59 @@ def _subjects(found: list[Found], query: str) -> tuple[dict[int, list[Found]], b
     asked = parse(query, analyzer, datetime.now(UTC))
     wanted = [clause for clause in asked.clauses if clause.weight == 1] or asked.clauses
     bits = {clause.terms[0]: 1 << place for place, clause in enumerate(wanted)}
-    statements: list[tuple[Found, int, str]] = []
+    texts = []
     for place, each in enumerate(found):
         each.subject = place
-        text = each.passage or each.text
         if each.item and (label := speaker_of(each.text)).lower() not in cues.MACHINES:
-            text = text.removeprefix(label + ":")
-            words = sum([bits[term] for term in bits.keys() & analyzer.terms(text)])
-            if (told := cues.told_in(text)).strip():
-                statements.append((each, words, told))
+            text = (each.passage or each.text).removeprefix(label + ":")
+            if not text.endswith(("?", "？")) or cues.told_in(text).text:
+                texts.append((each, set(chunks_of(text))))
+    # Most pieces of text recur, so each is analysed once, for the words of the query that it has.
+    holding = {
+        chunk: sum([bits[term] for term in bits.keys() & terms])
+        for chunk in set[bytes]().union(*[chunks for _, chunks in texts])
+        if not bits.keys().isdisjoint(terms := analyzer.chunk_terms(chunk))
+    }
+    statements = [
+        (each, reduce(or_, map(holding.__getitem__, holding.keys() & chunks), 0))
+        for each, chunks in texts
+    ]
 
-    lifted = [each for each, _, _ in statements if _is_lifted(each)]
+    subjects = {each.subject: [each] for each in found}
+    lifted = {each.subject for each, _ in statements if _is_lifted(each)}
     if lifted:
         # The search lifted these above the statement that matches best by itself.
         best = max(statements, key=lambda statement: _own_score(statement[0]))
         statements.sort(key=lambda statement: statement is not best)
-    subjects = {each.subject: [each] for each in found}
+    # Those that have none of the query's words share no subject.
+    statements = [
+        (each, words)
+        for place, (each, words) in enumerate(statements)
+        if words or each.subject in lifted or not place
+    ]
+    loosely = _SAME_SUBJECT if asked.is_chatty else _LOOSELY
     while statements:
-        (first, words, _), *others = statements
-        needed, members = words.bit_count(), [first]
-        shares = [(words & held).bit_count() / (needed or 1) for _, held, _ in others]
-        is_few = sum([_LOOSELY <= share < _SAME_SUBJECT for share in shares]) <= _FEW
-        statements = []
-        for statement, share in zip(others, shares, strict=True):
-            each, _, told = statement
-            loosely = share >= _LOOSELY and not asked.is_chatty
-            if (
-                share >= _SAME_SUBJECT
-                or (lifted and _is_lifted(each))
-                or (loosely and (is_few or cues.tells_of_change(told)))
-            ):
-                members.append(each)
-            else:
-                statements.append(statement)
-        lifted, subject = [], min([each.subject for each in members])
-        for each in members:
-            each.subject = subject
-        subjects[subject] = sorted(members, key=_moment)
-        # Those that have none of the query's words share no subject.
-        statements = [statement for statement in statements if statement[1]]
+        (first, words), *others = statements
+        needed = words.bit_count() or 1
+        near = [each for each in others if (each[1] & words).bit_count() >= loosely * needed]
+        same = {
+            f.subject for f, held in near if (held & words).bit_count() >= _SAME_SUBJECT * needed
+        }
+        is_few = len(near) - len(same) <= _FEW
+        same |= {f.subject for f, _ in near if f.subject in same or is_few or _is_change(f)}
+        same, lifted, statements = same | lifted, set(), others
+        if same:
+            statements = [each for each in others if each[0].subject not in same]
+            members = [found[place] for place in same | {first.subject}]
+            subject = min(same | {first.subject})
+            for each in members:
+                each.subject = subject
+            subjects[subject] = sorted(members, key=_moment)
     return subjects, asked.tense == "present"
+
+
+def _is_change(snippet: Found) -> bool:
+    return bool(cues.CHANGE.found_in(cues.told_in(snippet.passage or snippet.text)))
 
 
 def _is_lifted(snippet: Found) -> bool:

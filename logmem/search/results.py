@@ -17,7 +17,7 @@ from logmem_projections.rows.keys import micros
 from logmem_projections.rows.types import Entry, Item, unpack_item
 from logmem_projections.search.following import Steps
 from logmem_projections.search.highlighting import best_passage
-from logmem_projections.search.index import NEVER, STATES, Index
+from logmem_projections.search.index import CITES, NEVER, STATES, Index
 from logmem_projections.search.latest import Nearness, lift_latest
 from logmem_projections.search.links import follow_links
 from logmem_projections.search.passages import WHOLE_CHARACTERS, passages_of
@@ -55,8 +55,9 @@ def best_memories(
     likeness, nearness = yield from _by_meaning(index, query, meaning)
     scorer = Scorer(index, query, likeness, half_life, search.min_score or 0.0, _end(search))
     selection = MemorySelection(search, query.now, broad=query.is_chatty)
-    with core.rows.read() as txn:
-        follow_links(scorer, txn, partial(selection.valid, txn))
+    if query.is_sentence or index.traits & CITES:
+        with core.rows.read() as txn:
+            follow_links(scorer, txn, partial(selection.valid, txn))
     if index.traits & STATES:
         lift_latest(scorer, selection.allowed(index, None), nearness)
     hits = yield from rank(index, core, scorer.best, selection, search.limit)

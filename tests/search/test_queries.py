@@ -30,6 +30,8 @@ FILLER = "The travel budget is reviewed each quarter. "
         ("12,500.75", "12500.75"),
         ("useWebSocket.ts", "websocket"),
         ("web_socket", "websocket"),
+        ("70s", "1970s"),
+        ("1970s", "70s"),
         ("COVID-19", "covid19"),
         (HASH, HASH[:7]),
         (HASH + HASH[:24], HASH[:12]),

@@ -30,6 +30,7 @@ _NOT_READ = (
 _ASCII_PIECE = re.compile(
     r"[A-Z]?[a-z]{1,7}|[A-Z]{1,2}|[0-9]{1,3}|[!-/:-@\[-`{-~]{1,2}|\s{2,16}|[\x00-\x1f]"
 )
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 # Tenths of a token for each character, beyond what its bytes say. Measured with cl100k_base.
 _DEARER = [
@@ -62,7 +63,8 @@ def estimate(text: str) -> int:
         return pieces
     # A character's further bytes in UTF-8 track how rare tokenizers find its script.
     further = len(text.encode(errors="replace")) - len(text)
-    dearer = sum([tenths * len("".join(runs.findall(text))) for runs, tenths in _DEARER])
+    others = "".join(_NOT_ASCII.findall(text))
+    dearer = sum([tenths * len("".join(runs.findall(others))) for runs, tenths in _DEARER])
     return pieces + (further * 6 + dearer + 9) // 10
 
 

@@ -297,13 +297,13 @@ def _traits(text: str, label: str, speaker: int, analyzer: Analyzer) -> int:
         traits |= BY_USER
     elif speaker:
         traits |= BY_PERSON | cues.has_a_name(text, len(label)) * NAMES
-    if not (told := cues.told_in(text[len(label) + 1 :] if label else text)).strip():
+    if not (told := cues.told_in(text[len(label) + 1 :] if label else text)).text:
         return traits
-    if cues.FIRST_PERSON.search(told):
+    if cues.FIRST_PERSON.found_in(told):
         traits |= PERSONAL | STATES
     elif traits & BY_USER:
         traits |= STATES
-    return traits | TELLS | cues.tells_of_change(told) * CHANGES
+    return traits | TELLS | bool(cues.CHANGE.found_in(told)) * CHANGES
 
 
 @lru_cache(maxsize=8)

@@ -51,8 +51,8 @@ _REASONS = {"present": "latest", "earliest": "earliest"}
 
 SUCCESSORS = 8
 # A text of more words is about several things, so what is near it need not replace it.
-ONE_STATEMENT = 20
-_COMPARED = 256
+ONE_STATEMENT = 16
+_COMPARED = 128
 # What words of change, and words such as "yesterday", add to a later statement's nearness.
 CHANGE_WORDS, TIME_WORDS = 0.12, 0.04
 # A successor this near comes first. One that is only likely ranks by its nearness, further down.
@@ -82,7 +82,9 @@ def lift_latest(scorer: Scorer, allowed: Mask | None, nearness: Nearness | None)
         hits = hits[(speakers == speaker) | (speakers == 0)]
     is_user = not index.table.item(TRAITS, anchor) & BY_PERSON
     same = _same_subject(scorer, anchor, hits, is_user)
-    members, sure, likely = hits[same], list[int](), dict[int, float]()
+    members = hits[same]
+    sure: list[int] = []
+    likely: dict[int, float] = {}
     if nearness and tense == "present" and index.table.item(LENGTH, anchor) <= ONE_STATEMENT:
         sure, likely = _successors(scorer, anchor, hits[~same], nearness, is_user)
     if len(members) + len(sure) + len(likely) == 1:

@@ -31,15 +31,13 @@ LONGEST = 40
 # In a small scope every word is rare.
 _MEMORIES_PER_HOLDER = 50
 _POSTING_BYTES = 4
-_FIRST_WORD = re.compile(r"(?:^|(?<=: ))[A-Z][\w-]+\b(?!:)").findall
+_FIRST_WORD = re.compile(r"(?:[\w .'-]{1,31}: )?([A-Z][\w-]+)?").match
 
 
 def follow_links(scorer: Scorer, core: Transaction, valid: Callable[[Item], Item | None]) -> None:
     """`valid` gives the version of a fact that the search would show."""
     index = scorer.index
     cites, by_names = index.traits & CITES, scorer.query.is_sentence and NAME
-    if not (cites or by_names):
-        return
     lent: dict[int, float] = {}
     leaders = scorer.leaders(_CITING_LEADERS if cites else LEADERS)
     for place, (number, evidence) in enumerate(leaders):
@@ -70,12 +68,14 @@ def _by_citation(index: Index, core: Transaction, item: Item) -> Iterator[int]:
 
 def _by_names(scorer: Scorer, text: str) -> dict[int, float]:
     index, shares = scorer.index, defaultdict[int, float](float)
-    terms, most = index.analyzer.terms, dict[str, int]()
+    terms, most = index.analyzer.chunk_terms, dict[str, int]()
     # A sentence's first word has a capital anyway, so it counts as a name only if it is rare.
-    if (rare := min(len(index.numbers) // _MEMORIES_PER_HOLDER, MOST_HOLDERS)) > 1:
-        most = dict.fromkeys(terms(" ".join(_FIRST_WORD(text))), rare)
-    most |= dict.fromkeys(terms(" ".join(cues.names_in(text))), MOST_HOLDERS)
-    asked = {term for clause in scorer.query.clauses for term in clause.terms}
+    rare = min(len(index.numbers) // _MEMORIES_PER_HOLDER, MOST_HOLDERS)
+    if rare > 1 and (first := _FIRST_WORD(text)) and first[1]:
+        most = dict.fromkeys(terms(first[1].encode()), rare)
+    for name in cues.names_in(text):
+        most |= dict.fromkeys(terms(name.encode()), MOST_HOLDERS)
+    asked = [clause.terms[0] for clause in scorer.query.clauses]
     for term in most:
         if term[0] != STOP and len(term) > 1 and term not in asked:
             postings = index.postings_of(term)

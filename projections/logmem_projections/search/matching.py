@@ -20,7 +20,7 @@ from logmem_projections.search.segment import COUNT_BITS, MAX_COUNT, Floats, Num
 K1 = 0.7
 B = 0.5
 # A word that recurs where it occurs is a subject, and one that is sprinkled about is not.
-BURSTINESS = 0.5
+BURSTINESS = 0.8
 
 # A scope is taken to have this many more memories, on other things. Otherwise a word that all of a
 # small scope's memories hold would weigh nothing. In a large one, a short query's words
@@ -43,7 +43,7 @@ _ZERO = np.zeros(1)
 # A term, how much a match by it is worth, and its postings.
 _Found = tuple[str, float, bytes]
 
-DATE = 2.5
+DATE = 3.0
 # "Today" and "this week" are as often the setting of a question as what it asks about.
 _PRESENT = 0.5
 # People tell of a thing soon after it happens, and their day may not be the asker's.

@@ -30,7 +30,7 @@ from logmem_projections.search.terms import (
 _CHARACTER_WEIGHT = 0.4
 _PARTICLES = frozenset("的了是在我你他她它们这那什么吗呢吧和有不个一哪谁怎何")
 _WEAK_WEIGHT = 0.3
-FRAMING_WEIGHT = 0.3
+FRAMING_WEIGHT = 0.4
 # Lists of stop words also hold longer words, such as "trabajo", that can be a query's subject.
 _LONGEST_STOP_WORD = 4
 _MAX_PERIODS = 8
@@ -38,7 +38,9 @@ _CACHED_TOKEN_CHARS = 48
 
 # A query with more than these is a turn of chat, and no one question.
 _QUESTION_CHARACTERS, QUESTION_SENTENCES = 300, 2
-_SENTENCE_ENDS = re.compile(r"(?:(?<=\w{3})[.!?]+\s|[。！？])(?=\s*\S)").findall
+_SENTENCE_ENDS = re.compile(
+    r"[.!?。！？](?:(?<=\w{3}[.!?])[.!?]*\s|(?<=[。！？]))(?=\s*\S)"
+).findall
 
 
 class Clause(NamedTuple):
@@ -78,10 +80,10 @@ class Query(NamedTuple):
 
 
 def parse(text: str, analyzer: Analyzer, now: datetime) -> Query:
-    lower = text.lower()
+    lower = (cued := cues.Words(text)).text
     is_chatty = len(text) > _QUESTION_CHARACTERS or len(_SENTENCE_ENDS(text)) >= QUESTION_SENTENCES
-    tense, framing = ("past", []) if is_chatty else cues.tense_of(lower)
-    framing += cues.FRAMING.findall(lower)
+    tense, framing = ("past", []) if is_chatty else cues.tense_of(cued)
+    framing += cues.FRAMING.found_in(cued)
     weak = set(" ".join(framing).split())
     # Unspaced text is cut at these words, so that no pair of characters spans their edges.
     spaced = text
@@ -113,7 +115,7 @@ def parse(text: str, analyzer: Analyzer, now: datetime) -> Query:
     # Beside a calendar date, "last week" counts from that date and not from now.
     if not periods:
         spans, date_words = spans_in(text, now, analyzer.languages)
-    role = "user" if cues.ABOUT_THE_USER.search(lower) else None
+    role = "user" if cues.ABOUT_THE_USER.found_in(cued) else None
     if ("you" in lower or "你" in lower) and cues.ABOUT_THE_ASSISTANT.search(lower):
         role = "assistant"
     # A date says which time is meant, unless that time runs up to now.
@@ -127,7 +129,7 @@ def parse(text: str, analyzer: Analyzer, now: datetime) -> Query:
         spans[:_MAX_PERIODS],
         frozenset(analyzer.terms(date_words) if date_words else ()),
         "since" in date_words,
-        cues.ASKS_WHEN.search(lower) is not None,
+        bool(cues.ASKS_WHEN.found_in(cued)),
         None if is_chatty else role,
         tense,
         bool(wanted and skipped) or not _PARTICLES.isdisjoint(text),

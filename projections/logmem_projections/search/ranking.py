@@ -8,7 +8,6 @@ needs a higher score to win a place. That decides only which results are on the 
 stay as they are, so a page with room for every match has them all.
 """
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from heapq import heappop, heappush
 from itertools import islice
@@ -42,14 +41,14 @@ _KEPT_VERDICTS = 16
 # conversation or is nearly its text. A claim never falls below a share of itself.
 SAME_CONVERSATION, LEAST_FOR_CONVERSATION = 0.6, 0.25
 # For a question, one conversation may have this share of the page before that begins.
-FREE_SHARE = 0.7
+FREE_SHARE = 0.8
 NEAR_DUPLICATE, _LEAST_FOR_DUPLICATE = 0.6, 0.1
 # Near-duplicates differ in at most one word for each two that they have, and in at most this many.
 _MOST_DIFFERENCES = 12
 # They have nearly the same scores, so only the latest few results are compared.
 _COMPARED = 12
 # When this share of a page is of one sort, there is another round without that sort.
-CROWDED = 0.8
+CROWDED = 0.9
 _CROWDS = 3
 
 
@@ -69,8 +68,8 @@ class _Page(Generic[_T]):
         # A question's answer lies in the turns around a match. A chatty turn has many subjects.
         self._free = 1 if selection.broad else max(FREE_SHARE * limit, 1)
         self.hits: dict[Hashable, Hit[_T]] = {}
-        self._threads = Counter[int]()
-        self._sketches = Counter[int]()
+        self._threads: dict[int, int] = {}
+        self._sketches: dict[int, int] = {}
         self._leeway: dict[int, int] = {}
 
     def places(self, scored: Scored) -> Iterator[tuple[int, float]]:
@@ -79,30 +78,27 @@ class _Page(Generic[_T]):
         if not self._selection.varied or len(numbers) <= self._limit:
             yield from zip(numbers, scores, strict=True)
             return
-        table = self._index.table
-        put_off: list[tuple[float, int]] = []
-        following = 0
-        while following < len(numbers) or put_off:
-            rival = _evidence(scores[following]) if following < len(numbers) else 0.0
-            if put_off and -put_off[0][0] >= rival:
-                place = heappop(put_off)[1]
-            else:
-                place, following = following, following + 1
-                rival = _evidence(scores[following]) if following < len(numbers) else 0.0
-            number = numbers[place]
-            thread, sketch = table.item(THREAD, number), self._sort_of(number)
-            claim = _evidence(scores[place])
-            if (extra := self._threads.get(thread, 0) - self._free) >= 0:
-                claim *= max(SAME_CONVERSATION ** (extra + 1), LEAST_FOR_CONVERSATION)
-            claim *= max(NEAR_DUPLICATE ** self._sketches.get(sketch, 0), _LEAST_FOR_DUPLICATE)
-            if claim < rival or (put_off and (-claim, place) > put_off[0]):
-                heappush(put_off, (-claim, place))
+        item, hits, free = self._index.table.item, self.hits, self._free
+        threads, sketches = self._threads, self._sketches
+        # Scores crowd together near 1, so claims are weighed by the evidence behind them.
+        waiting = [(log1p(1e-15 - score), place) for place, score in enumerate(scores)]
+        while waiting:
+            last_claim, place = heappop(waiting)
+            number, share = numbers[place], 1.0
+            thread, sketch = item(THREAD, number), item(SKETCH, number)
+            if sketch not in sketches:
+                sketch = self._sort_of(sketch, item(LENGTH, number))
+            if (together := threads.get(thread, 0)) >= free:
+                share = max(SAME_CONVERSATION ** (together - free + 1), LEAST_FOR_CONVERSATION)
+            if alike := sketches.get(sketch, 0):
+                share *= max(NEAR_DUPLICATE**alike, _LEAST_FOR_DUPLICATE)
+            if share < 1 and (claim := share * log1p(1e-15 - scores[place])) > last_claim:
+                heappush(waiting, (claim, place))
                 continue
-            taken = len(self.hits)
+            taken = len(hits)
             yield number, scores[place]
-            if len(self.hits) > taken:
-                self._threads[thread] += 1
-                self._sketches[sketch] += 1
+            if len(hits) > taken:
+                threads[thread], sketches[sketch] = together + 1, alike + 1
 
     def add(self, hit: Hit[_T]) -> None:
         first = self.hits.setdefault(self._selection.identity(hit.result), hit)
@@ -112,8 +108,9 @@ class _Page(Generic[_T]):
     def crowd(self) -> Mask | None:
         """The documents of the sort that has taken most of the page, if one has."""
         most = max(CROWDED * self._limit, 2)
+        many = min(most, max(self._limit // _CROWDS, 3))
         for sketch, count in self._sketches.items():
-            if count >= most or count >= max(self._limit // _CROWDS, 3):
+            if count >= many:
                 bits = np.unpackbits((self._index.column(SKETCH) ^ sketch).view(np.uint8))
                 alike: Mask = bits.reshape(-1, 64).sum(axis=1) <= self._leeway[sketch]
                 return alike
@@ -123,17 +120,13 @@ class _Page(Generic[_T]):
                 return together
         return None
 
-    def _sort_of(self, number: int) -> int:
-        """The sketch of the result on the page that it nearly repeats, or else its own."""
-        table = self._index.table
-        sketch, leeway = table.item(SKETCH, number), table.item(LENGTH, number) // 2
-        if sketch not in self._sketches:
-            leeway = min(leeway, _MOST_DIFFERENCES)
-            for other in islice(reversed(self._sketches), _COMPARED):
-                differences = (sketch ^ other).bit_count()
-                if differences <= leeway and differences <= self._leeway[other]:
-                    return other
-            self._leeway[sketch] = leeway
+    def _sort_of(self, sketch: int, length: int) -> int:
+        """The sketch of the result on the page that this one nearly repeats, or else itself."""
+        leeway = min(length // 2, _MOST_DIFFERENCES)
+        for other in [*self._sketches][-_COMPARED:]:
+            if (sketch ^ other).bit_count() <= leeway:
+                return other
+        self._leeway[sketch] = leeway
         return sketch
 
 
@@ -188,11 +181,6 @@ def rank(
             known = known | dict(zip(more.numbers, more.scores, strict=True))
             numbers = sorted(known, key=known.__getitem__, reverse=True)
             scored = Scored(numbers, [known[number] for number in numbers], more.complete)
-
-
-def _evidence(score: float) -> float:
-    """Scores crowd together near 1, so claims are weighed by the evidence behind them."""
-    return -log1p(-min(score, 1 - 1e-15))
 
 
 def highest(

@@ -48,14 +48,14 @@ from logmem_projections.search.segment import Floats, Mask, Numbers
 # What a turn keeps, and takes from the turns one and two before it and one and two after it.
 NEIGHBOURS = np.array([1.0, 0.5, 0.55, 0.4, 0.3])
 # A question lends more to its answer and keeps less, but no turn lends as much as it keeps.
-_FROM_QUESTION, _KEPT_BY_QUESTION = 1.6, 0.85
-CONVERSATION = 0.3
+_FROM_QUESTION, _KEPT_BY_QUESTION = 1.8, 0.92
+CONVERSATION = 0.38
 # In words that are not stop words: up to here a turn borrows in full, and lends in full.
 SHORT, LONG = 15, 40
 _LEAST_FOCUS = 0.4
 
 MEANING = 1.3
-_MEANING_IN_CONVERSATION = 0.35
+_MEANING_IN_CONVERSATION = 0.6
 _EXACT = 1.0
 NAMED_SPEAKER = 1.6
 OTHER_ROLE = 0.6
@@ -156,8 +156,9 @@ class Scorer:
             begun = self.index.table[TIME].take(hits) < self.end
             hits, estimates = hits[begun], estimates[begun]
         numbers, estimates = _best_few(self.index, hits, estimates, count)
-        order = best_first(self.index, numbers, estimates)
-        return list(zip(numbers[order].tolist(), estimates[order].tolist(), strict=True))
+        times, places = self.index.table[TIME].item, self.index.table[PLACE].item
+        best = zip(numbers.tolist(), estimates.tolist(), strict=True)
+        return sorted(best, key=lambda each: (-each[1], -times(each[0]), -places(each[0])))
 
     def lend(self, evidence: dict[int, float]) -> None:
         """Add to these documents' evidence, whether or not they match."""

@@ -58,6 +58,7 @@ _SPELLED_OUT = str.maketrans({"ä": "ae", "ö": "oe", "ü": "ue", "å": "aa", "�
 _SCRIPTS = {"CYRILLIC": "ru", "GREEK": "el", "ARABIC": "ar", "DEVANAGARI": "hi"}
 
 is_unspaced = re.compile(f"[{_UNSPACED}]").match
+_is_decade = re.compile(r"(?:19|20)\d0s").fullmatch
 is_han = re.compile(f"[{_HAN}]").match
 
 # A stemmer must not be shared between threads.
@@ -87,7 +88,7 @@ def joined_numbers(text: str) -> list[str]:
 
 def quantity_parts(token: str) -> tuple[str, ...]:
     """The number and the unit of a token such as 25mg, which others write with a space."""
-    found = _QUANTITY(token) if token[0].isdigit() else None
+    found = _QUANTITY(token) if token[0].isdigit() and not token.endswith("0s") else None
     return found.groups() if found else ()
 
 
@@ -106,8 +107,9 @@ def whole_term(token: str) -> str | None:
 
 
 def respellings(token: str) -> list[str]:
-    """Other ways to write a token or a part of it: e-mail as email, and 1,000 as 1000."""
+    """Other ways to write a token or a part of it: e-mail as email, and 1970s as 70s."""
     found = [token.replace(",", "")] if "," in token else []
+    found += [token[2:]] if _is_decade(token) else []
     for compound in _COMPOUNDS.findall(token):
         parts = [hump for word in _JOINERS.split(compound) for hump in _HUMP.split(word) if hump]
         if len(parts) > 2:

@@ -54,9 +54,9 @@ def searched_text(content: Any) -> str:
 def without_base64(text: str) -> str:
     """An encoded picture or file is no words, though most short words occur in it by chance."""
     # Prose has a space in every stretch, and looking for one is far faster than the pattern.
-    step = _SHORTEST_BASE64 // 2
-    for start in range(0, len(text) - step + 1, step):
-        if text.find(" ", start, start + step) < 0:
+    start = 0
+    while len(text) - start >= _SHORTEST_BASE64:
+        if not (start := text.rfind(" ", start, start + _SHORTEST_BASE64) + 1):
             return _BASE64.sub(lambda found: "" if _is_base64(found[0]) else found[0], text)
     return text
 
