@@ -3,9 +3,11 @@
 import pytest
 
 import logmem
+from logmem import admin
 from logmem.agents import PromptContext, count_tokens
+from logmem_projections.query.facts import Current
 from tests.agents.test_context import retrieved, snippets_in
-from tests.search.support import Synonyms, on, say
+from tests.search.support import Synonyms, contents, on, say
 
 
 @pytest.fixture
@@ -105,3 +107,48 @@ async def test_a_message_with_no_kind_is_a_line_of_chat(ana, message):
     await ana.remember(message)
     [line] = await retrieved(searching(ana), "tea")
     assert line.removesuffix("![]()") == "user: I like tea"
+
+
+async def test_of_one_key_in_several_conversations_the_newest_is_the_users(mem):
+    ana = mem.scope(user="ana")
+    first, second = ana.scope(conversation="a"), ana.scope(conversation="b")
+    await second.remember("Lives in Lisbon", key="home", at=on(2))
+    await first.remember("Lives in Berlin", key="home", at=on(1))
+    await mem.scope(user="bo", conversation="a").remember("Lives in Oslo", key="home", at=on(3))
+
+    async def check(*current, **when):
+        for options in ({}, {"keyed": True}, {"query": "lives"}, {"order": "feedback"}):
+            assert await contents(ana, **options, **when) == [*current]
+        assert await ana.count(**when) == len(current)
+
+    await check("Lives in Lisbon")
+    await check("Lives in Berlin", as_of=on(1))
+    assert await contents(first) == await contents(first, "lives") == ["Lives in Berlin"]
+    profile = await PromptContext(ana).profile()
+    assert "Lisbon" in profile and "Berlin" not in profile and "Oslo" not in profile
+    await ana.remember("Lives in Porto", key="home", at=on(4))
+    await check("Lives in Porto")
+    moved = await first.remember("Lives in Faro", key="home", at=on(5))
+    await check("Lives in Faro")
+    await second.retire("home")
+    await check()
+    assert (await first.get(moved)).valid_until is None
+    assert not (await admin.verify(mem)).differing
+
+
+async def test_a_few_facts_cost_the_same_among_many(ana, monkeypatch):
+    reads, under = [], Current.under
+    monkeypatch.setattr(Current, "under", lambda *a: reads.append(a) or under(*a))
+    rated = await ana.remember("Is allergic to nuts", key="allergy")
+    await ana.improve(await ana.remember("Is allergic to nuts", key="allergy"), 3)
+    costs = []
+    for start, end in ((0, 200), (200, 2000)):
+        await ana.remember_many([logmem.NewMemory(n, key=f"k{n}") for n in range(start, end)])
+        await ana.remember_many(["no key"] * 50)
+        reads.clear()
+        assert await contents(ana, keyed=True) == [*range(end - 1, end - 11, -1)]
+        best = await ana.recall(keyed=True, order="feedback", limit=2)
+        assert (best[0].id, best[1].content) == (rated, end - 1)
+        assert "allergic" in await PromptContext(ana).profile(max_tokens=200)
+        costs.append(len(reads))
+    assert costs[0] == costs[1]

@@ -62,6 +62,19 @@ def next_event(random, number, written):
     )  # fmt: skip
 
 
+def not_the_last_to_speak(states, as_of):
+    """The user's scopes whose version of the key is not hers, since another said more lately."""
+    said = [
+        (memory.at, scope.conversation or "")
+        for scope in SCOPES
+        for model, dead in states
+        for run in model.versions(scope, "home", NOW, dead)
+        for _, memory in run
+        if (memory.at <= as_of if as_of else not memory.scheduled or memory.at <= NOW)
+    ]
+    return [scope for scope in SCOPES if said and (scope.conversation or "") != max(said)[1]]
+
+
 @settings(max_examples=200)
 @given(st.randoms(use_true_random=True))
 def test_versions_and_withdrawals_equal_the_model_under_any_interleaving(random):
@@ -90,7 +103,13 @@ def test_versions_and_withdrawals_equal_the_model_under_any_interleaving(random)
                 wanted = Filter(as_of=as_of)
                 items = recall.Recent(scope, wanted, None).run(txn, **reading)
                 expected = [r[:2] for m, dead in states for r in m.recall(scope, NOW, dead, as_of)]
+                if scope == ANA:
+                    passed_over = not_the_last_to_speak(states, as_of)
+                    ids = {e.id for _, e in written if e.key and e.scope in passed_over}
+                    expected = [each for each in expected if each[0] not in ids]
                 assert sorted((item.id, item.content) for item in items) == sorted(expected)
+                keyed = recall.Recent(scope, replace(wanted, keyed=True), None).run(txn, **reading)
+                assert keyed == [item for item in items if item.key]
                 assert recall.Count(scope, wanted).run(txn, **reading) == len(expected)
             runs = [run for m, dead in states for run in m.versions(scope, "home", NOW, dead)]
             runs = [said for run in runs if (said := [each for each in run if not each[1].is_gap])]

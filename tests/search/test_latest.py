@@ -5,7 +5,7 @@ import random
 import pytest
 
 import logmem
-from logmem_projections.query import facts
+from logmem_projections.fold import gaps
 from logmem_projections.search.index import NEW_WORDS, Document, Index
 from logmem_projections.search.terms import ENGLISH, analyzer_for
 from tests.search.support import Synonyms, contents, on, said, say
@@ -188,8 +188,8 @@ async def test_a_much_repeated_fact_is_worked_out_once(embedded, monkeypatch):
     await embedded.remember_many([logmem.NewMemory("Likes tea", key="a")] * 200)
     await embedded.remember("Likes tea a lot", key="b")
     await embedded.retire("b")
-    reads, unpack = [], facts.unpack_assertion
-    monkeypatch.setattr(facts, "unpack_assertion", lambda row: reads.append(row) or unpack(row))
+    reads, unpack = [], gaps.unpack_assertion
+    monkeypatch.setattr(gaps, "unpack_assertion", lambda row: reads.append(row) or unpack(row))
     assert await contents(embedded, "tea") == ["Likes tea"]
     assert len(reads) < 3 * 200
 

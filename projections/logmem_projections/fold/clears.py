@@ -131,7 +131,7 @@ class Stale:
 
     def row(self, key: bytes, row: bytes) -> bool:
         table = key[:1]
-        if table in (keys.BY_USER, keys.BY_AGENT, keys.BY_AGE):
+        if table in (keys.BY_USER, keys.BY_AGENT, keys.BY_AGE, keys.FACTS):
             return self.memory(row)
         if table == keys.MEMORIES:
             return self.memory(key)

@@ -41,7 +41,7 @@ def give(
         _keep_orphan(txn, event.scope, event.id, event.target, given)
         record_no_effect(txn, partition, offset)
     elif _add(txn, key, item, given):
-        txn.put(key, pack(item))
+        memories.store_feedback(txn, key, item)
         changed.append(key)
     else:
         record_no_effect(txn, partition, offset)

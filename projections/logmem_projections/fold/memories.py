@@ -202,6 +202,24 @@ def age_key(item: Item) -> bytes:
     return keys.BY_AGE + token(item.namespace) + token(item.kind) + place
 
 
+def by_key_prefix(item: Item) -> bytes:
+    names = tokens(scope_of(item))
+    return keys.BY_KEY + names.namespace + names.user + names.agent + token(item.key)
+
+
+def store_feedback(txn: Transaction, key: bytes, item: Item) -> None:
+    """Write a memory again whose feedback has changed."""
+    txn.put(key, pack(item))
+    if item.key:
+        _list(txn, key, item, versions.is_listed(txn, versions.place_of(item)))
+
+
+def fact_rows(txn: Transaction, item: Item) -> list[bytes]:
+    """For a migration: the keys of a keyed memory's rows in KEYED, RATED and BY_KEY."""
+    listed = _listings(item) if versions.is_listed(txn, versions.place_of(item)) else ()
+    return [key for key, belongs in listed if belongs and key[:1] == keys.FACTS] + _by_key(item)
+
+
 def before_at(txn: Transaction, key: bytes) -> list[Source]:
     row = txn.get(keys.PLACES + key)
     return [] if row is None else unpack_sources(row)
@@ -255,6 +273,8 @@ def _place(txn: Transaction, item: Item, assertion: Assertion) -> None:
         txn.put(keys.EXPIRING + keys.time_key(item.expires) + key, b"")
     if item.key:
         _relist(txn, versions.add(txn, versions.place_of(item), assertion))
+        for row_key in _by_key(item):
+            txn.put(row_key, key)
     else:
         _list(txn, key, item, True)
 
@@ -266,6 +286,8 @@ def _displace(txn: Transaction, key: bytes, item: Item) -> None:
         txn.delete(keys.EXPIRING + keys.time_key(item.expires) + key)
     if item.key:
         _relist(txn, versions.remove(txn, versions.place_of(item)))
+        for row_key in _by_key(item):
+            txn.delete(row_key)
 
 
 def _relist(txn: Transaction, listing: versions.Listing) -> None:
@@ -274,9 +296,24 @@ def _relist(txn: Transaction, listing: versions.Listing) -> None:
 
 
 def _list(txn: Transaction, key: bytes, item: Item, listed: bool) -> None:
+    for row_key, belongs in _listings(item):
+        if listed and belongs:
+            txn.put(row_key, key)
+        else:
+            txn.delete(row_key)
+
+
+def _listings(item: Item) -> Iterator[tuple[bytes, bool]]:
+    """Its place in each index that recall walks, and whether it belongs in that one."""
     place = TIMED_POSITION.pack(keys.micros(item.at), item.partition, item.offset)
     for index in filter(None, _prefixes(scope_of(item), item.kind)[1:3]):
-        if listed:
-            txn.put(index + place, key)
-        else:
-            txn.delete(index + place)
+        yield index + place, True
+        if item.key:
+            yield keys.KEYED + index + place, True
+            yield keys.RATED + index + place, item.feedback != 0
+
+
+def _by_key(item: Item) -> list[bytes]:
+    if not (item.key and item.user and item.conversation):
+        return []
+    return [by_key_prefix(item) + token(item.conversation) + OFFSET.pack(item.offset)]

@@ -61,11 +61,11 @@ def start_from(
                 elif key[:1] not in _LEFT_OUT:
                     yield key, row
             for _, row in rows_under(txn, keys.VERSIONS):
-                if (assertion := versions.unpack_assertion(row)).digest != versions.RETIRED:
-                    yield (
-                        memories.age_key(memories.item_at(txn, assertion.memory)),
-                        assertion.memory,
-                    )
+                assertion = versions.unpack_assertion(row)
+                item = memories.item_at(txn, assertion.memory)
+                yield from ((key, assertion.memory) for key in memories.fact_rows(txn, item))
+                if assertion.digest != versions.RETIRED:
+                    yield memories.age_key(item), assertion.memory
             yield target.source_row()
 
         def note_unerased(rows: Transaction) -> None:

@@ -33,6 +33,7 @@ _TABLES = {
     keys.GAP_CLEARS: "clear",
     keys.PLACES: "place in a session",
     keys.BY_AGE: "entry of the index by age",
+    keys.FACTS: "entry of an index of facts",
     keys.IDLING: "idle deadline",
     keys.USAGE: "usage",
 }

@@ -65,6 +65,12 @@ class Timeline(Struct):
                 forgotten = entry.digest
         return None
 
+    def last_said(self, moment: datetime | None) -> datetime | None:
+        """The time of the assertion or gap that decides what was valid then."""
+        end = self.prefix + (keys.time_key(moment) if moment else b"") + keys.PAST
+        entries = (entry for _, entry in self._alive(end, backwards=True))
+        return next((e.at for e in entries if moment or not e.scheduled or e.at <= self.now), None)
+
     def around(self, place: bytes, assertion: Assertion) -> Version:
         run, until = [assertion], None
         for _, earlier in self._alive(place, backwards=True):
@@ -112,7 +118,11 @@ def _version(run: list[Assertion], until: datetime | None) -> Version:
 
 
 class Current:
-    """For one read, each key's valid version, worked out once however many assertions it has."""
+    """For one read, each key's valid version, worked out once however many assertions it has.
+
+    A key belongs to its exact scope. But a read that is `across` a user's conversations is about
+    the user, so of her own scope and those conversations, the last to assert the key decides.
+    """
 
     def __init__(
         self,
@@ -121,12 +131,19 @@ class Current:
         budget: Budget,
         as_of: datetime | None = None,
         known: dict[bytes, Item | None] | None = None,
+        *,
+        across: bool = False,
     ) -> None:
         self._txn, self._now, self._budget, self._as_of = txn, now, budget, as_of
         self._known = {} if known is None else known
+        self._across = across
 
     def of(self, item: Item) -> Item | None:
-        return self.under(versions.prefix_for(scope_of(item), str(item.key)))
+        if not (self._across and item.user):
+            return self.under(versions.prefix_for(scope_of(item), str(item.key)))
+        if (by_key := memories.by_key_prefix(item)) not in self._known:
+            self._known[by_key] = self.under(self._deciding(item, by_key))
+        return self._known[by_key]
 
     def under(self, prefix: bytes) -> Item | None:
         if prefix not in self._known:
@@ -139,8 +156,22 @@ class Current:
         names = keys.tokens(scope)
         pattern = (*names.wanted(), None)
         for prefix in streams(self._txn.cursor(), keys.VERSIONS + names.namespace, pattern):
-            if item := self.under(prefix):
+            if (item := self.under(prefix)) and self.of(item) is item:
                 yield item
+
+    def _deciding(self, item: Item, by_key: bytes) -> bytes:
+        """The prefix of the timeline that has the user's latest word on the item's key."""
+        names, key = keys.tokens(scope_of(item)), keys.token(item.key)
+        start = keys.VERSIONS + names.namespace + names.user + names.agent
+        own = start + keys.ABSENT + key
+        others = streams(self._txn.cursor(), by_key, (None,))
+        prefixes = [start + stream[len(by_key) :] + key for stream in others]
+        said = [
+            (at, prefix)
+            for prefix in ([own, *prefixes] if prefixes else ())
+            if (at := Timeline(self._txn, prefix, self._now, self._budget).last_said(self._as_of))
+        ]
+        return max(said)[1] if said else own
 
 
 def version_of(txn: Transaction, item: Item, now: datetime, budget: Budget) -> Version:

@@ -68,9 +68,22 @@ class Selection(Recent):
         # Which memory of a content is the newest cannot be told from within a page.
         wanted = replace(self.filter, before=None, after=None) if self.distinct else self.filter
         forwards = self.oldest_first and not self.distinct
-        walks = [in_order(txn, self.scope, wanted, forwards, now, budget)]
-        for scope in {each for each in self.shared if not self.scope.covers(each)}:
-            walks.append(_exactly_in(scope, in_order(txn, scope, wanted, forwards, now, budget)))
+        walks = []
+        for scope in (self.scope, *{each for each in self.shared if not self.scope.covers(each)}):
+            is_own = scope is self.scope
+            walk = in_order(txn, scope, wanted, forwards, now, budget, across=is_own)
+            walk = walk if is_own else _exactly_in(scope, walk)
+            best_few = self.limit if self.by_feedback and not self.distinct else None
+            if best_few and wanted.keyed and _is_indexed(txn, scope, wanted):
+                # Only the rated facts, and the first few of the others, can be among the best.
+                rated = _rated(txn, scope, wanted, now(), budget, across=is_own)
+                unrated = (item for item in walk if not item.feedback)
+                few = [
+                    *(rated if is_own else _exactly_in(scope, rated)),
+                    *islice(unrated, best_few),
+                ]
+                walk = iter(sorted(few, key=partial(_place, scope), reverse=not forwards))
+            walks.append(walk)
         items: Iterator[Item] = merge(*walks, key=attrgetter("at"), reverse=not forwards)
         if self.distinct:
             low, high = _bounds(self.scope, self.filter)
@@ -104,11 +117,19 @@ class Count(Read[int]):
 
 
 def in_order(
-    txn: Transaction, scope: Scope, wanted: Filter, oldest_first: bool, now: Now, budget: Budget
+    txn: Transaction,
+    scope: Scope,
+    wanted: Filter,
+    oldest_first: bool,
+    now: Now,
+    budget: Budget,
+    *,
+    across: bool = True,
 ) -> Iterator[Item]:
-    """The wanted memories: those with no key, and each key's valid version."""
-    current = Current(txn, moment := now(), budget, wanted.as_of)
-    if wanted.as_of is None and not wanted.keyed and not isinstance(txn, Masked):
+    """The wanted memories: those with no key, and each key's valid version. See `Current`."""
+    across &= scope.conversation is None
+    current = Current(txn, moment := now(), budget, wanted.as_of, across=across)
+    if _is_indexed(txn, scope, wanted):
         return _listed(txn, scope, wanted, oldest_first, moment, budget, current)
     # The indexes list only what may be current once every clear is swept. So go key by key.
     (low, high), place = _bounds(scope, wanted), partial(_place, scope)
@@ -155,6 +176,24 @@ def due(txn: Transaction, now: datetime) -> Iterator[bytes]:
         yield key[len(keys.EXPIRING) + OFFSET.size :]
 
 
+def _is_indexed(txn: Transaction, scope: Scope, wanted: Filter) -> bool:
+    """Whether an index lists what is wanted in order. One conversation's facts have no index."""
+    of_one_conversation = wanted.keyed and scope.conversation is not None
+    return wanted.as_of is None and not of_one_conversation and not isinstance(txn, Masked)
+
+
+def _rated(
+    txn: Transaction, scope: Scope, wanted: Filter, now: datetime, budget: Budget, *, across: bool
+) -> Iterator[Item]:
+    """The wanted facts that have feedback. It may have been given to any of their repeats."""
+    current, (low, high) = Current(txn, now, budget, across=across), _bounds(scope, wanted)
+    rows = _rows_in_order(txn, scope, EVERYTHING, True, budget, keys.RATED)
+    valid = filter(None, (current.of(memories.item_at(txn, key)) for _, key in rows))
+    for place, item in {_place(scope, item): item for item in valid}.items():
+        if item.feedback and wanted.admits(item) and low <= place < high:
+            yield item
+
+
 def _exactly_in(scope: Scope, items: Iterator[Item]) -> Iterator[Item]:
     return (item for item in items if scope_of(item) == scope)
 
@@ -171,12 +210,13 @@ def _listed(
     clustered = scope.conversation is not None
     timed = clustered and (wanted.since or wanted.until)
     filtered = timed or wanted.where or wanted.as_of or wanted.keyed is False
-    for _, row in _rows_in_order(txn, scope, wanted, oldest_first, budget):
+    table = keys.KEYED if wanted.keyed else b""
+    for _, row in _rows_in_order(txn, scope, wanted, oldest_first, budget, table):
         item = unpack_item(row if clustered else txn.get(row, b""))
         if (item.expires is None or item.expires > now) and (not filtered or wanted.admits(item)):
             if item.key is None:
                 yield item
-            elif (version := current.of(item)) and version.offset == item.offset:
+            elif (version := current.of(item)) and _place(scope, version) == _place(scope, item):
                 yield version
 
 
@@ -208,16 +248,23 @@ def _newest_if_plain(txn: Transaction, scope: Scope, limit: int, now: Now) -> li
 
 
 def _rows_in_order(
-    txn: Transaction, scope: Scope, wanted: Filter, oldest_first: bool, budget: Budget
+    txn: Transaction,
+    scope: Scope,
+    wanted: Filter,
+    oldest_first: bool,
+    budget: Budget,
+    table: bytes = b"",
 ) -> _Rows:
+    """`table` is KEYED or RATED, to walk only those of the scope's memories."""
     low, high = (b"", PAST) if wanted is EVERYTHING else _bounds(scope, wanted)
     along = _forwards if oldest_first else _backwards
     walks = []
     unwanted = {keys.token(kind) for kind in wanted.except_kinds}
     for kind in (None,) if wanted.kinds is None else wanted.kinds:
-        for stream in streams(txn.cursor(), *_index_for(scope, kind)):
+        prefix, pattern = _index_for(scope, kind)
+        for stream in streams(txn.cursor(), table + prefix, pattern):
             budget.spend(4)
-            if not unwanted or keys.split_tokens(stream)[-1] not in unwanted:
+            if not unwanted or keys.split_tokens(stream[len(table) :])[-1] not in unwanted:
                 walks.append(along(txn, stream + low, stream + high))
     if len(walks) == 1:
         return budget.limit(walks[0])

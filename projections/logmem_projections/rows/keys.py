@@ -13,7 +13,12 @@ none is a prefix of another, so a prefix scan can never run from `foo` into `foo
     NAMED       namespace user agent conversation | key                  -> NamedRow
     EXPIRING    time | MEMORIES key or NAMED key                         -> empty
     CLEARS      namespace user agent conversation kind | partition       -> offset
+    KEYED       BY_USER key or BY_AGENT key, of a memory with a key      -> MEMORIES key
+    RATED       the same, of one that also has feedback                  -> MEMORIES key
+    BY_KEY      namespace user agent key conversation | offset           -> MEMORIES key
     SET_ASIDE   partition offset                                         -> why
+
+BY_KEY lists only what a user asserted within a conversation.
 
 The other tables are described in the modules of fold/ that write them. Those with capital letters
 are bookkeeping, which batching and purging change.
@@ -51,6 +56,9 @@ GAP_CLEARS = b"o"
 PLACES = b"w"
 BY_AGE = b"y"
 IDLING = b"j"
+# The three indexes of facts share a letter.
+FACTS = b"x"
+KEYED, RATED, BY_KEY = FACTS + b"k", FACTS + b"r", FACTS + b"b"
 OUTDATED = b"V"
 UNERASED = b"U"
 INTERVALS = b"J"

@@ -79,8 +79,11 @@ class MemorySelection(Selection[Item]):
             return None
         if item.key is None:
             return item
-        as_of = self._search.filter.as_of
-        return Current(core, self._now, Budget(2**62), as_of, self._versions).of(item)
+        as_of, scope = self._search.filter.as_of, self._search.scope
+        across = scope.conversation is None and scope.covers(scope_of(item))
+        return Current(core, self._now, Budget(2**62), as_of, self._versions, across=across).of(
+            item
+        )
 
     def result(self, core: Transaction, key: bytes) -> Item | None:
         """Every match of a memory passes through here, and nowhere else."""
