@@ -18,6 +18,7 @@ __all__ = ["Local"]
 _DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 # Stored vectors are only comparable while the weights stay the same.
 _DEFAULT_REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
+_FULL_FILE, _SMALL_FILE = "onnx/model.onnx", "onnx/model_quantized.onnx"
 _BATCH = 32
 _POOLED_OUTPUT = "sentence_embedding"
 _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
@@ -50,11 +51,14 @@ class Local:
     Pooling and prefixes are as the model's Sentence Transformers files say, unless given here.
     """
 
+    # It costs nothing and sends no text anywhere, so every write is embedded in the background.
+    is_local = True
+
     def __init__(
         self,
         model: str | os.PathLike[str] = _DEFAULT_MODEL,
         *,
-        file: str = "onnx/model.onnx",
+        file: str | None = None,
         revision: str | None = None,
         max_tokens: int = 256,
         threads: int | None = None,
@@ -66,7 +70,12 @@ class Local:
         source = os.fspath(model)
         if source == _DEFAULT_MODEL:
             revision = revision or _DEFAULT_REVISION
-        self.model = f"{source}/{file}"
+        # The default model's 8-bit file is the quicker one. Its vectors are so near to those of
+        # the full file that the two are stored under one name.
+        self.model = f"{source}/{file or _FULL_FILE}"
+        file = file or (_SMALL_FILE if source == _DEFAULT_MODEL else _FULL_FILE)
+        # An 8-bit model scales a whole batch together, so a text's vector would depend on the rest.
+        self._batch = 1 if file == _SMALL_FILE else _BATCH
         self._weights = _fetch(source, file, revision)
         for name in _data_files(self._weights):
             _fetch(source, (Path(file).parent / name).as_posix(), revision)
@@ -116,8 +125,8 @@ class Local:
         by_length = sorted(range(len(ids)), key=lambda index: len(ids[index]))
         for _, group in groupby(by_length, key=lambda index: len(ids[index])):
             indexes = list(group)
-            for start in range(0, len(indexes), _BATCH):
-                batch = indexes[start : start + _BATCH]
+            for start in range(0, len(indexes), self._batch):
+                batch = indexes[start : start + self._batch]
                 vectors.update(zip(batch, self._run([ids[i] for i in batch]), strict=True))
         return [vectors[index] for index in range(len(ids))]
 

@@ -12,7 +12,9 @@ from logmem.api.memory import Memory
 from logmem.engine.divergence import Diverged
 from logmem.engine.engine import Engine
 from logmem.engine.folder import Folder
+from logmem.engine.options import Progress
 from logmem.runtime.timing import deadline_in
+from logmem.search.hooks import HookFailed
 from logmem.shards.folders import SHARDS
 from logmem_projections.errors import LogmemError, Unavailable
 from logmem_projections.fold import custom
@@ -37,7 +39,10 @@ class ProjectionStatus(Struct):
 
 
 class Status(Struct):
-    """That of a sharded log covers its control log, and then each shard in `held`."""
+    """That of a sharded log covers its control log, and then each shard in `held`.
+
+    `unembedded` counts the events that embedding in the background has not reached, if it runs.
+    """
 
     log_id: str
     location: str
@@ -51,6 +56,7 @@ class Status(Struct):
     shards: int | None = None
     shard: int | None = None
     held: "list[Status]" = []
+    unembedded: int | None = None
 
 
 async def status(mem: Memory, *, shard: int | None = None) -> Status:
@@ -83,8 +89,10 @@ def with_shards(control: Status, held: list[Status]) -> Status:
             elif one.halted and not total.halted:
                 total.halted = named(each.shard, one.halted)
     error = next(filter(None, (each.log_error for each in every)), None)
+    backlogs = [each.unembedded for each in every if each.unembedded is not None]
     return replace(
         control,
+        unembedded=sum(backlogs) if backlogs else None,
         ends=None if error else tuple(end for each in every for end in each.ends or ()),
         log_error=error,
         size_bytes=sum(each.size_bytes for each in every),
@@ -119,6 +127,7 @@ async def status_of(engine: Engine) -> Status:
         max(header.v, marked),
         header.shards,
         header.shard,
+        unembedded=await engine.embedding.backlog(),
     )
 
 
@@ -129,6 +138,18 @@ async def refresh_indexes(mem: Memory) -> None:
         if number in store.with_users_data():  # It may have been dropped during an earlier turn.
             with store.visited(number) as engine:
                 await engine.indexes.refresh()
+
+
+async def embed_new(mem: Memory, progress: Progress | None = None) -> None:
+    """Do now what the handle would do in the background, in the shards that it has open."""
+    store = store_of(mem)
+    for number in store.with_users_data() if store.control.options.embedder else ():
+        async with store.pinned(number) as engine:
+            await engine.catch_up()
+            try:
+                await engine.embedding.catch_up(progress)
+            except HookFailed as failure:
+                raise Unavailable(f"{failure}; all is stored, and a search embeds it") from None
 
 
 def _survey(folder: Folder, ends: Cursors | None) -> tuple[int, list[ProjectionStatus]]:

@@ -14,9 +14,10 @@ from typing import Any, TextIO, get_args
 
 import click
 
+from logmem.admin.inspection import embed_new
 from logmem.cli import arguments, output
 from logmem.cli.command import command, json_option
-from logmem.cli.target import CONSISTENCY, QUOTAS, SCOPE, Target
+from logmem.cli.target import CONSISTENCY, EMBEDDER, QUOTAS, SCOPE, Target
 from logmem.transfer.column_types import ColumnType
 from logmem.transfer.exporting import ExportFormat, export_to, row_of
 from logmem.transfer.importing import write_checked
@@ -29,7 +30,7 @@ from logmem_projections.storage.files import sync
 _PREVIEWED = 5
 
 
-@command(*SCOPE, *QUOTAS, name="import")
+@command(*SCOPE, *QUOTAS, EMBEDDER, name="import")
 @click.argument("file", type=click.Path(allow_dash=True, readable=False))
 @click.option("--dry-run", is_flag=True, help="Show how the file is read, and write nothing.")
 @click.option(
@@ -67,7 +68,8 @@ def import_(
 
     FILE is JSON Lines, JSON or CSV, gzipped or not; ChatGPT's or Claude's export, zipped or not;
     a folder of Markdown or text; or - for standard input. Every row is checked before any is
-    written, and importing again adds only what changed.
+    written, and importing again adds only what changed. With --embedder local, it then
+    embeds them, so that the first search need not.
 
     Examples:
       logmem import memories.jsonl
@@ -90,10 +92,16 @@ def import_(
 
 
 async def _write(target: Target, checked: CheckedFile, as_json: bool) -> None:
-    reading = checked.reading
     async with target.open(create=True) as scope:
         with output.progress("Importing") as bar:
             await write_checked(scope, checked, bar)
+        _report(checked, as_json)
+        with output.progress("Embedding") as bar:
+            await embed_new(scope, bar)
+
+
+def _report(checked: CheckedFile, as_json: bool) -> None:
+    reading = checked.reading
     if as_json:
         output.say_json(asdict(reading))
         return

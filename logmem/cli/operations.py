@@ -92,6 +92,9 @@ def _show_status(found: admin.Status) -> None:
             "unreachable": found.log_error,
             "read-only as of": found.frozen_at,
             "size": output.size(found.size_bytes),
+            "to embed": None
+            if found.unembedded is None
+            else output.counted(found.unembedded, "event"),
         }
     )
     output.say("")

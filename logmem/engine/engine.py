@@ -25,6 +25,7 @@ from logmem.engine.backend import (
     Write,
     no_such_projection,
 )
+from logmem.engine.embedding import BackgroundEmbedding
 from logmem.engine.folder import Folder
 from logmem.engine.follower import Follower
 from logmem.engine.history import KeyHistories
@@ -102,6 +103,9 @@ class Engine(Backend):
             reader, self.writer, clock, runs=options.fold and options.sweeps and not frozen_at
         )
         self.indexes = Indexes(options, folder, self.follower, reader, self.now)
+        self.embedding = BackgroundEmbedding(
+            options, folder, log, self.follower, self.indexes, self._activity
+        )
         # A read may be long because it walks over expired rows, so a long read prompts a sweep.
         reader.on_long_read = self.sweeper.hurry
         self.follower.recovery.before_rebuild = self._accept_loss
@@ -161,6 +165,9 @@ class Engine(Backend):
             if self._closing.done():
                 self._closing.result()
 
+    def _activity(self) -> int:
+        return self.reader.reads + self.follower.folded
+
     async def _read_view(self, read: ViewRead, consistency: Consistency | None) -> Any:
         if read.projection not in self.projections:
             raise no_such_projection(read.projection)
@@ -182,6 +189,7 @@ class Engine(Backend):
             for close in self.lifecycle.closes_first:
                 await close()
             await self.sweeper.close()
+            await self.embedding.close()
             await self.appender.close(left())
             await self.writer.wait_for_calls(left())
             await self.lifecycle.stop_jobs()

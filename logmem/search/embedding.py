@@ -15,17 +15,18 @@ from typing import Any
 
 import numpy as np
 
-from logmem.search.hooks import Hook, HookFailed, HookTimedOut, is_async
+from logmem.search.hooks import Hook, HookFailed, HookTimedOut, is_async, is_free
 from logmem.search.matrix import Vectors, unit_vectors
-from logmem.search.vector_rows import MODEL_BYTES, MODELS, VECTORS
+from logmem.search.vector_rows import MODEL_BYTES, MODELS, VECTORS, name_of
 from logmem_projections.errors import InvalidInput
 from logmem_projections.rows.types import pack, unpacker
 from logmem_projections.search.passages import MAX_CHARACTERS
 from logmem_projections.storage.scans import Transaction, rows_under
 
 PROBE = "The quick brown fox asks for a window seat, and drinks 2 cups of tea."
-# Hosted models answer a little differently each time.
-_SAME_MODEL_DISTANCE = 0.1
+# Hosted models answer a little differently each time, and a model's 8-bit file is about 0.14 from
+# its full one. Two unrelated models are about 1.4 apart.
+_SAME_MODEL_DISTANCE = 0.25
 
 _FIRST_BATCH, _LARGEST_BATCH = 8, 32
 _SLOW_SHARE = 0.25
@@ -78,7 +79,7 @@ class Embedding:
         self._embedder = embedder
         self._timeout = timeout
         self._hook = Hook("embedder", timeout)
-        self._name = _name_of(embedder)
+        self._name = name_of(embedder)
         self._model: Model | None = None
         self._backoff, self._limited_at = _FIRST_BACKOFF, -inf
         self.batch_size = _FIRST_BATCH
@@ -113,7 +114,8 @@ class Embedding:
         return vectors
 
     async def close(self) -> None:
-        await self._hook.close()
+        # ONNX Runtime aborts a process that exits during a call, and its calls are brief.
+        await self._hook.close(_LONGEST_WAIT if is_free(self._embedder) else 0)
 
     async def _each(self, texts: Sequence[str], *, again: bool = True) -> list[Vectors | None]:
         began = time.monotonic()
@@ -194,10 +196,3 @@ def _is_outage(error: BaseException | None) -> bool:
     """
     is_busy = _status(error) == HTTPStatus.SERVICE_UNAVAILABLE or _is_rate_limit(error)
     return error is None or is_busy
-
-
-def _name_of(embedder: object) -> str:
-    model = getattr(getattr(embedder, "__self__", embedder), "model", None)
-    if isinstance(model, str):
-        return model
-    return str(getattr(embedder, "__qualname__", type(embedder).__qualname__))

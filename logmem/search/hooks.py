@@ -78,8 +78,13 @@ class Hook:
             self.rest(self._timeout, late)
         raise HookTimedOut(late)
 
-    async def close(self) -> None:
-        await self._worker.close(0)
+    async def close(self, timeout: float = 0) -> None:
+        await self._worker.close(timeout)
+
+
+def is_free(embedder: object) -> bool:
+    """Whether it is known to cost nothing and to send text nowhere, as `Local` is."""
+    return getattr(embedder, "is_local", False) is True
 
 
 def is_async(function: Callable[..., Any]) -> bool:

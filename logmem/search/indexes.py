@@ -78,7 +78,7 @@ class IndexCache:
         for cached in list(self._in_use.values()):
             self._recent.discard(cached)
 
-    def catch_up(self, cached: Cached, now: int) -> Steps[None]:
+    def catch_up(self, cached: Cached, now: int, *, saves: bool = True) -> Steps[None]:
         if cached.generation is None:
             yield
             yield from self._load(cached)
@@ -88,7 +88,7 @@ class IndexCache:
         is_new, size = index.cursors is None and not index.numbers, index.size
         for _ in following.catch_up(index, cached.corpus, self._core):
             yield
-            if is_new and _is_unsaved(index, _CHECKPOINT_DOCUMENTS, _CHECKPOINT_POSTINGS):
+            if saves and is_new and _is_unsaved(index, _CHECKPOINT_DOCUMENTS, _CHECKPOINT_POSTINGS):
                 yield from self._save(cached, generation, None)
         if index.next_expiry <= now and index.size > _BRIEF_DOCUMENTS:
             yield
@@ -97,7 +97,7 @@ class IndexCache:
         cached.generation = generation
         if index.size != size or self._recent.get(cached) is None:
             self.keep(cached)
-        if wasteful or (unknown and index.numbers) or _is_unsaved(index):
+        if saves and (wasteful or (unknown and index.numbers) or _is_unsaved(index)):
             yield
             yield from self._save(cached, generation, index.cursors)
 

@@ -1,4 +1,4 @@
-"""Finding the searched scopes that have changed, for the daemon to catch up."""
+"""Finding the searched scopes that have changed, to catch them up ahead of a search."""
 
 from functools import partial
 from hashlib import blake2b
@@ -60,6 +60,15 @@ class ChangedScopes:
 
     def finish(self, cursors: Cursors) -> None:
         self._cursors = cursors
+
+
+def searched_among(keys: list[bytes], log_id: str, txn: Transaction) -> list[bytes]:
+    """Those of the MEMORIES keys that some searched scope covers. Each such scope has a head."""
+
+    def has_head(names: tuple[bytes, ...]) -> bool:
+        return any(rows_under(txn, stored.HEADS + stored.scope_prefix(names, log_id)))
+
+    return [key for key in keys if any(map(has_head, scopes_holding([key])))]
 
 
 def _heads(prefix: bytes, start: bytes, txn: Transaction) -> list[tuple[bytes, bytes]]:

@@ -27,7 +27,7 @@ from logmem.search.indexes import Cached, IndexCache
 from logmem.search.lazy_store import LazyStore
 from logmem.search.lru import LruCache
 from logmem.search.matrix import Vectors, unit_vectors
-from logmem.search.refreshing import ChangedScopes
+from logmem.search.refreshing import ChangedScopes, searched_among
 from logmem.search.results import Meaning, best_items, best_memories, candidates_for, reranked
 from logmem.search.scheduler import Scheduler
 from logmem.search.semantic import Space, Spaces
@@ -35,6 +35,7 @@ from logmem.search.vector_rows import live_rows
 from logmem.search.vector_store import Stoppable, VectorStore
 from logmem_projections.errors import Damaged, InvalidInput, Unavailable
 from logmem_projections.fold.projector import Projector
+from logmem_projections.format.events import Scope
 from logmem_projections.query.search import Search
 from logmem_projections.query.store_items import SearchItems
 from logmem_projections.rows.keys import micros
@@ -157,6 +158,30 @@ class Searcher:
     async def refresh(self) -> None:
         """Catch up the scopes that have been searched, so that their next search need not."""
         await self._repairing(self._refresh)
+
+    async def embed_ahead(self, keys: list[bytes]) -> None:
+        """Store the vectors of the memories at these keys. It raises `HookFailed`."""
+        assert self._embedding is not None
+        # A memory's passages are the same in any scope.
+        corpus, model = Memories(Scope("any"), self._languages), await self._embedding.model()
+        await self._repairing(partial(self._spaces.embed_ahead, model, corpus, keys))
+
+    async def searched_among(self, keys: list[bytes]) -> list[bytes]:
+        """The keys of those memories that lie in a scope which has been searched."""
+        find = partial(searched_among, keys, self._core.source.header.id)
+        return await self._repairing(
+            partial(self._scheduler.on_thread, partial(self._keywords.read, find))
+        )
+
+    async def warm_up(self, scope: Scope) -> None:
+        """Load a scope's index and vectors, without recording that it has been searched."""
+        assert self._embedding is not None
+        cached = self._indexes.of(Memories(scope, self._languages, (), self._metadata))
+        steps = self._indexes.catch_up(cached, micros(self._now()), saves=False)
+        await self._scheduler.run(cached.lock, steps, None)
+        model = await self._embedding.model()
+        await self._load(cached, model, model.width, None)
+        self._indexes.keep(cached)
 
     def forget_indexes(self) -> None:
         """Their cursors are of a history that the log has lost."""

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import time
 from collections import deque
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 
@@ -71,6 +72,7 @@ class Spaces:
         # Its commits wait for the disk, which searches should not.
         self._writer = Worker("logmem-vectors")
         self._filling: set[asyncio.Task[None]] = set()
+        self._ahead = asyncio.Lock()
 
     def load(self, cached: Cached, model: Model | None, width: int) -> Steps[Space]:
         """Take in every vector that is to be had without the embedder."""
@@ -112,6 +114,14 @@ class Spaces:
             space.filling.add_done_callback(self._filling.discard)
         return space.filling
 
+    async def embed_ahead(self, model: Model, corpus: Corpus, keys: Sequence[bytes]) -> None:
+        """For memories that no search waits for. So it lets those that one does go first."""
+        while keys:
+            while self._filling:
+                await asyncio.wait(self._filling)
+            async with self._ahead:
+                keys = keys[(await self._embed_some(model, corpus, keys))[0] :]
+
     async def close(self) -> None:
         for task in self._filling:
             task.cancel()
@@ -138,49 +148,56 @@ class Spaces:
         return [keys[key] for key in rows if key not in held]
 
     async def _fill(self, cached: Cached, space: Space) -> None:
-        embedding, model = self._embedding, space.model
-        assert embedding is not None
-        assert model is not None
+        assert self._embedding is not None
+        assert space.model is not None
         while space.waiting and cached.index is space.index:
-            async with embedding.turns:
-                count = min(len(space.waiting), embedding.batch_size)
-                first = [space.waiting[place] for place in range(count)]
-                prepare = partial(self._prepare, space, cached.corpus, first, embedding.batch_size)
-                taken, batch = await self._writer.run(prepare)
-                texts = [text for _, _, passages in batch.values() for text in passages]
-                vectors, made = iter(await embedding.passages(texts)), {}
-                for number, (key, digest, passages) in batch.items():
-                    rows = list(islice(vectors, len(passages)))
-                    if all(row is None for row in rows):
-                        logger.warning("the embedder refused a memory; keywords still find it")
-                        space.refused.append((time.monotonic() + _RETRY_REFUSED_AFTER, number))
-                    else:
-                        blank = np.zeros(model.width, np.float32)
-                        rows = [blank if row is None else row for row in rows]
-                        made[number] = Embedded(key, digest, np.array(rows))
-                if made:
-                    await self._writer.run(partial(self._store.keep, model, list(made.values())))
-            space.embedded.extend((number, each.vectors) for number, each in made.items())
-            for _ in range(taken):
+            async with self._ahead:  # That batch may be of the same memories.
+                numbers = [*islice(space.waiting, self._embedding.batch_size)]
+            keys = [space.index.keys[number] for number in numbers]
+            taken, made = await self._embed_some(space.model, cached.corpus, keys)
+            for number, key in zip(numbers[:taken], keys, strict=False):
+                if (vectors := made.get(key)) is not None:
+                    space.embedded.append((number, vectors))
+                elif key in made:
+                    space.refused.append((time.monotonic() + _RETRY_REFUSED_AFTER, number))
                 space.waiting.popleft()
 
+    async def _embed_some(
+        self, model: Model, corpus: Corpus, keys: Sequence[bytes]
+    ) -> tuple[int, dict[bytes, Vectors | None]]:
+        """How many of `keys` made one batch, and their vectors. None means that it was refused."""
+        embedding = self._embedding
+        assert embedding is not None
+        async with embedding.turns:
+            prepare = partial(self._prepare, model, corpus, keys, embedding.batch_size)
+            taken, held, batch = await self._writer.run(prepare)
+            texts = [text for _, passages in batch.values() for text in passages]
+            vectors, made = iter(await embedding.passages(texts)), []
+            for key, (digest, passages) in batch.items():
+                rows = list(islice(vectors, len(passages)))
+                if all(row is None for row in rows):
+                    logger.warning("the embedder refused a memory; keywords still find it")
+                else:
+                    blank = np.zeros(model.width, np.float32)
+                    rows = [blank if row is None else row for row in rows]
+                    made.append(Embedded(key, digest, np.array(rows)))
+            if made:
+                await self._writer.run(partial(self._store.keep, model, made))
+        return taken, {**dict.fromkeys(batch), **held, **{each.key: each.vectors for each in made}}
+
     def _prepare(
-        self, space: Space, corpus: Corpus, numbers: list[int], room: int
-    ) -> tuple[int, dict[int, tuple[bytes, bytes, list[str]]]]:
-        """How many of `numbers` fill a batch, and each one's key, digest and passages."""
-        assert space.model is not None
-        keys = [space.index.keys[number] for number in numbers]
+        self, model: Model, corpus: Corpus, keys: Sequence[bytes], room: int
+    ) -> tuple[int, dict[bytes, Vectors], dict[bytes, tuple[bytes, list[str]]]]:
+        """How many of `keys` fill a batch, the stored vectors, and the rest's digests and texts."""
         with self._core.rows.read() as core:
             rows = {key: row for key in keys if key and (row := core.get(key))}
         # Another scope or process may have embedded some while they waited.
-        held = self._store.find(space.model, rows)
-        batch: dict[int, tuple[bytes, bytes, list[str]]] = {}
-        for taken, (number, key) in enumerate(zip(numbers, keys, strict=True)):
+        held = self._store.find(model, rows)
+        batch: dict[bytes, tuple[bytes, list[str]]] = {}
+        for taken, key in enumerate(keys):
             if room <= 0:
-                return taken, batch
-            if key in held:
-                space.embedded.append((number, held[key]))
-            elif key in rows and (passages := corpus.passages(rows[key])):
-                batch[number] = key, content_digest(key, rows[key]), passages
+                return taken, held, batch
+            if key in rows and key not in held and (passages := corpus.passages(rows[key])):
+                batch[key] = content_digest(key, rows[key]), passages
                 room -= len(passages)
-        return len(numbers), batch
+        return len(keys), held, batch
