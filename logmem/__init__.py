@@ -27,6 +27,8 @@ from logmem_projections.fold.usage import Usage
 from logmem_projections.format.conversion import jsonable
 from logmem_projections.query.lookups import Feedback
 from logmem_projections.query.receipts import Receipt
+from logmem_projections.query.retention import Overdue
+from logmem_projections.query.store_wide import Retention
 from logmem_projections.rows.types import Entry, Item
 
 __all__ = [
@@ -44,10 +46,12 @@ __all__ = [
     "NewMemory",
     "NotFound",
     "OutcomeUnknown",
+    "Overdue",
     "Projection",
     "Quota",
     "QuotaExceeded",
     "Receipt",
+    "Retention",
     "ScopeError",
     "Session",
     "Stats",

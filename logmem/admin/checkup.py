@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from logmem.admin import folder_checks
 from logmem.admin.findings import Finding
-from logmem.admin.inspection import status_of
+from logmem.admin.inspection import NO_PURGE_HERE, Status, status_of
 from logmem.admin.stores import named, store_of
 from logmem.api.memory import Memory
 from logmem.engine.divergence import Diverged
@@ -25,6 +25,8 @@ from logmem_projections.fold.projector import Cursors, events_in
 
 _SKEW = timedelta(minutes=1)
 _LAG = 10_000
+# By default a purge waits a day, and a broker's cleaner can take two more.
+_UNERASED = timedelta(days=3)
 
 
 async def doctor(
@@ -127,7 +129,11 @@ async def _checks(job: Job, where: str) -> AsyncIterator[Finding]:
             yield Finding("clock", "warning", message, "on each host: timedatectl set-ntp true")
         else:
             yield Finding("clock", "ok", "no recent event is ahead of this host's clock")
-    for each in (await status_of(engine)).projections:
+    status = await status_of(engine)
+    yield _erasure(status, where)
+    if status.upgrade_needed and status.shard is None:
+        yield Finding("format", "warning", status.upgrade_needed, f"logmem upgrade {where}")
+    for each in status.projections:
         lag = sum(each.lag or ())
         if each.halted and not engine.follower.recovery.loss:
             yield Finding("lag", "warning", f"{each.name}: {each.halted}", f"logmem status {where}")
@@ -139,6 +145,20 @@ async def _checks(job: Job, where: str) -> AsyncIterator[Finding]:
         if each.set_aside:
             message = f"{each.name} set aside {each.set_aside:,} records that are no events"
             yield Finding("records", "warning", message, f"logmem status {where}")
+
+
+def _erasure(status: Status, where: str) -> Finding:
+    if status.unerased_seconds is None:
+        return Finding("erasure", "ok", "nothing that was forgotten is still stored")
+    age = timedelta(seconds=round(status.unerased_seconds))
+    message = f"the oldest data that is forgotten and still stored is {age} old"
+    message += ", and the broker's cleaner has yet to run" * status.cleaner_pending
+    if status.purge_waits not in (None, NO_PURGE_HERE):
+        cause, _, remedy = str(status.purge_waits).partition("; ")
+        return Finding("erasure", "warning", f"{message}, and {cause}", remedy)
+    if age > _UNERASED:
+        return Finding("erasure", "warning", message, f"logmem purge {where}")
+    return Finding("erasure", "ok", message)
 
 
 async def _read_through(job: Job, ends: Cursors) -> tuple[int, datetime | None]:

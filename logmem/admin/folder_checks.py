@@ -8,6 +8,7 @@ from pathlib import Path
 
 from logmem.admin.findings import Finding
 from logmem.engine.folder import NETWORKED
+from logmem.shards.auto_purge import ROOM_TO_PURGE
 from logmem_projections.storage import system
 from logmem_projections.storage.files import size_of
 
@@ -15,8 +16,6 @@ from logmem_projections.storage.files import size_of
 _PASSED_THROUGH = re.compile(r"9p|virtiofs|fuse\..*|macfuse")
 _IN_MEMORY = ("tmpfs", "ramfs")
 _LEAST_FREE_BYTES = 64 * 2**20
-# A purge holds a scratch fold and the next generation beside the live one.
-_ROOM_TO_PURGE = 2
 
 
 def findings_in(folder: Path, holds_log: bool) -> Iterator[Finding]:
@@ -35,7 +34,7 @@ def findings_in(folder: Path, holds_log: bool) -> Iterator[Finding]:
 
     size, free = size_of(folder), shutil.disk_usage(folder).free
     room = f"the folder takes {size / 2**20:,.1f} MiB, and {free / 2**20:,.0f} MiB are free"
-    if free < max(_ROOM_TO_PURGE * size, _LEAST_FREE_BYTES):
+    if free < max(ROOM_TO_PURGE * size, _LEAST_FREE_BYTES):
         message = f"{room}, which may be too little for a purge or a replay"
         yield Finding("disk", "warning", message, f"free some space, as shown by: df -h {quoted}")
     else:

@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
+from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,17 +15,33 @@ from logmem.engine.divergence import Diverged
 from logmem.engine.engine import Engine
 from logmem.engine.folder import Folder
 from logmem.engine.options import Progress
-from logmem.runtime.timing import deadline_in
+from logmem.logs.base import is_cleaned
+from logmem.runtime.timing import deadline_in, seconds_until
 from logmem.search.hooks import HookFailed
+from logmem.shards.auto_purge import hindrance, starts_purges
 from logmem.shards.folders import SHARDS
 from logmem_projections.errors import LogmemError, Unavailable
 from logmem_projections.fold import custom
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.migration import versioned
 from logmem_projections.fold.projector import Cursors
+from logmem_projections.query.last_purge import unerased_in
 from logmem_projections.query.progress import SetAside, format_of, summary
 from logmem_projections.rows.types import CORE
 from logmem_projections.storage.files import STORAGE_ERRORS, explained, size_of
+
+NO_PURGE_HERE = (
+    "this handle starts no purge; a process that stays open, such as `logmem daemon`, starts one "
+    "when it is due, and `logmem purge` runs one now"
+)
+_UNTIL_THE_UPGRADE = {
+    1: "the topic takes no new data until `logmem upgrade` has been run",
+    2: "until `logmem upgrade` has been run, forgetting a fact's source makes the version before "
+    "it current, and there is no retention policy",
+}
+_ASKED_EVERY = 30
+# For each engine: when the broker was asked, about which purge, and the two answers.
+_broker_said: WeakKeyDictionary[Engine, tuple[float, int, bool, str | None]] = WeakKeyDictionary()
 
 
 class ProjectionStatus(Struct):
@@ -57,6 +75,13 @@ class Status(Struct):
     shard: int | None = None
     held: "list[Status]" = []
     unembedded: int | None = None
+    # The age of the oldest data that is forgotten and still stored, in this folder or in the log.
+    unerased_seconds: float | None = None
+    # Whether purged records wait for the broker's cleaner, and why no purge would start here.
+    cleaner_pending: bool = False
+    purge_waits: str | None = None
+    # What does not hold until the topic is upgraded.
+    upgrade_needed: str | None = None
 
 
 async def status(mem: Memory, *, shard: int | None = None) -> Status:
@@ -98,10 +123,16 @@ def with_shards(control: Status, held: list[Status]) -> Status:
         size_bytes=sum(each.size_bytes for each in every),
         projections=[*projections.values()],
         held=held,
+        unerased_seconds=max(
+            (e.unerased_seconds for e in every if e.unerased_seconds is not None), default=None
+        ),
+        cleaner_pending=any(each.cleaner_pending for each in every),
+        purge_waits=next(filter(None, (each.purge_waits for each in every)), None),
     )
 
 
-async def status_of(engine: Engine) -> Status:
+async def status_of(engine: Engine, *, is_routine: bool = False) -> Status:
+    """A caller who `is_routine` asks every second, and the broker is not asked so often."""
     header, ends, error = engine.log.header, None, None
     try:
         ends = await engine.log.ends(deadline_in(engine.timeout))
@@ -115,7 +146,7 @@ async def status_of(engine: Engine) -> Status:
         projections[0].halted = str(engine.follower.recovery.refusal())
     elif not isinstance(engine.follower.error, Unavailable | None):
         projections[0].halted = str(engine.follower.error)
-    return Status(
+    found = Status(
         header.id,
         engine.log.location,
         header.partitions,
@@ -129,6 +160,36 @@ async def status_of(engine: Engine) -> Status:
         header.shard,
         unembedded=await engine.embedding.backlog(),
     )
+    if engine.options.address is not None:
+        found.upgrade_needed = _UNTIL_THE_UPGRADE.get(found.format)
+    if not header.frozen_at:
+        await _add_erasure(engine, found, is_routine)
+    return found
+
+
+async def _add_erasure(engine: Engine, found: Status, is_routine: bool) -> None:
+    dead = unerased_in(engine.follower.database)
+    times = [time for *_, time in dead.notes]
+    is_waiting = bool(times or dead.last.deferred)
+    asked_at, version, pending, refusal = _broker_said.get(engine, (0.0, -1, True, None))
+    is_known = is_routine and version == dead.version and seconds_until(asked_at + _ASKED_EVERY) > 0
+    if not is_known and found.ends is not None and (is_waiting or dead.last.lasts):
+        pending, refusal = True, None
+        try:
+            pending = not await is_cleaned(engine.log, dict(dead.last.lasts), engine.timeout)
+            await engine.log.check_removable(deadline_in(engine.timeout))
+        except LogmemError as error:
+            refusal = str(error)
+        _broker_said[engine] = deadline_in(0), dead.version, pending, refusal
+    found.cleaner_pending = pending and bool(dead.last.lasts)
+    if dead.last.oldest and (found.cleaner_pending or dead.last.deferred):
+        times.append(dead.last.oldest)
+    if times:
+        found.unerased_seconds = max((engine.now() - min(times)).total_seconds(), 0)
+    if is_waiting:
+        found.purge_waits = refusal or await engine.worker.run(partial(hindrance, engine))
+        if found.purge_waits is None and not starts_purges(engine):
+            found.purge_waits = NO_PURGE_HERE
 
 
 async def refresh_indexes(mem: Memory) -> None:

@@ -5,14 +5,15 @@ is alive, which `ALIVE` or `ENDED` in place of its offset says.
 """
 
 from collections.abc import AsyncIterator
+from typing import Literal, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
-from logmem.engine.backend import Backend, Export
+from logmem.engine.backend import Export
 from logmem.engine.engine import Engine
 from logmem.logs.base import scan
-from logmem.shards.shard_set import shards_of
+from logmem.shards.shard_set import ShardSet
 from logmem_projections.errors import ScopeError
 from logmem_projections.fold.named import IDLE_KEY
 from logmem_projections.fold.projector import events_in
@@ -33,12 +34,15 @@ from logmem_projections.query.copying import Barred, Copied
 from logmem_projections.query.expiry import Expired
 from logmem_projections.query.export import NamedEvents
 from logmem_projections.query.lookups import GetExact
+from logmem_projections.query.store_wide import POLICY, TOKENS
 from logmem_projections.rows.types import Item, scope_of
 
 ENDED, ALIVE = 0, 1
+# What to do with a source of another tenant's, which a sharded log cannot follow.
+ForeignSources: TypeAlias = Literal["keep", "drop", "refuse"]
 
 # Of logmem's own keys, the others are about one log's offsets.
-_CARRIED_OVER = (RESERVED + "token/", RESERVED + "secret", IDLE_KEY)
+_CARRIED_OVER = (TOKENS, POLICY, RESERVED + "secret", IDLE_KEY)
 
 
 def spelt(scope: Scope) -> str:
@@ -47,10 +51,9 @@ def spelt(scope: Scope) -> str:
 
 
 class LiveContents:
-    def __init__(self, store: Backend, *, drops_foreign_sources: bool) -> None:
-        self._store = store
-        self._shards = shards_of(store)
-        self._drops_foreign_sources = drops_foreign_sources
+    def __init__(self, shards: ShardSet, foreign_sources: ForeignSources = "keep") -> None:
+        self._shards = shards
+        self._foreign_sources = foreign_sources
 
     async def events(self) -> AsyncIterator[Copied]:
         """Each comes after the memories that it refers to."""
@@ -116,8 +119,9 @@ class LiveContents:
         return msgspec.to_builtins(replace(recorded, items=kept))
 
     async def _sources(self, scope: Scope, name: str, sources: list[Source]) -> list[Source]:
-        own = [source for source in sources if tenant_of(source.scope) == tenant_of(scope)]
-        if len(own) < len(sources) and not self._drops_foreign_sources:
+        keeps = self._foreign_sources == "keep"
+        own = [each for each in sources if keeps or tenant_of(each.scope) == tenant_of(scope)]
+        if len(own) < len(sources) and self._foreign_sources == "refuse":
             raise ScopeError(
                 f"the memory {name!r:.80} of {spelt(scope)} has another tenant's as a source, "
                 "which shards cannot follow; forget it, or pass --drop-foreign-sources to keep "
@@ -129,5 +133,6 @@ class LiveContents:
         ]
 
     async def _alive(self, memory: Source) -> Item | None:
-        item = (await self._store.read(GetExact(memory.scope, [memory.id]), "local")).get(memory.id)
+        async with self._shards.pinned(self._shards.home_of(memory.scope)) as engine:
+            item = (await engine.read(GetExact(memory.scope, [memory.id]), "local")).get(memory.id)
         return item if item and item.offset == memory.offset else None

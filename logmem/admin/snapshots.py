@@ -1,6 +1,5 @@
 """Snapshots: a folder of LMDB files, and a manifest that says whose they are and checksums them."""
 
-import hashlib
 import logging
 import os
 import secrets
@@ -12,6 +11,8 @@ from typing import Unpack
 
 import msgspec
 
+from logmem.admin import backup_files
+from logmem.admin.backup_files import checksum_at
 from logmem.admin.staging import staged
 from logmem.admin.stores import catch_up, engine_of, store_of
 from logmem.api import opening
@@ -128,11 +129,21 @@ async def restore(
             raise LogMismatch(
                 f"{source} does not fit this log, and was not restored: {error}"
             ) from None
+    if log is None:
+        logger.warning(
+            "the snapshot knows nothing after %s, so whatever was forgotten or revoked since is "
+            "back; forget and revoke it again, and use `logmem backup`, whose next run erases it",
+            manifest.time.isoformat(),
+        )
 
 
 async def verify_snapshot(snapshot: str | os.PathLike[str]) -> VerifiedSnapshot:
-    """Check each of a snapshot's files against its checksum, without restoring it."""
+    """Check each file of a snapshot or a backup against its checksum, without restoring it."""
     source = checked_path(snapshot, "snapshot")
+    if backup_files.is_backup(source):
+        backup = backup_files.manifest_in(source)
+        names = await on_own_thread(partial(list[str], backup_files.damaged_in(source, backup)))
+        return VerifiedSnapshot(backup.time, names, not names)
     manifest = _manifest_in(source)
     damaged = await on_own_thread(partial(_damaged_in, source, manifest))
     found = VerifiedSnapshot(manifest.time, [f"{n}.mdb" for n in damaged], _LOG not in damaged)
@@ -168,7 +179,7 @@ def _save(stage: Path, name: str, fill: Callable[[Generation], None]) -> str:
     finally:
         discard(copy)
     sync(saved)
-    return _checksum(saved)
+    return checksum_at(saved)
 
 
 def _manifest_in(source: Path) -> _Manifest:
@@ -177,7 +188,7 @@ def _manifest_in(source: Path) -> _Manifest:
     except (FileNotFoundError, NotADirectoryError):
         raise NotFound(
             f"{source} is not a snapshot: it has no {_MANIFEST}; "
-            "pass the folder that logmem snapshot wrote"
+            "pass the folder that logmem snapshot or logmem backup wrote"
         ) from None
     except OSError as error:
         raise explained(error, source) from None
@@ -198,7 +209,7 @@ def _damaged_in(source: Path, manifest: _Manifest) -> list[str]:
         return [
             name
             for name, checksum in manifest.sha256.items()
-            if not (saved := source / f"{name}.mdb").is_file() or _checksum(saved) != checksum
+            if not (saved := source / f"{name}.mdb").is_file() or checksum_at(saved) != checksum
         ]
     except OSError as error:
         raise explained(error, source) from None
@@ -215,10 +226,10 @@ def _unpack(source: Path, manifest: _Manifest, stage: Path) -> Cursors | None:
         else:
             into = stage / _LOG if name == _LOG else stage / "projection" / name
             plant(source / f"{name}.mdb", into)
-    return _skip_offsets(stage / _LOG) if _LOG in manifest.sha256 else None
+    return skip_offsets(stage / _LOG) if _LOG in manifest.sha256 else None
 
 
-def _skip_offsets(folder: Path) -> Cursors | None:
+def skip_offsets(folder: Path) -> Cursors | None:
     """Versions are offsets, and those handed out after the snapshot must never come again.
 
     The leap is random, since the same snapshot may be restored twice.
@@ -234,11 +245,6 @@ def _skip_offsets(folder: Path) -> Cursors | None:
         return ends
     finally:
         registry.detach(log, _UNSHARED_SECONDS)
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _damaged(source: Path, name: str) -> Corrupt:

@@ -79,20 +79,28 @@ async def _replay_until(until: datetime, into: Path, job: Job) -> Replayed:
             return Replayed(job.events, job.seconds, left_out)
 
 
-async def _cuts(job: Job, until: datetime, ends: Cursors) -> Cursors:
-    """Cut each partition where the fewest events fall on the wrong side.
+class Cuts:
+    """Where each partition has the fewest events on the wrong side of `until`.
 
     Events carry their writers' times, so one wrong clock must not decide the place.
     """
-    cuts, leads, best = [0] * len(ends), [0] * len(ends), [0] * len(ends)
 
-    def weigh(batch: Batch) -> None:
-        partition = batch.partition
-        for record, event in events_in(batch, len(ends)):
-            leads[partition] += 1 if event.time <= until else -1
+    def __init__(self, until: datetime, partitions: int) -> None:
+        self.offsets = [0] * partitions
+        self._until = until
+        self._leads, self._best = [0] * partitions, [0] * partitions
+
+    def weigh(self, batch: Batch) -> None:
+        """Takes each partition's batches in order."""
+        partition, leads, best = batch.partition, self._leads, self._best
+        for record, event in events_in(batch, len(leads)):
+            leads[partition] += 1 if event.time <= self._until else -1
             if leads[partition] > best[partition]:
-                best[partition], cuts[partition] = leads[partition], record.offset + 1
+                best[partition], self.offsets[partition] = leads[partition], record.offset + 1
 
+
+async def _cuts(job: Job, until: datetime, ends: Cursors) -> Cursors:
+    cuts = Cuts(until, len(ends))
     async for batch in job.batches((0,) * len(ends), ends):
-        await job.run(weigh, await job.engine.read(WithRevisions(batch, len(ends)), "local"))
-    return tuple(cuts)
+        await job.run(cuts.weigh, await job.engine.read(WithRevisions(batch, len(ends)), "local"))
+    return tuple(cuts.offsets)

@@ -1,81 +1,54 @@
-"""LangGraph's checkpoints as named keys. Nothing here needs LangGraph, so export can use it.
+"""Reading and writing LangGraph's checkpoints, which the core's format/checkpoints.py lays out.
 
-    langgraph.checkpoint.THREAD.NAMESPACE.ID       -> a Row, compressed
-    langgraph.writes.THREAD.NAMESPACE.ID.TASK      -> one list of Writes for each call, compressed
-    langgraph.chunk.THREAD.NAME                    -> part of a large value, compressed
-    langgraph.chat.THREAD.                         -> which of its messages its session has had
-
-A checkpoint shares the chunks that its parent or its parent's writes have too, so a list that grows
-is stored once. Chunks are written before their row, and new ones get a new name, so pruning never
-takes one from a run that is under way. A row whose chunks are gone counts as deleted.
-
-The start of a long value is cut into larger chunks than its end. So a row names only a few dozen
-however long its thread grows, at the price of storing each byte once for each size.
+Nothing here needs LangGraph, so export can use it.
 """
 
 import asyncio
 import os
-import re
 import zlib
-from base64 import b64decode, b64encode
+from base64 import b64encode
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from msgspec import MsgspecError, Struct, msgpack
+from msgspec import MsgspecError
 from msgspec.structs import replace
 
 from logmem.api.calls import for_each, verbatim
 from logmem.api.memory import Memory
 from logmem.api.scoped import backend_of
 from logmem.runtime.timing import one_deadline
+from logmem_projections.format.checkpoints import (
+    CHAT,
+    CHUNKS,
+    ROWS,
+    WRITES,
+    Place,
+    Row,
+    Typed,
+    Value,
+    Writes,
+    calls_in,
+    chunks_of,
+    key_for,
+    keys_to_delete,
+    pack,
+    row_key,
+    token,
+    unpack_row,
+    written_in,
+)
 from logmem_projections.rows.types import Entry
 
-# A serializer's name for a format, and the bytes.
-Typed = tuple[str, bytes]
-
-_ROWS, _WRITES, _CHUNKS = "langgraph.checkpoint.", "langgraph.writes.", "langgraph.chunk."
-_CHAT = "langgraph.chat."
 _CHUNK_SIZES = (512 * 1024, 32 * 1024, 2048)
 # A list's length is written at its start, so those bytes are kept out of the chunks.
 _HEAD_BYTES = 8
 _DIGEST_BYTES, _NONCE_BYTES = 12, 4
 _PAGE = 200
-_PLAIN = re.compile(r"[\w-]{0,40}", re.ASCII)
-
-
-class Place(NamedTuple):
-    thread: str
-    namespace: str
-    id: str
-
 
 _writing: dict[tuple[object, Place], set[asyncio.Future[None]]] = {}
-
-
-class _Value(Struct, array_like=True):
-    format: str
-    head: bytes
-    chunks: list[bytes]
-    tail: bytes
-
-
-class Row(Struct, array_like=True):
-    """`shell` is the checkpoint without its channels' values."""
-
-    place: Place
-    parent: str | None
-    shell: Typed
-    metadata: Typed
-    values: dict[str, _Value] = {}
-
-
-class _Writes(Struct, array_like=True):
-    task: str
-    path: str
-    values: list[tuple[int, str, _Value]]
 
 
 class Write(NamedTuple):
@@ -96,29 +69,31 @@ class Loaded(NamedTuple):
 
 @one_deadline
 async def put(mem: Memory, row: Row, values: dict[str, Typed]) -> None:
-    chunks = _Chunks(mem, _key(_CHUNKS, row.place.thread))
+    chunks = _Chunks(mem, key_for(CHUNKS, row.place.thread))
     if row.parent and any(len(data) >= _CHUNK_SIZES[-1] for _, data in values.values()):
         parent = await _row_at(mem, row.place._replace(id=row.parent))
         await chunks.share(parent.values.values() if parent else ())
         if parent:
             if under_way := _writing.get((backend_of(mem), parent.place)):
                 await asyncio.wait(under_way, timeout=backend_of(mem).timeout / 4)
-            await chunks.share(_written(await _write_entries(mem, parent.place)))
+            await chunks.share(
+                written_in([e.value for e in await _write_entries(mem, parent.place)])
+            )
     row = replace(row, values={channel: chunks.split(value) for channel, value in values.items()})
     await chunks.write()
-    await mem.set_named(_row_key(row.place), _pack(row))
+    await mem.set_named(row_key(row.place), pack(row))
 
 
 @one_deadline
 async def put_writes(
     mem: Memory, place: Place, task: str, path: str, values: Sequence[tuple[int, str, Typed]]
 ) -> None:
-    chunks = _Chunks(mem, _key(_CHUNKS, place.thread))
-    call = _Writes(task, path, [(n, channel, chunks.split(value)) for n, channel, value in values])
-    packed = verbatim(b64encode(_pack(call)).decode())
+    chunks = _Chunks(mem, key_for(CHUNKS, place.thread))
+    call = Writes(task, path, [(n, channel, chunks.split(value)) for n, channel, value in values])
+    packed = verbatim(b64encode(pack(call)).decode())
     with _noted_as_writing(mem, place):
         await chunks.write()
-        await mem.append_at(_key(_WRITES, *place) + _token(task), (), packed)
+        await mem.append_at(key_for(WRITES, *place) + token(task), (), packed)
 
 
 @one_deadline
@@ -127,7 +102,7 @@ async def get(mem: Memory, place: Place) -> Loaded | None:
     if place.id:
         row = await _row_at(mem, place)
         return None if row is None else await load(mem, row)
-    prefix = _key(_ROWS, place.thread, place.namespace)
+    prefix = key_for(ROWS, place.thread, place.namespace)
     deleted: set[Place] = set()
     while True:
         async for row in _rows(mem, prefix, page=len(deleted) + 1):
@@ -143,11 +118,11 @@ async def get(mem: Memory, place: Place) -> Loaded | None:
 
 async def load(mem: Memory, row: Row) -> Loaded | None:
     """`row` was read at the handle's consistency, so the rest is read without asking the log."""
-    chunks = _Chunks(mem, _key(_CHUNKS, row.place.thread))
+    chunks = _Chunks(mem, key_for(CHUNKS, row.place.thread))
     writes: dict[tuple[str, int], Write] = {}
     try:
         values = {channel: await chunks.join(value) for channel, value in row.values.items()}
-        for call in _calls(entry.value for entry in await _write_entries(mem, row.place)):
+        for call in calls_in(entry.value for entry in await _write_entries(mem, row.place)):
             for number, channel, value in call.values:
                 # A repeated write changes nothing, but an error or an interrupt is the latest.
                 if number < 0 or (call.task, number) not in writes:
@@ -169,7 +144,7 @@ async def select(
     ordered = thread is not None and namespace is not None
     known = () if thread is None else (thread,) if namespace is None else (thread, namespace)
     found: list[Row] = []
-    async for row in _rows(mem, _key(_ROWS, *known), min(limit or _PAGE, _PAGE)):
+    async for row in _rows(mem, key_for(ROWS, *known), min(limit or _PAGE, _PAGE)):
         if namespace in (None, row.place.namespace) and admits(row):
             found.append(row)
             if ordered and len(found) == limit:
@@ -183,13 +158,13 @@ async def behind(mem: Memory, key: str, value: Any) -> tuple[Place | None, list[
     Earlier checkpoints give nothing, since they are made of those writes.
     """
     try:
-        if key.startswith(_WRITES):
-            chunks = _Chunks(mem, _CHUNKS + key.removeprefix(_WRITES).partition(".")[0] + ".")
-            written = [each for call in _calls([value]) for each in call.values]
+        if key.startswith(WRITES):
+            chunks = _Chunks(mem, CHUNKS + key.removeprefix(WRITES).partition(".")[0] + ".")
+            written = [each for call in calls_in([value]) for each in call.values]
             return None, [(channel, await chunks.join(part)) for _, channel, part in written]
-        if key.startswith(_ROWS):
-            row = _unpack_row(value)
-            later = _key(_ROWS, row.place.thread, row.place.namespace)
+        if key.startswith(ROWS):
+            row = unpack_row(value)
+            later = key_for(ROWS, row.place.thread, row.place.namespace)
             if not await mem.list_named(later, after=key, limit=1, consistency="local"):
                 loaded = await load(mem, row)
                 return row.place, [*loaded.values.items()] if loaded else []
@@ -199,12 +174,12 @@ async def behind(mem: Memory, key: str, value: Any) -> tuple[Place | None, list[
 
 
 def chat_key(thread: str) -> str:
-    return _key(_CHAT, thread)
+    return key_for(CHAT, thread)
 
 
 async def delete_thread(mem: Memory, thread: str) -> None:
-    for root in (_ROWS, _WRITES, _CHUNKS, _CHAT):
-        async for page in _pages(mem, _key(root, thread)):
+    for root in (ROWS, WRITES, CHUNKS, CHAT):
+        async for page in _pages(mem, key_for(root, thread)):
             await for_each(mem.forget_named, [entry.key for entry in page])
 
 
@@ -212,29 +187,22 @@ async def delete(mem: Memory, thread: str, choose: Callable[[list[Row]], list[Ro
     """Delete the rows that `choose` picks. They go last, so that a repeat finishes the job."""
     rows = await select(mem, thread, None, lambda _: True)
     doomed = {row.place for row in choose(rows)}
-    values = [v for row in rows if row.place in doomed for v in row.values.values()]
-    kept = {n for row in rows if row.place not in doomed for n in _names(row.values.values())}
-    writes = [entry for place in doomed for entry in await _write_entries(mem, place)]
-    values += _written(writes)
-    for place in {row.place for row in rows} - doomed if doomed else ():
-        kept |= _names(_written(await _write_entries(mem, place)))
-    for keys in (
-        [_key(_CHUNKS, thread) + name.hex() for name in _names(values) - kept],
-        [entry.key for entry in writes],
-        [*map(_row_key, doomed)],
-    ):
+    if not doomed:
+        return
+    writes = {r.place: {e.key: e.value for e in await _write_entries(mem, r.place)} for r in rows}
+    for keys in keys_to_delete(rows, doomed, writes):
         await for_each(mem.forget_named, keys)
 
 
 async def copy_thread(mem: Memory, source: str, target: str) -> None:
     """The rows are read first and written last, so each finds all that it needs."""
     rows = await select(mem, source, None, lambda _: True)
-    for root in (_CHAT, _CHUNKS, _WRITES):
-        old, new = _key(root, source), _key(root, target)
+    for root in (CHAT, CHUNKS, WRITES):
+        old, new = key_for(root, source), key_for(root, target)
         async for page in _pages(mem, old):
             await _set_all(mem, [(new + each.key.removeprefix(old), each.value) for each in page])
     copies = [replace(row, place=row.place._replace(thread=target)) for row in reversed(rows)]
-    await _set_all(mem, [(_row_key(row.place), _pack(row)) for row in copies])
+    await _set_all(mem, [(row_key(row.place), pack(row)) for row in copies])
 
 
 @contextmanager
@@ -263,25 +231,25 @@ class _Chunks:
         self._names: dict[bytes, bytes] = {}
         self._new: dict[bytes, bytes] = {}
 
-    async def share(self, values: Iterable[_Value]) -> None:
-        for name in _names(values):
+    async def share(self, values: Iterable[Value]) -> None:
+        for name in chunks_of(values):
             if await self._fetch(name) is not None:
                 self._names[name[:_DIGEST_BYTES]] = name
 
-    def split(self, value: Typed) -> _Value:
+    def split(self, value: Typed) -> Value:
         format, data = value
         names, start = [], _HEAD_BYTES
         for size in _CHUNK_SIZES:
             while start + size <= len(data):
                 names.append(self._name(data[start : start + size]))
                 start += size
-        return _Value(format, data[:_HEAD_BYTES], names, data[start:])
+        return Value(format, data[:_HEAD_BYTES], names, data[start:])
 
     async def write(self) -> None:
         new = self._new.items()
         await _set_all(self._mem, [(self._prefix + n.hex(), zlib.compress(c)) for n, c in new])
 
-    async def join(self, value: _Value) -> Typed:
+    async def join(self, value: Value) -> Typed:
         parts = [value.head]
         for name in value.chunks:
             if (chunk := await self._fetch(name)) is None:
@@ -307,57 +275,19 @@ async def _set_all(mem: Memory, values: list[tuple[str, object]]) -> None:
     await for_each(lambda pair: mem.set_named(pair[0], verbatim(pair[1])), values)
 
 
-def _names(values: Iterable[_Value]) -> set[bytes]:
-    return {name for value in values for name in value.chunks}
-
-
-def _token(name: str) -> str:
-    return (
-        name
-        if _PLAIN.fullmatch(name)
-        else "#" + blake2b(name.encode(errors="surrogatepass"), digest_size=16).hexdigest()
-    )
-
-
-def _key(root: str, *names: str) -> str:
-    return root + "".join(f"{_token(name)}." for name in names)
-
-
-def _row_key(place: Place) -> str:
-    """The id stays as it is, since ids sort by time."""
-    return _key(_ROWS, place.thread, place.namespace) + place.id
-
-
-def _pack(record: Row | _Writes) -> bytes:
-    return zlib.compress(msgpack.encode(record))
-
-
-def _unpack_row(packed: bytes) -> Row:
-    return msgpack.decode(zlib.decompress(packed), type=Row)
-
-
-def _calls(values: Iterable[list[str]]) -> list[_Writes]:
-    packed = [b64decode(call) for value in values for call in value]
-    return [msgpack.decode(zlib.decompress(each), type=_Writes) for each in packed]
-
-
-def _written(entries: list[Entry]) -> list[_Value]:
-    return [value for call in _calls(e.value for e in entries) for *_, value in call.values]
-
-
 async def _write_entries(mem: Memory, place: Place) -> list[Entry]:
-    return await mem.list_named(_key(_WRITES, *place), consistency="local")
+    return await mem.list_named(key_for(WRITES, *place), consistency="local")
 
 
 async def _row_at(mem: Memory, place: Place) -> Row | None:
-    packed = await mem.fetch_named(_row_key(place))
-    return None if packed is None else _unpack_row(packed)
+    packed = await mem.fetch_named(row_key(place))
+    return None if packed is None else unpack_row(packed)
 
 
 async def _rows(mem: Memory, prefix: str, page: int) -> AsyncIterator[Row]:
     async for entries in _pages(mem, prefix, page):
         for entry in entries:
-            yield _unpack_row(entry.value)
+            yield unpack_row(entry.value)
 
 
 async def _pages(mem: Memory, prefix: str, size: int = _PAGE) -> AsyncIterator[list[Entry]]:

@@ -1,8 +1,9 @@
-"""Forgetting memories: one, a whole fact, those that match, or a whole scope's.
+"""Forgetting memories: one, a whole fact, those that match, a whole scope's, or the old ones.
 
 Unless a caller asks to undo, each tombstone leaves gaps, so no earlier version becomes current.
 """
 
+import asyncio
 import logging
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -20,10 +21,13 @@ from logmem.engine.sweeper import tombstone_for
 from logmem.runtime.timing import call_began, one_deadline, seconds_until
 from logmem_projections.errors import InvalidInput, OutcomeUnknown, ScopeError, Unavailable
 from logmem_projections.fold.outcomes import Verdict
-from logmem_projections.format.events import Cause, Cleared, Event, Forgotten, Source, Unset
+from logmem_projections.format.events import Cause, Cleared, Event, Forgotten, Set, Source, Unset
 from logmem_projections.format.values import check_name
+from logmem_projections.query import store_wide
 from logmem_projections.query.lookups import Matching, Target, ToForget, WholeFact
+from logmem_projections.query.retention import Overdue, WouldEnd
 from logmem_projections.query.scopes import Owners
+from logmem_projections.query.store_wide import PolicyOf, Retention, Tokens
 from logmem_projections.rows.types import Item
 
 _T = TypeVar("_T")
@@ -101,18 +105,60 @@ class Forgetting(MemoryReads):
         return await self._forget_from(read, [], 0, any_user, _cause(keep_derived))
 
     @one_deadline
-    async def forget_all(self, *, kind: Name | None = None, everything: bool = False) -> None:
-        """Forget the memories and named keys in this scope and below, or memories of one `kind`."""
-        event = self._cleared(kind, "forgotten")
+    async def forget_all(
+        self, *, kind: Name | None = None, everything: bool = False, revoke: bool = False
+    ) -> None:
+        """Forget the memories and named keys in this scope and below, or memories of one `kind`.
+
+        Args:
+            revoke: End the scope's tokens too, as when a user is erased.
+        """
+        backend, event = self._backend, self._cleared(kind, "forgotten")
+        if revoke and kind is not None:
+            raise InvalidInput("revoke erases a whole scope; leave out either it or kind")
+        grants = await backend.read(Tokens(self._scope), "fresh") if revoke else []
         if self.user is None and everything is not True:
             if self._scope.is_whole_namespace():
                 raise _spans_users("this handle has no scope")
-            owners = await self._backend.read(Owners(self._scope, event.kind), "fresh")
-            _check_one_user(owners)
+            owners = await backend.read(Owners(self._scope, event.kind), "fresh")
+            _check_one_user([*owners, *(grant.scope.user for grant in grants)])
             if len(owners) == 1:
                 # Naming the one owner spares another user who writes just before the clear lands.
                 event.scope = replace(self._scope, user=owners[0])
-        await self._apply([event], None)
+        revocations = [
+            Unset(
+                2,
+                event.time,
+                store_wide.OWN,
+                store_wide.TOKENS + grant.id,
+                intent=backend.clock.nonce(),
+            )
+            for grant in grants
+        ]
+        await self._apply([event, *revocations], None)
+        if grants:
+            await asyncio.sleep(store_wide.LEASE_SECONDS)
+
+    async def retention(self) -> Retention:
+        """The namespace's retention policy. With none set, it is one that ends nothing."""
+        return await self._backend.read(PolicyOf(self._scope), None)
+
+    @one_deadline
+    async def set_retention(self, policy: Retention, *, dry_run: bool = False) -> Overdue:
+        """Replace the namespace's retention policy, and return how much it ends now."""
+        if not self._scope.is_whole_namespace():
+            raise ScopeError(
+                "a policy covers a whole namespace; set it on the handle that open gave"
+            )
+        value = store_wide.in_seconds(store_wide.checked_policy(policy))
+        overdue = await self._backend.read(WouldEnd(self._scope, policy), "fresh")
+        if dry_run:
+            return overdue
+        time, intent = self._backend.clock.stamp()
+        event = Set(
+            3, time, store_wide.home_of_policy(self._scope), store_wide.POLICY, value, intent=intent
+        )
+        return await self._apply([event], overdue)
 
     @one_deadline
     async def _forget_from(

@@ -2,24 +2,27 @@
 
 import os
 from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from datetime import timedelta
+from typing import Any, Unpack
 
-from logmem.api.arguments import NOT_GIVEN
+from logmem.api.arguments import NOT_GIVEN, Duration, duration
 from logmem.api.memory import Memory
 from logmem.engine import opening
-from logmem.engine.engine import Engine
+from logmem.engine.backend import Backend
 from logmem.engine.folder import checked_path
 from logmem.engine.options import Consistency, OnDivergence, Options, Progress, Quota
 from logmem.logs import address
 from logmem.logs.address import KafkaSecurity
 from logmem.runtime.timing import Clock
+from logmem.shards import control
+from logmem.shards.auto_purge import AutoPurge, starts_purges
+from logmem.shards.shard_set import shards_of
 from logmem_projections.errors import InvalidInput
 from logmem_projections.fold.custom import Projection
 from logmem_projections.format.events import Scope
 from logmem_projections.format.values import check_name
 
-if TYPE_CHECKING:
-    from logmem.shards.router import Router
+PURGE_AFTER = timedelta(days=1)
 
 
 class Awaited:
@@ -49,16 +52,27 @@ class Opening(Awaited):
         self.scope = scope
 
     async def _open(self) -> Memory:
-        return Memory(await start(self.options, Clock()), self.scope)
+        return Memory(await start(self.options, new_clock()), self.scope)
 
 
-async def start(options: Options, clock: Clock) -> "Engine | Router":
+async def start(options: Options, clock: Clock) -> Backend:
     engine = await opening.start(options, clock)
-    if engine.log.header.shards is None:
-        return engine
-    from logmem.shards.router import Router  # It imports the Kafka client.
+    store: Backend = engine
+    if engine.log.header.shards is not None:
+        from logmem.shards.router import Router  # It imports the Kafka client.
 
-    return await Router.over(engine)
+        store = await Router.over(engine)
+    elif options.address is not None and (layout := control.stored_layout(engine)):
+        if not layout.is_whole:
+            await engine.close()
+        layout.check_is_whole(engine.log.location)
+    if options.purge_after is not None and starts_purges(engine):
+        AutoPurge(shards_of(store), options.purge_after)
+    return store
+
+
+def new_clock() -> Clock:
+    return Clock()
 
 
 def open(
@@ -80,6 +94,7 @@ def open(
     partitions: int | None = None,
     shards: int | None = None,
     disk_budget: int | None = None,
+    purge_after: Duration | None = PURGE_AFTER,
     progress: Progress | None = None,
     on_divergence: OnDivergence = "refuse",
     **security: Unpack[KafkaSecurity],
@@ -113,6 +128,7 @@ def open(
         partitions=partitions,
         shards=shards,
         disk_budget=disk_budget,
+        purge_after=None if purge_after is None else duration(purge_after, "purge_after"),
         progress=progress,
         on_divergence=on_divergence,
     )

@@ -12,6 +12,7 @@ import click
 from click.shell_completion import get_completion_class
 
 from logmem.cli import (
+    backups,
     changes,
     daemon,
     doctor,
@@ -23,6 +24,7 @@ from logmem.cli import (
     memories,
     operations,
     output,
+    retention,
     server,
     shards,
     state,
@@ -137,7 +139,8 @@ for _command in (
     *(feedback.improve, feedback.feedback, memories.forget, state.state, tasks.task),
     *(files.import_, files.export, changes.tail, evaluation.evaluate),
     *(operations.status, operations.usage, operations.replay, operations.verify, operations.purge),
-    *(operations.snapshot, operations.restore, operations.upgrade, operations.set_aside),
+    *(retention.retention, backups.backup, backups.snapshot, backups.restore),
+    *(operations.upgrade, operations.set_aside),
     *(doctor.doctor, shards.shard, shards.reshard),
     *(daemon.daemon, server.serve, server.token, server.ui, mcp.mcp, completion),
 ):

@@ -55,6 +55,11 @@ def duration(word: str) -> float:
 
 
 @parameter_type
+def duration_or_never(word: str) -> float:
+    return 0 if word in ("never", "off", "none") else seconds_in(word)
+
+
+@parameter_type
 def age(word: str) -> float:
     return 0 if re.fullmatch("0[smhdw]?", word) else seconds_in(word)
 

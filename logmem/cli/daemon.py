@@ -11,7 +11,7 @@ from logmem.cli import arguments, models
 from logmem.cli.arguments import Setting
 from logmem.cli.command import command
 from logmem.cli.operations import trim_option
-from logmem.cli.target import EMBEDDER, PROJECTION, Target
+from logmem.cli.target import EMBEDDER, PROJECTION, PURGE_AFTER, Target
 
 if TYPE_CHECKING:
     from logmem.daemon.service import Schedule
@@ -98,7 +98,7 @@ def scheduled(
     )
 
 
-@command(EMBEDDER, PROJECTION)
+@command(EMBEDDER, PROJECTION, PURGE_AFTER)
 @listen_option("127.0.0.1:9477")
 @job_options
 def daemon(target: Target, listen: tuple[str, int], **jobs: Any) -> None:

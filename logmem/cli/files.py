@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -20,10 +20,10 @@ from logmem.cli.command import command, json_option
 from logmem.cli.target import CONSISTENCY, EMBEDDER, QUOTAS, SCOPE, Target
 from logmem.transfer.column_types import ColumnType
 from logmem.transfer.exporting import ExportFormat, export_to, row_of
-from logmem.transfer.importing import write_checked
+from logmem.transfer.importing import count_overdue, write_checked
 from logmem.transfer.reading import CheckedFile, Format, Reading, ReadOptions, check_file
 from logmem.transfer.times import Dates
-from logmem_projections.errors import Unavailable
+from logmem_projections.errors import LogmemError, Unavailable
 from logmem_projections.storage import system
 from logmem_projections.storage.files import sync
 
@@ -86,9 +86,18 @@ def import_(
     ):
         bar.clear()
         if dry_run:
+            asyncio.run(_ask_the_policy(target, checked))
             _preview(checked, as_json)
         else:
             asyncio.run(_write(target, checked, as_json))
+
+
+async def _ask_the_policy(target: Target, checked: CheckedFile) -> None:
+    """A dry run needs no store, so it goes on without one."""
+    if os.path.isdir(target.path):
+        with suppress(LogmemError):
+            async with target.open(consistency="local", fold=False) as scope:
+                await count_overdue(scope, checked)
 
 
 async def _write(target: Target, checked: CheckedFile, as_json: bool) -> None:
@@ -140,6 +149,9 @@ def _preview(checked: CheckedFile, as_json: bool) -> None:
 
 def _remarks(reading: Reading) -> list[str]:
     skipped = [f"Skipped {why}: {count:,}." for why, count in reading.skipped.items()]
+    if reading.overdue:
+        ended = output.counted(reading.overdue, "memory", "memories")
+        skipped.append(f"The retention policy will end {ended} of this file, for being too old.")
     return [*(f"Note: {note}." for note in reading.notes), *skipped]
 
 

@@ -9,7 +9,7 @@ import click
 
 from logmem.cli import output
 from logmem.cli.command import command
-from logmem.cli.target import EMBEDDER, QUOTAS, SCOPE, SHARED, Target
+from logmem.cli.target import EMBEDDER, PURGE_AFTER, QUOTAS, SCOPE, SHARED, Target
 
 # Where each client keeps its servers.
 _CLIENTS = {
@@ -27,7 +27,7 @@ _PASSED_ON = (
 )
 
 
-@command(*SCOPE, SHARED, EMBEDDER, *QUOTAS)
+@command(*SCOPE, SHARED, EMBEDDER, PURGE_AFTER, *QUOTAS)
 @click.option("--all-users", is_flag=True, help="Let the tools reach several users' memories.")
 @click.option(
     "--config",

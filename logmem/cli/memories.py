@@ -15,13 +15,14 @@ from logmem.cli.target import CONSISTENCY, EMBEDDER, QUOTAS, SCOPE, SHARED, Targ
 from logmem.transfer.columns import SCOPE_FIELDS
 from logmem_projections.query.key_count import KeyCount
 from logmem_projections.query.scopes import Field
+from logmem_projections.query.store_wide import Tokens
 
 _SHOWN = ("kind", "metadata", "at", "user", "agent", "conversation", "feedback", "score", "expires")
 _OF_FACTS = ("key", "valid_until", "sources")
 _OPTIONS_OF_FORGET = {
     "an ID": "keep_derived undo",
     "--fact": "dry_run keep_sources everything",
-    "--all": "everything",
+    "--all": "everything revoke",
     "--where": "where kind since until keep_derived everything",
 }
 
@@ -153,6 +154,7 @@ async def scopes(target: Target, field: Field, as_json: bool, **page: Any) -> No
 @options_of(Memory.forget_where)
 @option_of(Memory.forget, "undo")
 @option_of(Memory.forget_fact, "dry_run")
+@option_of(Memory.forget_all, "revoke")
 @click.option("--keep-sources", is_flag=True, help="With --fact, leave the messages.")
 @json_option
 async def forget(
@@ -168,7 +170,7 @@ async def forget(
       logmem forget --fact home --user ana --dry-run
       logmem forget --where source=chatgpt --user ana
       logmem forget --kind message --until 90d --keep-derived --user ana
-      logmem forget --all --user ana
+      logmem forget --all --user ana --revoke
     """
     how = {name: value for name, value in options.items() if value}
     matches = "where" in options or bool(how.keys() & {"since", "until"})
@@ -202,10 +204,20 @@ async def forget(
 
 async def _forget_all(scope: Memory, target: Target, as_json: bool, how: dict[str, Any]) -> None:
     size = await scope.count(), await backend_of(scope).read(KeyCount(target.scope), None)
+    tokens = len(await backend_of(scope).read(Tokens(target.scope), None))
     await scope.forget_all(**how)
     amounts = output.counted(size[0], "memory", "memories"), output.counted(size[1], "named key")
     said = f"Forgot {' and '.join(amounts)}." if any(size) else "The scope held nothing."
-    output.result(as_json, {"forgotten": True, "memories": size[0], "keys": size[1]}, said)
+    fields = {"forgotten": True, "memories": size[0], "keys": size[1]}
+    if tokens and "revoke" in how:
+        fields["tokens_revoked"] = tokens
+        said += f" Revoked {output.counted(tokens, 'token')}."
+    elif tokens:
+        fields["tokens_left"] = tokens
+        said += (
+            f" The scope still has {output.counted(tokens, 'token')}; add --revoke to end that too."
+        )
+    output.result(as_json, fields, said)
 
 
 async def _forget_fact(

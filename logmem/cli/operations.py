@@ -1,7 +1,7 @@
-"""status, usage, replay, verify, purge, snapshot, restore, upgrade and set-aside."""
+"""status, usage, replay, verify, purge, upgrade and set-aside."""
 
 import sys
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 import click
@@ -95,6 +95,9 @@ def _show_status(found: admin.Status) -> None:
             "to embed": None
             if found.unembedded is None
             else output.counted(found.unembedded, "event"),
+            "oldest unerased": _unerased(found),
+            "purge waits": found.purge_waits,
+            "upgrade": found.upgrade_needed,
         }
     )
     output.say("")
@@ -126,6 +129,13 @@ def _show_status(found: admin.Status) -> None:
     if set_aside:
         output.say("")
         output.table(set_aside, "")
+
+
+def _unerased(found: admin.Status) -> str:
+    if found.unerased_seconds is None:
+        return "none"
+    age = timedelta(seconds=round(found.unerased_seconds))
+    return f"{age} old" + "; the broker's cleaner has yet to run" * found.cleaner_pending
 
 
 def _shard_row(shard: admin.Status) -> dict[str, object]:
@@ -175,7 +185,7 @@ async def replay(
 
 
 @command(PROJECTION)
-@click.option("--snapshot", type=click.Path(), help="Check this snapshot's files instead.")
+@click.option("--snapshot", type=click.Path(), help="Check a snapshot or a backup instead.")
 @SHARD
 @json_option
 async def verify(target: Target, snapshot: str | None, shard: int | None, as_json: bool) -> None:
@@ -227,52 +237,17 @@ async def purge(
     async with target.open() as mem:
         with output.progress("Purging") as bar:
             done = await admin.purge(mem, trim_history=trim_history, shard=shard, progress=bar)
-        hosts = (
-            "Purge on each host too"
-            if admin.shard_of(mem) is None
-            else "Other hosts follow unasked"
-        )
-    lines = [f"Removed {output.counted(done.removed, 'event')} in {done.seconds:.2f} s."]
+    events = output.counted(done.removed, "event")
+    lines = [f"Removed {events} in {done.seconds:.2f} s."]
+    if done.on_broker:
+        lines = [
+            f"Erased this folder's copy of {events} in {done.seconds:.2f} s. The broker holds its "
+            "own until its cleaner has run, and `logmem status` says when that is gone.",
+            "Each other host erases its copy by itself while it stays open.",
+        ]
     if done.deferred:
         lines.append(f"{done.deferred:,} could not be removed yet; purge again.")
-    if target.log:
-        lines.append(f"Kafka's cleaner erases them on its own schedule. {hosts}.")
     output.result(as_json, _fields(done), "\n".join(lines))
-
-
-@command(PROJECTION)
-@click.argument("into", type=click.Path())
-@SHARD
-@json_option
-async def snapshot(target: Target, into: str, shard: int | None, as_json: bool) -> None:
-    """Copy a live store into a new folder.
-
-    An embedded log is copied too.
-
-    Examples:
-      logmem snapshot ./backup
-    """
-    async with target.open() as mem:
-        await admin.snapshot(mem, into, shard=shard)
-    output.result(as_json, {"snapshot": into}, f"Wrote a snapshot to {into}.")
-
-
-@command()
-@click.argument("snapshot", type=click.Path())
-@json_option
-async def restore(target: Target, snapshot: str, as_json: bool) -> None:
-    """Start a new folder from a snapshot.
-
-    On Kafka, it then folds what was logged since.
-
-    Examples:
-      logmem restore ./backup --path ./restored
-      logmem restore ./backup --path /data/memory --log kafka://kafka:9092/memory
-    """
-    await admin.restore(
-        snapshot, target.path, log=target.log, timeout=target.timeout, **target.security
-    )
-    output.result(as_json, {"path": target.path}, f"Restored {snapshot} to {target.path}.")
 
 
 @command()

@@ -16,7 +16,7 @@ from logmem.cli import arguments, output
 from logmem.cli.arguments import Setting
 from logmem.cli.command import command, json_option
 from logmem.cli.daemon import job_options, listen_option, scheduled
-from logmem.cli.target import EMBEDDER, PROJECTION, QUOTAS, SCOPE, SHARD, Target
+from logmem.cli.target import EMBEDDER, PROJECTION, PURGE_AFTER, QUOTAS, SCOPE, SHARD, Target
 from logmem.client.endpoint import checked_url
 from logmem.runtime.extras import require
 from logmem.server import tokens
@@ -35,7 +35,7 @@ def origin(text: str) -> str:
     return text.rstrip("/").lower()
 
 
-@command(EMBEDDER, PROJECTION, *QUOTAS)
+@command(EMBEDDER, PROJECTION, PURGE_AFTER, *QUOTAS)
 @listen_option("127.0.0.1:8420")
 @click.option(
     "--rate",

@@ -106,6 +106,14 @@ QUOTAS = tuple(
     )
     for unit in ("memories", "bytes")
 )
+PURGE_AFTER = Setting(
+    ["--purge-after"],
+    help="Purge when the oldest forgotten data is this old, or 'never'.",
+    type=arguments.duration_or_never,
+    metavar="DURATION",
+    default="1d",
+    show_default=True,
+)
 PROJECTION = Setting(
     ["--projection"],
     help="A projection of your own. May be repeated.",
@@ -132,6 +140,8 @@ class Target:
     redactor: str | None = None
     shards: int | None = None
     disk_budget: int | None = None
+    # Only a command that stays open has this option, so no other starts a purge.
+    purge_after: float | None = None
     shared: bool = False
     quota_memories: int | None = None
     quota_bytes: int | None = None
@@ -164,6 +174,7 @@ class Target:
             "consistency": self.consistency,
             "shards": self.shards,
             "disk_budget": self.disk_budget,
+            "purge_after": self.purge_after or None,
             "on_divergence": self.on_divergence,
             "embedder": None if self.embedder is None else plugins.embedder(self.embedder),
             "redactor": None if self.redactor is None else plugins.redactor(self.redactor),

@@ -36,8 +36,10 @@ from logmem_projections.query import (
     recall,
     receipts,
     related,
+    retention,
     scopes,
     store_items,
+    store_wide,
     transcripts,
     usage,
     views,
@@ -67,6 +69,7 @@ _READS: tuple[type[Read[Any]], ...] = (
     *(conversations.NewestOfEach, scopes.ListScopes, store_items.FindItems, usage.LargestUsers),
     *(progress.Bookmark, progress.ClearedSince, views.ViewValue, views.ViewItems),
     *(lookups.WholeFact, idle.IdleMessages, transcripts.Transcript),
+    *(store_wide.Tokens, store_wide.PolicyOf, retention.WouldEnd),
     *(scopes.Owners, Search, store_items.SearchItems, History, Position),
     *(receipts.ListReceipts, related.Related),
 )

@@ -24,7 +24,7 @@ from logmem_projections.errors import LogmemError, OutcomeUnknown, Unavailable
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format import codec
 from logmem_projections.format.conversion import Verbatim
-from logmem_projections.format.events import Cleared, Scope, Scoped
+from logmem_projections.format.events import RESERVED, Cleared, Scope, Scoped
 from logmem_projections.format.subjects import json_values_of
 from logmem_projections.format.values import MAX_EVENT_BYTES
 from logmem_projections.query.changes import Decision
@@ -61,7 +61,9 @@ class Writes:
             whole.verbatim = [*{protocol.digest_of(text) for text in _verbatim_in(values)}]
         groups = [whole.events] if whole.atomic else _groups(whole.events)
         calls = [replace(whole, events=group) for group in groups]
-        scopes = {event.scope for event in events if isinstance(event, Scoped)}
+        scopes = {
+            e.scope for e in events if isinstance(e, Scoped) and e.scope.namespace != RESERVED
+        }
         scope = _covering(scopes or {self._welcome.scope})
         clears = any(isinstance(event, Cleared) for event in events)
         self._under_way.add(done := self._lifecycle.loop.create_future())

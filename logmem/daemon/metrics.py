@@ -50,6 +50,9 @@ class Metrics(Collector):
         if status is not None:
             size = sum(each.size_bytes for each in (status, *health.shards))
             yield Gauge("logmem_size_bytes", "The size of the folder.", size)
+            age = max(each.unerased_seconds or 0 for each in (status, *health.shards))
+            about = "The age of the oldest data that is forgotten and still stored."
+            yield Gauge("logmem_unerased_seconds", about, age)
             yield from _projections(status, health.shards)
             if status.shards is not None:
                 yield from _shards(health, status.shards)

@@ -158,7 +158,7 @@ class _Jobs:
     async def _observe(self, mem: Memory, declared: set[tuple[str, int]]) -> None:
         health, before, sharded = self._health, self._health.not_ready, self._sharded
         try:
-            status = await status_of(engine_of(mem))
+            status = await status_of(engine_of(mem), is_routine=True)
             shards = await sharded.statuses() if sharded else []
         except Exception:
             health.not_ready = "the store cannot be read"

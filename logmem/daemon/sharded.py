@@ -71,7 +71,8 @@ class Sharded:
             if len(due) < min(_OBSERVED_AT_ONCE, len(engines)):
                 self._turns.rotate(-1)
                 due += [self._turns[-1]] * (self._turns[-1] in engines.keys() - due)
-        found = await asyncio.gather(*(self._on(number, inspection.status_of) for number in due))
+        status_of = partial(inspection.status_of, is_routine=True)
+        found = await asyncio.gather(*(self._on(number, status_of) for number in due))
         known = self._statuses | dict(zip(due, found, strict=True))
         self._statuses = {n: status for n in engines if (status := known.get(n))}
         return [*self._statuses.values()]

@@ -8,18 +8,25 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from functools import partial
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from logmem.engine.appender import size_of
 from logmem.engine.backend import Write
+from logmem.engine.engine import Engine
 from logmem.engine.job import Job
 from logmem.engine.search import INDEXES
 from logmem.runtime.timing import deadline_in
+from logmem_projections.fold import unerased
 from logmem_projections.fold.erasure import Plan
+from logmem_projections.fold.outcomes import Verdict
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format import codec
-from logmem_projections.format.events import Format, Purging, Record
+from logmem_projections.format.events import Format, Purging, Record, Set
+from logmem_projections.query import last_purge
+from logmem_projections.query.last_purge import LastPurge, unerased_in
+from logmem_projections.query.store_wide import OWN
 from logmem_projections.storage.database import discard
 
 _RESTATING_ROUNDS = 3
@@ -33,6 +40,8 @@ class Purged(Struct):
     seconds: float
     # The tombstones that were old enough to be removed too.
     tombstones: int = 0
+    # How many of those removed can still be read from the broker, until its cleaner has run.
+    on_broker: int = 0
 
 
 async def purge(age: timedelta | None, job: Job) -> tuple[Purged, dict[int, int]]:
@@ -50,6 +59,7 @@ async def purge(age: timedelta | None, job: Job) -> tuple[Purged, dict[int, int]
     ends = await job.ends()
 
     await job.fold(plan.projector, ends)
+    marks, oldest = await job.run(plan.standing)
     async for batch in job.batches((0,) * engine.partitions, ends):
         if links := await job.run(plan.mark_dead, batch):
             await engine.write(Write([replace(link, time=engine.clock.now()) for link in links]))
@@ -62,6 +72,14 @@ async def purge(age: timedelta | None, job: Job) -> tuple[Purged, dict[int, int]
     result, lasts = Purged(0, 0, 0), dict[int, int]()
     await log.remove(_removable(plan, log.removes_at_once, result, lasts), engine.timeout)
     await _rewrite_the_rest(job)
+    if not log.removes_at_once:
+        result.on_broker = result.removed
+    waiting = [*lasts.items()] if result.on_broker else []
+    # Other hosts learn from this what is left to them. An embedded log has none.
+    if waiting or result.deferred or unerased_in(engine.follower.database).version:
+        last = LastPurge(None, engine.clock.now(), marks, oldest, waiting, result.deferred)
+        await note_purge(engine, last, None)
+    await _drop_notes(job, marks)
     result.seconds = job.seconds
     return result, lasts
 
@@ -73,6 +91,7 @@ async def erase_folder(job: Job, *, whole: bool) -> None:
     """
     engine, log = job.engine, job.engine.log
     await engine.catch_up()
+    marks = unerased_in(engine.follower.database).last.marks
     plan, ends = Plan(await job.scratch(), log.header, log.location), await job.ends()
     await job.fold(plan.projector, ends)
     async for batch in job.batches((0,) * engine.partitions, ends):
@@ -80,6 +99,22 @@ async def erase_folder(job: Job, *, whole: bool) -> None:
     await _rewrite_projections(job, plan, ends)
     if whole:
         await _rewrite_the_rest(job)
+        await _drop_notes(job, marks or (0,) * engine.partitions)
+
+
+async def note_purge(engine: Engine, last: LastPurge, if_version: int | None) -> bool:
+    """Returns whether it took effect."""
+    time, intent = engine.clock.stamp()
+    value = msgspec.json.decode(msgspec.json.encode(last))
+    event = Set(1, time, OWN, last_purge.KEY, value, intent=intent, if_version=if_version)
+    outcome, _ = await engine.write(Write([event], decides=True))
+    return outcome.verdict == Verdict.APPLIED
+
+
+async def _drop_notes(job: Job, marks: Cursors) -> None:
+    """This comes last, so that a purge that is killed is still due."""
+    database = job.engine.follower.database
+    await job.run(database.write, partial(unerased.drop_before, marks), job.engine.timeout)
 
 
 async def _rewrite_projections(job: Job, plan: Plan, ends: Cursors) -> None:

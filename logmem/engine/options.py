@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from math import isfinite
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
@@ -60,6 +61,7 @@ class Options:
     on_divergence: OnDivergence = "refuse"
     shards: int | None = None
     disk_budget: int | None = None
+    purge_after: timedelta | None = None
     # Not arguments of `open`. Without `sweeps`, a handle that only reads leaves the log as it is.
     sweeps: bool = True
     is_shard: bool = False

@@ -128,3 +128,12 @@ async def scan(
                     records = [record for record in batch.records if record.offset < end]
                     batch = Batch(partition, batch.start, end, records)
                 yield batch
+
+
+async def is_cleaned(log: Log, lasts: Mapping[int, int], timeout: float) -> bool:
+    """Whether the broker's cleaner has taken what a purge removed. It goes in order of offset."""
+    for partition, offset in lasts.items():
+        for batch in await log.read({partition: offset}, deadline_in(timeout)):
+            if batch.records and batch.records[0].offset == offset:
+                return False
+    return True

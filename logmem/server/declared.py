@@ -141,7 +141,8 @@ def expose(
         taken = struct_for(call, body or f"{name}_query", without=parts, in_query=body is None)
     writes = method != "GET" and needs != "read"
     is_wrapped = len(answer.__struct_fields__) == 1
-    shows_versions = call.__qualname__.startswith("NamedState")
+    # These show versions or may revoke tokens, so they need the handle that is held to the token.
+    is_guarded = call.__qualname__.startswith("NamedState") or "revoke" in declared
     is_conditional = path.startswith(("/v1/memories/{id}", "/v1/facts/{key}"))
     is_of_session = call.__qualname__.startswith("Session.")
 
@@ -149,7 +150,7 @@ def expose(
         fields = given.pop("query" if body is None else "body")
 
         async def called() -> Any:
-            mem = exchange.sealed if shows_versions else exchange.mem
+            mem = exchange.sealed if is_guarded else exchange.mem
             options = given | arguments_in(fields, exchange, mem)
             target = mem.session(options.pop("id")) if is_of_session else mem
             if is_conditional and (tag := exchange.headers.get(b"if-match")):

@@ -94,6 +94,12 @@ class Attempt(Layer):
         events = cast(list[ScopedEvent], write.events)
         if self.has_written or not (events and write.is_last):
             return await self._inner.write(write)
+        own = [event for event in events if event.scope.namespace == RESERVED]
+        if 0 < len(own) < len(events):
+            # A repeat looks for records only in its scope's shards. So the revocations that come
+            # with a clear go first, and have landed by the time that there is a record.
+            await self._inner.write(Write(own))
+            write = replace(write, events=(events := [e for e in events if e not in own]))
         if self._checks_ids:
             scope = events[0].scope
             alike = [event for event in events if event.scope == scope]

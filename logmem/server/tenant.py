@@ -26,8 +26,9 @@ from logmem_projections.format.events import (
     Scope,
     ScopedEvent,
     Set,
+    Unset,
 )
-from logmem_projections.query import receipts
+from logmem_projections.query import receipts, store_wide
 from logmem_projections.query.base import Read
 from logmem_projections.query.changes import Decision
 from logmem_projections.query.entries import FetchEntry
@@ -52,7 +53,10 @@ class Tenant(Layer):
 
     @one_deadline
     async def write(self, write: Write) -> Decision:
-        check_write(self._grant, write)
+        events = cast(list[ScopedEvent], write.events)
+        if own := [event for event in events if event.scope.namespace == RESERVED]:
+            await self._check_may_administer(own)
+        check_write(self._grant, replace(write, events=[e for e in events if e not in own]))
         events = [real for sent in write.events if (real := await self._real(sent))]
         since = write.since and self._mask.real_bookmark(write.since)
         if write.since is not None and not since:
@@ -76,11 +80,35 @@ class Tenant(Layer):
         changes = self._inner.stream(Watch(stream.scope, after, stream.follow))
         return _mapped(self._mask.change, changes)
 
-    async def _real(self, sent: Event) -> Event | None:
+    async def _check_may_administer(self, events: list[ScopedEvent]) -> None:
+        """Of logmem's own keys, an admin may unset its scope's tokens and set its policy."""
+        scope = self._grant.scope
+        grants = await self._inner.read(store_wide.Tokens(scope), "fresh")
+        tokens = {store_wide.TOKENS + grant.id for grant in grants}
+        for event in events:
+            if isinstance(event, Set) and event.key == store_wide.POLICY:
+                is_own = scope.is_whole_namespace() and event.scope == store_wide.home_of_policy(
+                    scope
+                )
+            else:
+                is_own = (
+                    isinstance(event, Unset)
+                    and event.scope == store_wide.OWN
+                    and event.key in tokens
+                )
+            if not is_own:
+                raise outside_scope()
+        if self._grant.rights != "admin":
+            raise Forbidden("revoking tokens and setting retention need a token made with --admin")
+
+    async def _real(self, sent: Event) -> ScopedEvent | None:
         """The event with the log's own offsets, or None for a revision of a memory that is gone."""
         assert isinstance(sent, ScopedEvent)
         is_receipt = isinstance(sent, Set) and sent.key.startswith(receipts.PREFIX)
-        if isinstance(sent, Keyed) and not (is_receipt and getattr(sent, "binary", 0) is None):
+        is_allowed = sent.scope.namespace == RESERVED or (
+            is_receipt and getattr(sent, "binary", 0) is None
+        )
+        if isinstance(sent, Keyed) and not is_allowed:
             _check_key(sent.key)
         event = self._mask.real_event(sent)
         if not isinstance(event, Revised):

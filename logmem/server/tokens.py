@@ -10,11 +10,8 @@ import secrets
 from datetime import datetime
 from hashlib import sha256
 from hmac import compare_digest, digest
-from operator import attrgetter
-from typing import Literal, TypeAlias
 
 import msgspec
-from msgspec import Struct
 
 from logmem.api import arguments
 from logmem.api.memory import Memory
@@ -22,33 +19,20 @@ from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.engine.backend import Backend, Write
 from logmem_projections.errors import Conflict, InvalidInput
 from logmem_projections.format.conversion import Verbatim, redacted
-from logmem_projections.format.events import RESERVED, Scope, Unset
+from logmem_projections.format.events import RESERVED, Unset
 from logmem_projections.format.values import check_name
-from logmem_projections.query.entries import ListReserved
+from logmem_projections.query import store_wide
+from logmem_projections.query.store_wide import Grant as Grant
+from logmem_projections.query.store_wide import Rights as Rights
 
-Rights: TypeAlias = Literal["read", "write", "admin"]
-
-SCOPE = Scope(RESERVED)
+SCOPE = store_wide.OWN
 # The id of `logmem ui`'s visitor, who has the folder anyway and so may see how it stands.
 LOCAL = "local"
-# A server trusts a check for this long, and `revoke` waits for as long. So no server takes a
-# token once that has returned, and yet few requests wait for the log.
-LEASE_SECONDS = 0.25
+LEASE_SECONDS = store_wide.LEASE_SECONDS
 
-_TOKENS = RESERVED + "token/"
+_TOKENS = store_wide.TOKENS
 _SECRET = RESERVED + "secret"
 _TOKEN = re.compile(r"lm_([0-9a-f]{12})_[0-9a-f]{48}")
-
-
-class Grant(Struct, frozen=True):
-    """What a token allows."""
-
-    id: str
-    scope: Scope
-    rights: Rights
-    name: str | None
-    created: datetime
-    expires: datetime | None
 
 
 class _Stored(Grant, frozen=True):
@@ -95,9 +79,7 @@ async def grant_of(backend: Backend, token: str) -> Grant | None:
 
 async def within(mem: Memory) -> list[Grant]:
     """The live tokens of the handle's scope and those below it, oldest first."""
-    found = await backend_of(mem).read(ListReserved(SCOPE, _TOKENS), "fresh")
-    grants = sorted((msgspec.convert(e.value, Grant) for e in found), key=attrgetter("created"))
-    return [grant for grant in grants if scope_of_handle(mem).covers(grant.scope)]
+    return await backend_of(mem).read(store_wide.Tokens(scope_of_handle(mem)), "fresh")
 
 
 async def revoke(mem: Memory, id: str) -> bool:

@@ -37,6 +37,7 @@ from logmem_projections.format.events import (
 from logmem_projections.format.values import check_json, check_name, check_path
 from logmem_projections.query.filters import EVERYTHING, Filter, check_where
 from logmem_projections.query.store_filters import compiled
+from logmem_projections.query.store_wide import checked_policy
 from logmem_projections.rows.types import Item
 
 _S = TypeVar("_S", bound=Struct)
@@ -178,6 +179,7 @@ _GROUPS: dict[Callable[[Any, str], object], str] = {
     lambda value, _: arguments.time_zone(value): "timezone",
     lambda value, _: arguments.vector_of(value): "vector",
     lambda value, _: check_path(value): "path",
+    lambda value, _: checked_policy(value): "policy",
     _vector32: "vector32",
     _where: "where",
     _filter: "filter",

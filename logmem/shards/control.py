@@ -9,8 +9,9 @@ from msgspec import Struct
 from logmem.engine.backend import Write
 from logmem.engine.engine import Engine
 from logmem.engine.options import Consistency
+from logmem_projections.errors import LogMismatch
 from logmem_projections.format.events import RESERVED, Scope, Set
-from logmem_projections.query.entries import FetchEntry, ListReserved
+from logmem_projections.query.entries import FetchEntry, ListReserved, stored_value
 
 # Stands for the control log among the shards' numbers.
 CONTROL = -1
@@ -21,10 +22,17 @@ _PURGED = RESERVED + "purged/"
 
 
 class Layout(Struct):
-    """Logged once every shard's topic exists. A reshard `is_whole` once it has been verified."""
+    """Logged once every shard's topic exists. A copy `is_whole` once it has been verified."""
 
     copy_of: str | None = None
     is_whole: bool = True
+
+    def check_is_whole(self, location: str) -> None:
+        if not self.is_whole:
+            raise LogMismatch(
+                f"{location} is a reshard or a restore that is unfinished; run `logmem reshard` "
+                "or `logmem restore` again"
+            )
 
 
 class Purge(Struct):
@@ -41,6 +49,12 @@ class Purge(Struct):
 async def layout_of(control: Engine, consistency: Consistency) -> Layout | None:
     entry = await control.read(FetchEntry(_SCOPE, _LAYOUT), consistency)
     return None if entry is None else msgspec.convert(entry.value, Layout)
+
+
+def stored_layout(engine: Engine) -> Layout | None:
+    """As far as it is folded. A log with no shards has one only if a restore made it."""
+    value = stored_value(engine.follower.database, _SCOPE, _LAYOUT)
+    return None if value is None else msgspec.convert(value, Layout)
 
 
 async def set_layout(control: Engine, layout: Layout, *, if_absent: bool = False) -> None:

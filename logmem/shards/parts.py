@@ -12,7 +12,6 @@ from logmem.shards.control import CONTROL
 from logmem.shards.shard_cache import Pin, ShardCache
 from logmem_projections.errors import OutcomeUnknown
 from logmem_projections.format.events import RESERVED, Scope
-from logmem_projections.format.routing import shard_of
 
 _T = TypeVar("_T")
 
@@ -20,13 +19,10 @@ _T = TypeVar("_T")
 class Parts:
     def __init__(self, cache: ShardCache) -> None:
         self.cache = cache
-        self.count = cache.count
+        self.count, self.home_of = cache.count, cache.home_of
         # In a group, this returns a client for a shard that other servers answer for, or else None.
         self.elsewhere: Callable[[int], Store | None] = lambda _: None
         self._control = cache.control
-
-    def home_of(self, scope: Scope) -> int:
-        return CONTROL if scope.namespace == RESERVED else shard_of(scope, self.count)
 
     def covered_by(self, scope: Scope) -> Sequence[int]:
         """Return the shards that hold a scope's data. A scope with no user covers every shard."""

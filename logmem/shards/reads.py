@@ -42,6 +42,7 @@ from logmem_projections.query.recall import Count, Recent, Resume
 from logmem_projections.query.receipts import GetReceipt, ListReceipts, Receipt, ReceiptEntries
 from logmem_projections.query.related import Related
 from logmem_projections.query.requests import Records, Repeats
+from logmem_projections.query.retention import Overdue, WouldEnd
 from logmem_projections.query.scopes import ListScopes, Owners
 from logmem_projections.query.search import Search
 from logmem_projections.query.store_items import FindItems, SearchItems
@@ -119,6 +120,8 @@ class Reads:
             case WholeFact():
                 answers = zip(*await self._each(numbers, read), strict=True)
                 return tuple([*chain.from_iterable(lists)] for lists in answers)
+            case WouldEnd():
+                return _added_up(await self._each(numbers, read))
             case Count() | KeyCount():
                 return sum(await self._each(numbers, read))
             case Get() | Assertions() | ListFeedback():
@@ -235,3 +238,9 @@ def _newest_of_each(pages: list[list[Item]]) -> list[Item]:
     for item in merge(*pages, key=attrgetter("at"), reverse=True):
         newest.setdefault((item.user, item.conversation), item)
     return [*newest.values()]
+
+
+def _added_up(parts: list[Overdue]) -> Overdue:
+    kinds = {kind: sum(part.kinds[kind] for part in parts) for kind in parts[0].kinds}
+    others = Overdue.__struct_fields__[1:]
+    return Overdue(kinds, *(sum(getattr(part, name) for part in parts) for name in others))

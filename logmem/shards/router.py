@@ -23,6 +23,7 @@ from logmem_projections.errors import LogMismatch
 from logmem_projections.fold.projector import StuckAt
 from logmem_projections.query.base import Read
 from logmem_projections.query.changes import Decision
+from logmem_projections.query.store_wide import StoreWide
 
 _T = TypeVar("_T")
 
@@ -58,7 +59,7 @@ class Router(Layer):
         return router
 
     async def read(self, query: Read[_T], consistency: Consistency | None) -> _T:
-        home = self.parts.home_of(query.scope)
+        home = CONTROL if isinstance(query, StoreWide) else self.parts.home_of(query.scope)
         if type(query) in EXACT or home == CONTROL:
             return await self.parts.on(home, lambda shard: shard.read(query, consistency))
         if isinstance(query, Position):
@@ -102,9 +103,9 @@ async def _check_layout(control: Engine, copy_of: str | None) -> None:
         layout = await control_log.layout_of(control, "fresh")
     location = control.log.location
     if copy_of is not None and layout.copy_of != copy_of:
-        raise LogMismatch(f"{location} holds another log already; reshard into a new name")
-    if copy_of is None and not layout.is_whole:
-        raise LogMismatch(f"{location} is a reshard that is unfinished; run `logmem reshard` again")
+        raise LogMismatch(f"{location} holds another log already; copy into a new name")
+    if copy_of is None:
+        layout.check_is_whole(location)
 
 
 async def _check_layout_unfolded(control: Engine) -> None:

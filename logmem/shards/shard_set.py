@@ -19,6 +19,8 @@ from logmem.engine.job import perform
 from logmem.engine.options import Progress
 from logmem.shards.control import CONTROL
 from logmem_projections.errors import LogmemError
+from logmem_projections.format.events import RESERVED, Scope
+from logmem_projections.format.routing import shard_of
 
 
 class ShardSet:
@@ -32,6 +34,10 @@ class ShardSet:
         self.shown: Sequence[int] = range(self.count)
         # Whether a call waits for a shard's first fold as `open` would, and not for its timeout.
         self.is_patient = False
+
+    def home_of(self, scope: Scope) -> int:
+        is_in_first = not self.count or scope.namespace == RESERVED
+        return CONTROL if is_in_first else shard_of(scope, self.count)
 
     def with_users_data(self) -> dict[int, Engine]:
         """The engines that hold users' data, and that are open and have caught up."""

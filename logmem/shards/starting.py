@@ -7,8 +7,7 @@ from functools import partial
 from logmem.engine import epochs, opening
 from logmem.engine.engine import Engine
 from logmem.engine.options import Options
-from logmem.logs.base import Log
-from logmem.runtime.timing import deadline_in
+from logmem.logs.base import Log, is_cleaned
 from logmem.shards import control as control_log
 from logmem.shards import losses, topics
 from logmem.shards.folders import Folders, erased_as, note_erased
@@ -39,13 +38,13 @@ async def started(
         has_lost = await losses.accepts_a_loss(log, marks, options)
         if known is None and not control.lifecycle.is_closed:
             purge = (await control_log.purges(control, "local")).get(number)
-            if purge and await _is_cleaned(log, purge.lasts, control.timeout):
+            if purge and await is_cleaned(log, purge.lasts, control.timeout):
                 followed = purge
         return log
 
     engine = await opening.start(options, control.clock, connect)
     closing.push_async_callback(engine.close)
-    engine.indexes.lender = control.indexes
+    engine.indexes.lender, engine.sweeper.policies = control.indexes, control.reader
     if followed is not None:
         erased = erased_as(followed.name, engine.followers)
         await control.worker.run(partial(note_erased, engine.folder.path, erased))
@@ -61,12 +60,3 @@ async def started(
     if marks and options.fold:
         await control.worker.run(partial(folders.forget_marks, number))
     return engine
-
-
-async def _is_cleaned(log: Log, lasts: dict[int, int], timeout: float) -> bool:
-    """Whether the broker's cleaner has taken what a purge removed. It goes in order of offset."""
-    for partition, offset in lasts.items():
-        for batch in await log.read({partition: offset}, deadline_in(timeout)):
-            if batch.records and batch.records[0].offset == offset:
-                return False
-    return True

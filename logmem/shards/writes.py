@@ -6,6 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from logmem.engine.backend import Store, Write
+from logmem.shards.control import CONTROL
 from logmem.shards.parts import Parts
 from logmem.shards.reads import check_sources
 from logmem_projections.errors import InvalidInput, OutcomeUnknown
@@ -45,7 +46,10 @@ async def send(parts: Parts, write: Write) -> Decision:
             events=own,
             atomic=write.atomic or write.decides,
             decides=write.decides and own[0] is events[0],
-            since=write.since and _bookmark_for(parts, number, write.since, home),
+            # A bookmark has nothing of the control log, whose intents are safe to send again.
+            since=_bookmark_for(parts, number, write.since, home)
+            if write.since and number != CONTROL
+            else None,
         )
 
     if len(split) == 1:

@@ -3,16 +3,19 @@
 from logmem import admin
 from logmem.sync.wrappers import function, standalone
 
+BackedUp = admin.BackedUp
 Finding = admin.Finding
 ProjectionStatus = admin.ProjectionStatus
 Purged = admin.Purged
 Replayed = admin.Replayed
 Resharded = admin.Resharded
+Restored = admin.Restored
 SetAside = admin.SetAside
 Status = admin.Status
 Upgrade = admin.Upgrade
 Verified = admin.Verified
 VerifiedSnapshot = admin.VerifiedSnapshot
+backup = function(admin.backup)
 doctor = function(admin.doctor)
 purge = function(admin.purge)
 refresh_indexes = function(admin.refresh_indexes)

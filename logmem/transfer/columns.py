@@ -12,6 +12,8 @@ from logmem_projections.errors import InvalidInput
 MARKER = "logmem_row"
 # Such a row is an earlier change to a named key. It is for people, and is never imported.
 HISTORY = "history"
+# These tell a user what is held about them, and are never imported either.
+RECEIPT, TOKEN = "receipt", "token"
 SCOPE_FIELDS = ("user", "agent", "conversation")
 COLUMNS_OF = {
     "memory": (

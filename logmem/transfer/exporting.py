@@ -3,18 +3,20 @@
 import csv
 import io
 from base64 import b64encode
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from typing import Any, Literal, TextIO, cast
 
 from logmem import Memory
 from logmem.admin.dump import dump
-from logmem.transfer.columns import COLUMNS_OF, HISTORY, MARKER, SCOPE_FIELDS
+from logmem.api.scoped import backend_of, scope_of_handle
+from logmem.transfer.columns import COLUMNS_OF, HISTORY, MARKER, RECEIPT, SCOPE_FIELDS, TOKEN
 from logmem.transfer.escapes import guard_cell, json_text
 from logmem.transfer.readable import readable_cell
 from logmem_projections.errors import InvalidInput
 from logmem_projections.format.events import Cited, Improved, Remembered, Retired, Set, Source
 from logmem_projections.query.export import Content
+from logmem_projections.query.store_wide import Tokens
 
 ExportFormat = Literal["jsonl", "csv"]
 
@@ -33,7 +35,7 @@ async def export_to(
     history: bool = False,
     progress: Callable[[int], None] | None = None,
 ) -> int:
-    """Write a scope's live memories, feedback and named state. Returns the number of rows.
+    """Write all that is held in a scope, and return the number of rows.
 
     `history` adds each change that the log still has to the named keys that are alive.
     """
@@ -60,6 +62,9 @@ async def exported_rows(
                 await readable_cell(memory, event) if typed and isinstance(event, Set) else {}
             )
             yield row_of(event, typed=typed) | readable
+    async for row in _receipts_and_tokens(memory):
+        value = payload_cell("value", row.pop("value"), typed=typed)
+        yield {name: cell for name, cell in row.items() if cell is not None} | value
     if history:
         async for change in memory.watch("start", follow=False):
             if change.key is not None and change.data:
@@ -67,6 +72,29 @@ async def exported_rows(
                 cells |= {"at": change.time.isoformat(), "kind": change.type}
                 cells |= payload_cell("value", change.to_dict()["data"], typed=typed)
                 yield {MARKER: HISTORY} | {n: cell for n, cell in cells.items() if cell is not None}
+
+
+async def _receipts_and_tokens(memory: Memory) -> AsyncIterator[dict[str, Any]]:
+    for each in reversed(await memory.list_receipts(limit=None)):
+        owner = {name: getattr(each, name) for name in SCOPE_FIELDS}
+        names = {name: value for name, value in owner.items() if value is not None}
+        if receipt := await memory.scope(**names).receipt(each.id, consistency="local"):
+            value = {"query": each.query, "items": [item.id for item in receipt.items]}
+            yield {
+                MARKER: RECEIPT,
+                "id": each.id,
+                **owner,
+                "at": each.at.isoformat(),
+                "value": value,
+            }
+    for grant in await backend_of(memory).read(Tokens(scope_of_handle(memory)), None):
+        owner = {name: getattr(grant.scope, name) for name in SCOPE_FIELDS}
+        times = {
+            "at": grant.created.isoformat(),
+            "expires": grant.expires and grant.expires.isoformat(),
+        }
+        allows = {"rights": grant.rights, "name": grant.name}
+        yield {MARKER: TOKEN, "id": grant.id, **owner, **times, "value": allows}
 
 
 def _row_writer(out: TextIO, format: ExportFormat) -> Callable[[dict[str, Any]], object]:

@@ -1,7 +1,7 @@
 """A checked file into a store."""
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
@@ -14,6 +14,7 @@ from logmem.admin.dump import load
 from logmem.agents.task_records import TASK_PREFIX
 from logmem.api import calls
 from logmem.api.scoped import backend_of, scope_of_handle
+from logmem.api.sessions.messages import MESSAGE_KIND
 from logmem.engine.backend import Write
 from logmem.engine.options import Progress
 from logmem.runtime.tasks import on_own_thread
@@ -26,6 +27,7 @@ from logmem_projections.query.export import Content
 from logmem_projections.query.filters import EVERYTHING
 from logmem_projections.query.lookups import GetExact
 from logmem_projections.query.recall import Count
+from logmem_projections.query.store_wide import limit_for
 from logmem_projections.rows.types import scope_of
 
 
@@ -55,6 +57,7 @@ async def write_checked(memory: Memory, checked: CheckedFile, progress: Progress
     checked.check_fits(backend_of(memory).event_limit(MAX_RECORD_BYTES))
     await backend_of(memory).write(Write([], format=checked.log_format))
     reading, done = checked.reading, 0
+    await count_overdue(memory, checked)
     stale = await _stored_notes(memory, checked.folder) if checked.folder else {}
     if reading.skipped and not (reading.events or stale):
         raise InvalidInput(f"nothing was imported, since {all_skipped(reading)}")
@@ -83,6 +86,28 @@ async def write_checked(memory: Memory, checked: CheckedFile, progress: Progress
     reading.added = min(max(await stored() - before, 0), reading.memories)
     # Last, so that an interruption leaves both texts and never neither.
     reading.removed = await calls.for_each(memory.forget, [*stale.values()])
+
+
+async def count_overdue(memory: Memory, checked: CheckedFile) -> None:
+    """Note in the reading how many of the file's memories are past the policy's limits already."""
+    policy, now = await memory.retention(), calls.now(memory)
+
+    def counted() -> int:
+        old, others, active = 0, Counter[object](), set()
+        for event in checked:
+            if isinstance(event, Remembered):
+                age, kind = now - (event.at or now), limit_for(policy, event.kind)
+                is_old = kind is not None and age >= policy.kinds[kind]
+                old += is_old
+                is_message = (event.kind or "").partition(":")[0] == MESSAGE_KIND
+                if policy.idle_sessions and is_message and event.scope.conversation:
+                    others[session := (event.scope.user, event.scope.conversation)] += not is_old
+                    if age < policy.idle_sessions:
+                        active.add(session)
+        return old + sum(number for session, number in others.items() if session not in active)
+
+    if policy.kinds or policy.idle_sessions:
+        checked.reading.overdue = await on_own_thread(counted)
 
 
 def _sparing_own_text(event: Content) -> Content:

@@ -13,7 +13,9 @@ from logmem.transfer.columns import (
     CONTENT_FIELDS,
     HISTORY,
     MARKER,
+    RECEIPT,
     SCOPE_FIELDS,
+    TOKEN,
     Columns,
     plain,
 )
@@ -198,6 +200,9 @@ class Interpreter:
         what = row.pop(MARKER)
         if what == HISTORY:
             self.notes.add("the rows of named keys' history are left out")
+            return []
+        if what in (RECEIPT, TOKEN):
+            self.notes.add(f"the rows of {what}s are left out")
             return []
         if not isinstance(what, str) or what not in COLUMNS_OF:
             raise InvalidInput(f"{MARKER} must be one of {', '.join(COLUMNS_OF)}")

@@ -61,7 +61,8 @@ class Reading:
     """How a file was read, and what it holds.
 
     The scope gained `added` memories, and lost `removed` notes that their folder no longer has.
-    `skipped` counts what was left out, by the reason.
+    `skipped` counts what was left out, by the reason. The namespace's retention policy will end
+    `overdue` of the memories.
     """
 
     format: str
@@ -75,6 +76,7 @@ class Reading:
     removed: int = 0
     retirements: int = 0
     skipped: dict[str, int] = field(default_factory=dict)
+    overdue: int = 0
 
     @property
     def events(self) -> int:

@@ -12,6 +12,7 @@ from mcp import Client, MCPError, StdioServerParameters
 import logmem
 from logmem.agents import count_tokens
 from logmem.integrations.mcp import server
+from tests.contract.test_forgetting import move
 from tests.search.support import Synonyms
 
 
@@ -299,3 +300,12 @@ async def test_the_printed_configuration_starts_a_server_from_anywhere(tmp_path)
     async with Client(StdioServerParameters(**configured, cwd="/")) as client:
         await call(client, "remember", content="Tea")
     assert (tmp_path / "here").is_dir()
+
+
+async def test_forgetting_a_fact_takes_the_message_that_said_it(embedded):
+    ana = embedded.scope(user="ana")
+    await move(ana)
+    async with Client(server(ana)) as client:
+        assert await call(client, "forget_fact", key="Home") == {"forgotten": 3}
+        assert "recall shows the keys" in await refusal(client, "forget_fact", key="home")
+    assert await ana.count() == 0

@@ -1,7 +1,7 @@
 """What each format stored must read the same in every later version. Never change tests/format-*.
 
 The store of format 2 began as that of format 1. It was upgraded and purged, and its log was copied
-while in use, so its last records are in the journal.
+while in use, so its last records are in the journal. That of format 3 began as that of format 2.
 """
 
 import base64
@@ -65,6 +65,19 @@ async def facts(bo):
     }
 
 
+async def forgetting(mem):
+    cy = mem.scope(user="cy")
+    return {
+        "after gaps": [plain(item, FACT) for item in await cy.recall(limit=None)],
+        "versions beside gaps": [
+            plain(i, FACT) for key in ("home", "job", "drink") for i in await cy.versions(key)
+        ],
+        "session": await cy.session("c1").messages(),
+        "idle session": await mem.scope(user="dee").session("idle").messages(),
+        "retention": repr(await mem.retention()),
+    }
+
+
 async def everything(version, path, log=None):
     async with (
         logmem.open(path, log=log) as mem,
@@ -72,15 +85,19 @@ async def everything(version, path, log=None):
     ):
         ana, chat = mem.scope(user="ana"), mem.scope(conversation="会议")
         assert (await admin.verify(mem)).differences == []
-        return {
-            "all": [plain(item, ITEM) for item in await mem.recall(limit=None)],
-            "other namespace": [plain(item, ITEM) for item in await other.recall()],
-            "conversation": [item.id for item in await chat.recall()],
-            "by vector": [item.id for item in await ana.recall(vector=[1, 0.5])],
-            "named": [plain(entry, ENTRY) for entry in await ana.list_named()],
-            "history": [plain(c, "type version value") for c in await ana.history("game")],
-            "set aside": (await admin.status(mem)).projections[0].set_aside,
-        } | (await facts(mem.scope(user="bo")) if version > 1 else {})
+        return (
+            {
+                "all": [plain(item, ITEM) for item in await mem.recall(limit=None)],
+                "other namespace": [plain(item, ITEM) for item in await other.recall()],
+                "conversation": [item.id for item in await chat.recall()],
+                "by vector": [item.id for item in await ana.recall(vector=[1, 0.5])],
+                "named": [plain(entry, ENTRY) for entry in await ana.list_named()],
+                "history": [plain(c, "type version value") for c in await ana.history("game")],
+                "set aside": (await admin.status(mem)).projections[0].set_aside,
+            }
+            | (await facts(mem.scope(user="bo")) if version > 1 else {})
+            | (await forgetting(mem) if version > 2 else {})
+        )
 
 
 @each_format
@@ -118,7 +135,7 @@ def test_the_fixture_the_schema_and_the_page_cover_every_event():
     validator = draft(schema)
     stored = [line["event"] for version in FORMATS for line in recorded(version)]
     for event in stored:
-        if event["v"] in FORMATS:  # One is not, for an operator to set aside.
+        if len(event) > 3 or event["type"] != "remembered":  # One is for an operator to set aside.
             validator.validate(event)
     page = (ROOT / "docs/event-format.md").read_text()
     for struct in typing.get_args(events.Event):

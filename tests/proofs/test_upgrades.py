@@ -1,18 +1,28 @@
 """Folders and logs that an earlier version wrote, and records that a later one may have."""
 
+import asyncio
+import os
 import shutil
 
 import pytest
 
 import logmem
 from logmem import admin
+from logmem.agents import Sessions
+from logmem.logs.embedded import segments
+from logmem.logs.embedded.journal import Journal
+from logmem.logs.embedded.length import Length
+from logmem.server import tokens
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.projector import Projector
 from logmem_projections.storage import integrity
 from logmem_projections.storage.locks import FileLock
 from tests.admin.test_purge import Copies
+from tests.contract.test_facts import JANUARY, JUNE, timeline
+from tests.contract.test_forgetting import WAYS, move
 from tests.support import raw
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, begin, started
+from tests.support.sites import ShardedSite, Site
 
 
 async def contents(scope):
@@ -94,40 +104,105 @@ async def test_an_operator_sets_aside_a_record_that_only_looks_newer(site):
         assert (record.partition, record.offset) == (3, offset)
 
 
-async def test_a_log_stays_format_1_until_it_is_upgraded(site):
+async def test_an_embedded_log_is_migrated_by_the_first_write_that_needs_it(tmp_path):
+    site = Site(tmp_path / "store", None)
     await raw.create_in_format(1, site)
+    async with site.open() as mem, site.open() as other:
+        await mem.remember("plain", vector=[0.5], ttl=0.001)
+        await mem.set_named("k", 1)
+        await admin.purge(mem)
+        await admin.snapshot(mem, tmp_path / "snapshot")
+        await admin.backup(mem, tmp_path / "backup")
+        assert (await admin.status(mem)).format == 1
+        await asyncio.gather(*(each.remember("Berlin", key="home") for each in (mem, other)))
+        await other.forget(await other.remember("Lisbon", key="home"))
+        assert (await contents(mem), (await admin.status(mem)).format) == ([], 3)
+        assert not (await admin.upgrade(mem)).applied
+
+
+async def migrate_and_die(mem, step):
+    """Die at the given call, of those by which a commit reaches the disk."""
+    left = [step]
+
+    def dying(real):
+        def call(*arguments, **options):
+            left[0] -= 1
+            return real(*arguments, **options) if left[0] else os._exit(9)
+
+        return call
+
+    for _ in range(2):
+        await mem.remember("in the journal")
+    for owner, name in (
+        (Journal, "begin"),
+        (Journal, "publish"),
+        (segments, "set_header"),
+        (Length, "note"),
+    ):
+        setattr(owner, name, dying(getattr(owner, name)))
+    await mem.remember("x", key="k")
+    os._exit(0)
+
+
+@pytest.mark.parametrize("step", range(1, 6))
+async def test_a_migration_survives_a_kill_at_any_step(tmp_path, step):
+    site = Site(tmp_path / "store", None)
+    await raw.create_in_format(1, site)
+    async with started(site, f"{__name__}:migrate_and_die", step) as process:
+        await begin(process)
+        assert await process.wait() == 9
     async with site.open() as mem:
-        ana = mem.scope(user="ana", agent="a")
-        kept = await ana.remember("kept", vector=[0.5])
-        await ana.improve(kept)
-        await ana.forget(await ana.remember("gone"))
-        await mem.scope(user="bo").forget_all()
-        for call in (
-            ana.remember("x", key="k"),
-            ana.remember("x", sources=[kept]),
-            ana.revise(kept, "x"),
-            ana.retire("k"),
-            ana.recall(receipt="r"),
-            ana.improve(kept, by="me"),
-        ):
+        assert await mem.count(keyed=False) == 2
+        await mem.remember("y", key="k")
+        assert ((await admin.status(mem)).format, (await admin.verify(mem)).differences) == (3, [])
+
+
+async def test_a_topic_two_formats_behind_only_forgets(tmp_path, kafka_url):
+    site = Site(tmp_path / "store", kafka_url)
+    await raw.create_in_format(1, site)
+    async with site.open() as old:
+        old._backend.writer.formats.passes = 1  # It stands in for a host of the first release.
+        await old.scope(user="ana").remember("gone", id="a")
+        await old.set_named("k", 1)
+    async with site.open() as mem:
+        for call in (mem.remember("x"), mem.set_named("k", 2), mem.remember("x", key="k")):
             with pytest.raises(logmem.LogMismatch, match="logmem upgrade"):
                 await call
+        await tokens.create(ana := mem.scope(user="ana"))
+        assert await ana.forget("a") and await mem.forget_named("k")
+        await ana.forget_all(revoke=True)
+        assert (await admin.purge(mem)).removed == 3
         plan = await admin.upgrade(mem, dry_run=True)
         assert (plan.applied, "Replace every host" in plan.changes[0]) == (False, True)
         assert (await admin.status(mem)).format == 1
-        await ana.remember("written before the upgrade")
-
-        if site.log is None:
-            assert b"written before the upgrade" in (site.path / "log/journal").read_bytes()
-            other_process = FileLock(site.path / "log/users.lock")
-            other_process.share()
-            with pytest.raises(logmem.Unavailable, match="stop its workers"):
-                await admin.upgrade(mem)
-            other_process.close()
         assert (await admin.upgrade(mem)).applied and not (await admin.upgrade(mem)).applied
-        assert (await admin.status(mem)).format == 2
-        await ana.remember("a fact", key="k", sources=[kept])
-        assert await mem.count() == 3
-        await ana.forget(kept)
-        assert await contents(mem) == ["written before the upgrade"]
-        assert (await admin.verify(mem)).differences == []
+        await ana.remember("a fact", key="k")
+        assert ((await admin.status(mem)).format, (await admin.verify(mem)).differences) == (3, [])
+
+
+@pytest.mark.parametrize("kind", [Site, ShardedSite])
+async def test_a_topic_one_format_behind_takes_what_it_can_express(tmp_path, kafka_url, kind):
+    site = kind(tmp_path / "store", kafka_url)
+    await raw.create_in_format(2, site)
+    async with site.open() as mem:
+        for way in WAYS:
+            await WAYS[way](ana := mem.scope(user=way), *await move(ana))
+            is_a_cascade = way in ("its source", "its chat", "its conversation")
+            assert await timeline(ana) == [("Berlin", JANUARY, None if is_a_cascade else JUNE)], way
+        session = Sessions(ana, idle_ttl=100).session("c2")
+        await session.add_messages(["one", "two"])
+        await session.replace(["summary"], read=["one"])
+        assert [each["content"] for each in await session.messages()] == ["summary", "two"]
+        with pytest.raises(logmem.LogMismatch, match="logmem upgrade"):
+            await mem.set_retention(logmem.Retention())
+        await admin.purge(mem)
+        assert "source makes the version before" in (await admin.status(mem)).upgrade_needed
+        assert "format" in [
+            each.check for each in await admin.doctor(mem) if each.severity == "warning"
+        ]
+        await admin.upgrade(mem)
+        after = mem.scope(user="after")
+        await after.forget((await move(after))[0])
+        assert await timeline(after) == [("Berlin", JANUARY, JUNE)]
+        assert await timeline(mem.scope(user="its source")) == [("Berlin", JANUARY, None)]
+        assert (await admin.status(mem)).upgrade_needed is None

@@ -125,6 +125,7 @@ async def test_every_route_that_writes_honours_the_key(server):
             for name, value in names.items():
                 path = path.replace(f"{{{name}}}", value)
             body = bodies.get((route.method, path), ADD if route.method == "POST" else ...)
+            body = {} if path == "/v1/retention" else body
             reply = await ana(route.method, path, body, Idempotency_Key="k" * 256)
             assert "Idempotency-Key" in reply.json["detail"], route.name
 

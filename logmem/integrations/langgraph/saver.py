@@ -20,9 +20,10 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from logmem import InvalidInput, Memory
 from logmem.agents import checkpoints
-from logmem.agents.checkpoints import Loaded, Place, Row, Typed
+from logmem.agents.checkpoints import Loaded
 from logmem.integrations.bridge import Bridge, Handle
 from logmem.integrations.langgraph import chat
+from logmem_projections.format.checkpoints import Place, Row, Typed, deltas_in, superseded
 from logmem_projections.format.values import check_json, check_name
 
 _Rows = list[Row]
@@ -210,6 +211,7 @@ class LogmemSaver(BaseCheckpointSaver[int]):
             parent.id or None,
             dump({**checkpoint, "channel_values": {}}),
             dump(get_checkpoint_metadata(config, metadata)),
+            deltas=deltas_in(checkpoint, metadata),
         )
         return row, {name: dump(value) for name, value in checkpoint["channel_values"].items()}
 
@@ -279,15 +281,8 @@ class LogmemSaver(BaseCheckpointSaver[int]):
                 await checkpoints.delete(mem, thread, self._superseded)
 
     def _superseded(self, rows: _Rows) -> _Rows:
-        """All but each namespace's latest, and the ancestors that its delta channels replay."""
-        load, left = self.serde.loads_typed, {row.place: row for row in rows}
-        for latest in {row.place.namespace: row for row in reversed(rows)}.values():
-            deltas = load(latest.metadata).get("counters_since_delta_snapshot") or {}
-            unseeded = deltas.keys() & load(latest.shell)["channel_versions"].keys()
-            row = left.pop(latest.place, None)
-            while row and row.parent and (unseeded := unseeded - row.values.keys()):
-                row = left.pop(row.place._replace(id=row.parent), None)
-        return [*left.values()]
+        load = self.serde.loads_typed
+        return superseded(rows, (), lambda row: deltas_in(load(row.shell), load(row.metadata)))
 
 
 async def _put(mem: Memory, row: Row, values: dict[str, Typed], messages: chat.Chat) -> None:

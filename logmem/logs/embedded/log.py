@@ -112,6 +112,7 @@ class EmbeddedLog(Leaderless):
 
     async def upgrade(self, marks: Mapping[int, list[bytes]], timeout: float) -> None:
         await on_own_thread(partial(self._files.upgrade, marks, timeout))
+        self.header = self._files.header
 
     def copy_into(self, draft: Generation, stoppable: _Stoppable = iter) -> None:
         """Fill `draft` with a log that is whole without a journal. Blocks."""

@@ -106,6 +106,7 @@ class Status(Struct):
     projections: list[Projection]
     shards: int | None
     held: list[Shard]
+    unerased_seconds: float | None
 
 
 @route("GET", "/v1/watch", events=True)
@@ -211,6 +212,7 @@ async def status(exchange: Exchange) -> Status:
         projections,
         found.shards,
         held,
+        found.unerased_seconds,
     )
 
 

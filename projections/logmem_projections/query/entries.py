@@ -10,6 +10,7 @@ from logmem_projections.query.base import Now, Read
 from logmem_projections.query.filters import matches
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import Entry, unpack_entry
+from logmem_projections.storage.generation import Transactional
 from logmem_projections.storage.scans import Budget, Transaction, rows_before, rows_under
 
 
@@ -75,3 +76,10 @@ def _candidates(
             budget.spend(1)
             same_head.append(unpack_entry(row))
         yield from sorted(same_head, key=attrgetter("key"), reverse=reverse)
+
+
+def stored_value(rows: Transactional, scope: Scope, key: str) -> Any:
+    """A key's value in the rows as they stand, for a caller that must not wait for the log."""
+    with rows.read() as txn:
+        row = txn.get(keys.named_key(keys.tokens(scope).named, key))
+        return None if row is None else unpack_entry(row).value
