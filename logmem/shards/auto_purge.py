@@ -2,13 +2,15 @@
 
 Of the hosts that find a purge due, the one that wins a compare-and-set runs it. The others then
 erase only their own folders. A claim lapses, so a host that dies holds up nobody for long.
+A broker cleans only the segments that a later write has closed, so a quiet topic is given one.
 """
 
 import asyncio
 import contextvars
 import logging
+import os
 import shutil
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 
 from msgspec.structs import replace
@@ -16,11 +18,13 @@ from msgspec.structs import replace
 from logmem.engine import erasure
 from logmem.engine.engine import Engine
 from logmem.engine.job import perform
+from logmem.logs.base import is_cleaned
 from logmem.shards.control import CONTROL
 from logmem.shards.folders import SHARDS
 from logmem.shards.shard_set import ShardSet
 from logmem_projections.errors import LogmemError
 from logmem_projections.fold import custom
+from logmem_projections.format.events import Record
 from logmem_projections.query.last_purge import unerased_in
 from logmem_projections.query.progress import summary
 from logmem_projections.storage.files import STORAGE_ERRORS, size_of
@@ -42,13 +46,15 @@ class AutoPurge:
         self._now = shards.control.clock.now
         self._pause = min(after, _STAYS_OPEN)
         self._not_before = dict.fromkeys(shards.numbers, self._now() + self._pause)
+        # For each log, the version of its last purge's note, and when to look at the broker again.
+        self._cleaning: dict[int, tuple[int, datetime | None]] = {}
         self._failure: str | None = None
         self._task = asyncio.create_task(
             self._run(), name="logmem-purge", context=contextvars.Context()
         )
-        shards.control.lifecycle.closes_first.insert(0, self._close)
+        shards.control.lifecycle.closes_first.insert(0, self.close)
 
-    async def _close(self) -> None:
+    async def close(self) -> None:
         self._task.cancel()
         await asyncio.wait([self._task])
 
@@ -61,11 +67,28 @@ class AutoPurge:
                 try:
                     if self._now() >= self._not_before[number] and self._is_due(engine):
                         await self._erase(number)
+                    await self._help_the_cleaner(number, engine)
                 except (LogmemError, *STORAGE_ERRORS) as error:
                     self._not_before[number] = self._now() + self._pause
                     if str(error) != self._failure and not engine.lifecycle.is_closed:
                         logger.warning("cannot yet erase what was forgotten: %s", error)
                     self._failure = str(error)
+
+    async def _help_the_cleaner(self, number: int, engine: Engine) -> None:
+        found, later = (
+            unerased_in(engine.follower.database),
+            self._now() + min(self._after, _LONGEST_CLAIM),
+        )
+        version, due = self._cleaning.get(number, (0, None))
+        if found.last.lasts and version != found.version:
+            self._cleaning[number] = found.version, later
+        elif due is not None and due <= self._now():
+            self._cleaning[number], lasts = (version, later), dict(found.last.lasts)
+            if await is_cleaned(engine.log, lasts, engine.timeout):
+                self._cleaning[number] = version, None
+            else:
+                nulls = [(partition, Record(0, b"", os.urandom(16))) for partition in lasts]
+                await engine.log.remove(nulls, engine.timeout)
 
     def _is_due(self, engine: Engine, *, in_the_log: bool = False) -> bool:
         found, cutoff = unerased_in(engine.follower.database), self._now() - self._after

@@ -12,7 +12,7 @@ from scripts.benchmarks.measuring import Report
 
 PARTS = (
     *("peers", "release", "mem0", "kafka", "growth", "operations", "neighbours", "facts"),
-    *("search", "checkpoints", "server", "shards"),
+    *("search", "checkpoints", "server", "shards", "backups"),
 )
 
 
@@ -32,7 +32,11 @@ def main() -> None:
     report = Report()
     for part in asked.parts or PARTS:
         module = import_module(f"scripts.benchmarks.{part}")
-        sizes = [asked.memories] if part in ("growth", "neighbours", "search", "shards") else []
+        sizes = (
+            [asked.memories]
+            if part in ("growth", "neighbours", "search", "shards", "backups")
+            else []
+        )
         sizes += [asked.data] if part == "search" else []
         if hasattr(module, "main"):
             print()

@@ -11,6 +11,7 @@ import os
 import random
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
 from itertools import count
 from pathlib import Path
 from statistics import median, quantiles
@@ -19,7 +20,10 @@ from time import monotonic
 import logmem
 from logmem import admin
 from logmem.api.scoped import backend_of
+from logmem.shards.auto_purge import AutoPurge
+from logmem.shards.shard_set import shards_of
 from logmem.transfer import export_to, import_file
+from logmem_projections.query.last_purge import unerased_in
 from scripts.benchmarks.logs import each_log
 from scripts.benchmarks.measuring import Report
 
@@ -82,6 +86,15 @@ async def _each_in_turn(mem: logmem.Memory, file: Path, size: int) -> dict[str, 
         # The call returns at once, and the heavy part is the sweep that follows.
         await backend_of(mem).local.follower.sweep_clears()
 
+    async def purged_unasked() -> None:
+        engine = backend_of(mem).local
+        await large.forget((await large.recall(limit=1))[0])
+        # It starts as the handle's own would, but with no day to wait.
+        purging = AutoPurge(shards_of(engine), timedelta(milliseconds=1))
+        while unerased_in(engine.follower.database).notes:
+            await asyncio.sleep(0.5)
+        await purging.close()
+
     jobs: dict[str, Callable[[], Awaitable[object]]] = {
         "warming up": lambda: asyncio.sleep(5),
         "alone": lambda: asyncio.sleep(ALONE_SECONDS),
@@ -90,6 +103,8 @@ async def _each_in_turn(mem: logmem.Memory, file: Path, size: int) -> dict[str, 
         "export": exported,
         "verify": verified,
         "replay": lambda: admin.replay(mem),
+        "backup": lambda: admin.backup(mem, file.with_name(f"backup-{monotonic()}")),
+        "automatic purge": purged_unasked,
         "forget_all": forgotten,
         "purge": lambda: admin.purge(mem),
     }
@@ -134,15 +149,15 @@ async def _stand_by(mem: logmem.Memory, name: str, stop: Path) -> Turns:
 
 def _judge(report: Report, who: str, turns: Turns, spans: dict[str, tuple[float, ...]]) -> None:
     print(
-        f"\nThe bystander: {who}\n  {'':<14}{'took, s':>9}{'median':>9}{'p99':>9}{'slowest':>9} ms"
+        f"\nThe bystander: {who}\n  {'':<16}{'took, s':>9}{'median':>9}{'p99':>9}{'slowest':>9} ms"
     )
     figures = {}
     for job, (began, ended) in spans.items():
         times = [took * 1e3 for due, took in turns if began <= due <= ended + 2 * EVERY]
         figures[job] = median(times), quantiles(times, n=100, method="inclusive")[-1], max(times)
-        print(f"  {job:<14}{ended - began:>9.1f}" + "".join(f"{ms:>9.1f}" for ms in figures[job]))
+        print(f"  {job:<16}{ended - began:>9.1f}" + "".join(f"{ms:>9.1f}" for ms in figures[job]))
     usual, usual_p99, _ = figures.pop("alone")
     for job, (_, p99, slowest) in figures.items():
         report.within(f"{who}, {job}: p99, times that alone", p99 / usual_p99, 5)
-        if job != "purge":  # Its final switch may take longer, and is in the table.
+        if "purge" not in job:  # Its final switch may take longer, and is in the table.
             report.within(f"{who}, {job}: slowest, times the median alone", slowest / usual, 50)

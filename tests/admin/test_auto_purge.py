@@ -160,3 +160,19 @@ async def test_every_kind_of_dead_record_counts(embedded, clock, how):
     assert (await admin.status(embedded)).unerased_seconds is not None
     assert (await admin.purge(embedded)).removed
     assert (await admin.status(embedded)).unerased_seconds is None
+
+
+async def test_a_quiet_topic_is_written_to_until_it_is_cleaned(
+    tmp_path, kafka_url, purges, monkeypatch
+):
+    # As with the usual lag of a day, the purge itself does not wait to close the segment.
+    monkeypatch.setattr("logmem.logs.kafka.log._WORTH_WAITING_SECONDS", 0)
+    await topics.create(kafka_url, topics.EAGER_CLEANING | {"max.compaction.lag.ms": "3000"}, 1)
+    async with Site(tmp_path / "store", kafka_url).open(purge_after=0.3) as mem:
+        await mem.forget(await mem.remember("zzmark"))
+
+        async def gone():
+            return purges and (await admin.status(mem)).unerased_seconds is None
+
+        await raw.eventually(gone, 120)
+        assert len(purges) == 1

@@ -13,8 +13,8 @@ from logmem import NewMemory, Quota, admin
 from logmem.engine import history, watch
 from logmem.engine.follower import Follower
 from logmem.logs.base import scan
-from logmem_projections.fold import clears, outcomes
-from logmem_projections.query import comparison, filters
+from logmem_projections.fold import clears, gaps, outcomes
+from logmem_projections.query import comparison, filters, recall
 from logmem_projections.storage import integrity
 from tests.support import raw, topics
 
@@ -303,3 +303,21 @@ async def test_a_repeat_needs_no_room_in_a_quota(site):
         assert (await ana.count(), await bo.count()) == (1, 1)
         with pytest.raises(logmem.QuotaExceeded):
             await ana.remember("more")
+
+
+@pytest.mark.parametrize("ttl", [None, 1000], ids=["repeats", "versions with a ttl"])
+async def test_recalling_a_key_costs_the_same_however_often_it_was_said(embedded, monkeypatch, ttl):
+    ana, rows, costs = embedded.scope(user="ana"), [], []
+    for module, name in ((gaps, "unpack_assertion"), (recall, "unpack_item")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda row, real=real: rows.append(1) or real(row))
+    for count in (10, 1000):
+        said = [NewMemory(ttl and f"{count} {n}", key="k") for n in range(count)]
+        ids = await ana.remember_many(said, ttl=ttl)
+        await ana.count()
+        rows.clear()
+        [item] = await ana.recall()
+        costs.append(len(rows))
+    assert 0 < costs[0] == costs[1]
+    await ana.improve(ids[-1], 2.0)
+    assert [(each.id, each.feedback) for each in await ana.recall()] == [(item.id, 2.0)]

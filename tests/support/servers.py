@@ -144,7 +144,7 @@ class _Connected(Awaited):
         async with AsyncExitStack() as stack:
             server = await stack.enter_async_context(served(self._opening))
             options = self._opening.options
-            endpoint = Endpoint((server.url,), await server.token(), options.timeout)
+            endpoint = Endpoint((server.url,), await server.token("admin"), options.timeout)
             remote = await _WithItsServer.connect(endpoint)
             remote.engine, remote.stack = server.mem._backend, stack.pop_all()
         return logmem.Memory(remote, remote.scope)
@@ -212,7 +212,9 @@ class _ConnectedToAGroup(Awaited):
             name = uuid.uuid4().hex
             pair = [await stack.enter_async_context(grouped(each, group=name)) for each in opened]
             await settled(*pair)
-            endpoint = Endpoint((pair[0].url,), await pair[0].token(), opened[0].options.timeout)
+            endpoint = Endpoint(
+                (pair[0].url,), await pair[0].token("admin"), opened[0].options.timeout
+            )
             remote = await _WithItsServer.connect(endpoint)
             remote.engine, remote.stack = pair[0].mem._backend, stack.pop_all()
         return logmem.Memory(remote, remote.scope)

@@ -27,6 +27,24 @@ const table = (caption, heads, rows) =>
     ),
   );
 
+function age(seconds, otherwise) {
+  if (seconds == null) return otherwise;
+  const [unit, length] = seconds < 86400 ? ["hours", 3600] : ["days", 86400];
+  return `${(seconds / length).toLocaleString([], { maximumFractionDigits: 1 })} ${unit}`;
+}
+
+const retention = (policy) =>
+  table(
+    "Retention",
+    ["Data", "Kept for"],
+    [
+      ...Object.entries(policy.kinds).map(([kind, seconds]) => [name(kind), age(seconds)]),
+      ["Idle sessions", age(policy.idle_sessions, "Good")],
+      ["Older checkpoints", age(policy.checkpoints, "Good")],
+      ["Receipts", age(policy.receipts, "Their own ttl")],
+    ],
+  );
+
 async function store() {
   let status;
   try {
@@ -35,6 +53,9 @@ async function store() {
     if (error.code !== "forbidden") throw error;
     return el("p.quiet", {}, "Lag concerns every tenant, so it needs an admin token with no user.");
   }
+  const policy = await get("retention").catch((error) => {
+    if (error.code !== "forbidden") throw error;
+  });
   const log = status.log_up ? "Answers" : el("strong.bad", {}, "Does not answer");
   const shows = status.frozen_at ? when(status.frozen_at) : "The present";
   const row = (each) => [
@@ -46,9 +67,10 @@ async function store() {
   return [
     table(
       "This server",
-      ["Log", "Format", "On disk", "Shows"],
-      [[log, status.format, size(status.size_bytes), shows]],
+      ["Log", "Format", "On disk", "Shows", "Oldest unerased"],
+      [[log, status.format, size(status.size_bytes), shows, age(status.unerased_seconds, "None")]],
     ),
+    policy && retention(policy),
     table("Projections", ["Name", "Lag", "Set aside", "State"], status.projections.map(row)),
     status.shards !== null &&
       table(

@@ -28,10 +28,18 @@ from logmem_projections.storage.scans import Transaction, rows_before, rows_unde
 Entries = Iterator[tuple[bytes, Assertion]]
 
 
-def entries(txn: Transaction, prefix: bytes, start: bytes, *, backwards: bool = False) -> Entries:
+def entries(
+    txn: Transaction, prefix: bytes, start: bytes, *, backwards: bool = False, outline: bool = False
+) -> Entries:
     """A key's assertions and gaps, each with its VERSIONS key, from `start` on or before it."""
     along = rows_before if backwards else rows_under
-    rows, gaps = along(txn, prefix, start), along(txn, _row(prefix), _row(start))
+    if outline:
+        kept = along(txn, keys.OUTLINES + prefix[1:], keys.OUTLINES + start[1:])
+        places = (keys.VERSIONS + key[1:] for key, _ in kept)
+        rows: Iterator[tuple[bytes, bytes]] = ((place, txn.get(place, b"")) for place in places)
+    else:
+        rows = along(txn, prefix, start)
+    gaps = along(txn, _row(prefix), _row(start))
     if first := next(gaps, None):
         placed = ((keys.VERSIONS + key[1:], row) for key, row in chain([first], gaps))
         rows = merge(rows, placed, reverse=backwards)
@@ -75,6 +83,7 @@ def restate(txn: Transaction, event: Gap, partition: int) -> None:
         digest = next(same, RETIRED)
     txn.put(_row(place), pack(Assertion(b"", digest, at, expires, event.scheduled)))
     drop_leading(txn, prefix)
+    memories.relist(versions.neighbours_of(txn, place), txn)
 
 
 def events_for(

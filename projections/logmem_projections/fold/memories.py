@@ -211,13 +211,14 @@ def store_feedback(txn: Transaction, key: bytes, item: Item) -> None:
     """Write a memory again whose feedback has changed."""
     txn.put(key, pack(item))
     if item.key:
-        _list(txn, key, item, versions.is_listed(txn, versions.place_of(item)))
+        relist([versions.place_of(item)], txn)
 
 
-def fact_rows(txn: Transaction, item: Item) -> list[bytes]:
-    """For a migration: the keys of a keyed memory's rows in KEYED, RATED and BY_KEY."""
-    listed = _listings(item) if versions.is_listed(txn, versions.place_of(item)) else ()
-    return [key for key, belongs in listed if belongs and key[:1] == keys.FACTS] + _by_key(item)
+def by_key_rows(item: Item) -> list[bytes]:
+    """The key of a memory's row in BY_KEY, if it has one."""
+    if not (item.key and item.user and item.conversation):
+        return []
+    return [by_key_prefix(item) + token(item.conversation) + OFFSET.pack(item.offset)]
 
 
 def before_at(txn: Transaction, key: bytes) -> list[Source]:
@@ -272,8 +273,8 @@ def _place(txn: Transaction, item: Item, assertion: Assertion) -> None:
     if item.expires:
         txn.put(keys.EXPIRING + keys.time_key(item.expires) + key, b"")
     if item.key:
-        _relist(txn, versions.add(txn, versions.place_of(item), assertion))
-        for row_key in _by_key(item):
+        relist(versions.add(txn, versions.place_of(item), assertion), txn)
+        for row_key in by_key_rows(item):
             txn.put(row_key, key)
     else:
         _list(txn, key, item, True)
@@ -285,14 +286,21 @@ def _displace(txn: Transaction, key: bytes, item: Item) -> None:
     if item.expires:
         txn.delete(keys.EXPIRING + keys.time_key(item.expires) + key)
     if item.key:
-        _relist(txn, versions.remove(txn, versions.place_of(item)))
-        for row_key in _by_key(item):
+        relist(versions.remove(txn, versions.place_of(item)), txn)
+        for row_key in by_key_rows(item):
             txn.delete(row_key)
 
 
-def _relist(txn: Transaction, listing: versions.Listing) -> None:
-    for key, listed in listing:
-        _list(txn, key, item_at(txn, key), listed)
+def relist(listing: versions.Listing, txn: Transaction) -> None:
+    for place in listing:
+        assertion = versions.assertion_at(txn, place)
+        item = item_at(txn, assertion.memory)
+        is_listed, is_echo = versions.standing(txn, place, assertion, is_rated=item.feedback != 0)
+        _list(txn, assertion.memory, item, is_listed)
+        if is_echo and not (item.sources or item.feedback):
+            txn.delete(keys.OUTLINES + place[1:])
+        else:
+            txn.put(keys.OUTLINES + place[1:], b"")
 
 
 def _list(txn: Transaction, key: bytes, item: Item, listed: bool) -> None:
@@ -311,9 +319,3 @@ def _listings(item: Item) -> Iterator[tuple[bytes, bool]]:
         if item.key:
             yield keys.KEYED + index + place, True
             yield keys.RATED + index + place, item.feedback != 0
-
-
-def _by_key(item: Item) -> list[bytes]:
-    if not (item.key and item.user and item.conversation):
-        return []
-    return [by_key_prefix(item) + token(item.conversation) + OFFSET.pack(item.offset)]

@@ -63,7 +63,7 @@ def start_from(
             for _, row in rows_under(txn, keys.VERSIONS):
                 assertion = versions.unpack_assertion(row)
                 item = memories.item_at(txn, assertion.memory)
-                yield from ((key, assertion.memory) for key in memories.fact_rows(txn, item))
+                yield from ((key, assertion.memory) for key in memories.by_key_rows(item))
                 if assertion.digest != versions.RETIRED:
                     yield memories.age_key(item), assertion.memory
             yield target.source_row()
@@ -77,6 +77,9 @@ def start_from(
             draft.fill(rows())
             for users in _usage_in(txn):
                 draft.write(partial(_add_usage, users))
+            places = (place for place, _ in rows_under(txn, keys.VERSIONS))
+            while some := list(islice(places, 10_000)):
+                draft.write(partial(memories.relist, some))
             # The old rows cannot tell whether or when their dead records were purged.
             if any(next(rows_under(txn, table), None) for table in _SIGNS_OF_FORGETTING):
                 draft.write(note_unerased)

@@ -2,16 +2,21 @@
 
     VERSIONS    namespace user agent conversation key | time offset   -> Assertion
     BOUNDARIES  namespace user agent conversation key                 -> a VERSIONS key
+    OUTLINES    as VERSIONS                                           -> empty
 
 Every assertion is stored, and reads derive the versions. A *lasting* assertion has begun and will
 not expire, so nothing before the newest lasting change of content can be current again unless an
 event comes. That change is the key's boundary. Only the assertions after it are listed in the
-indexes that recall walks, so old versions cost a recall nothing.
+indexes that recall walks, so old versions cost a recall nothing. Nor is an assertion listed that
+its neighbour outlives, if it repeats the one before or is superseded by the next. A rated one stays
+listed, since a profile finds feedback through those indexes. The outline has every assertion but
+the repeats that add nothing to their version, so reading a version passes over those.
 """
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from hashlib import blake2b
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -26,8 +31,8 @@ RETIRED = b""
 # A withdrawn memory has one of these as its expiry. The second says that it leaves a gap.
 WITHDRAWN = datetime.min.replace(tzinfo=UTC)
 GAPPED = WITHDRAWN.replace(microsecond=1)
-# The MEMORIES keys to list in the indexes, or to take out of them.
-Listing = list[tuple[bytes, bool]]
+# The VERSIONS keys whose `standing` may have changed.
+Listing = list[bytes]
 
 _PLACE_BYTES = 2 * keys.OFFSET.size
 _canonical = msgspec.json.Encoder(order="sorted").encode
@@ -82,21 +87,53 @@ def assertion_at(txn: Transaction, place: bytes) -> Assertion:
     return unpack_assertion(txn.get(place, b""))
 
 
-def is_listed(txn: Transaction, place: bytes) -> bool:
-    return place > txn.get(_boundary_key(place), b"")
+def standing(
+    txn: Transaction, place: bytes, own: Assertion, *, is_rated: bool
+) -> tuple[bool, bool]:
+    """Whether the indexes list the assertion, and whether it and the one that it repeats last."""
+    prefix, is_outlived, is_echo = prefix_of(place), False, False
+    if before := next(rows_before(txn, prefix, place), None):
+        earlier = unpack_assertion(before[1])
+        if earlier.digest == own.digest and _outlives(earlier, own):
+            gap = next(
+                rows_under(txn, keys.GAPS + prefix[1:], keys.GAPS + before[0][1:] + b"\x00"), None
+            )
+            is_outlived = gap is None or gap[0][1:] >= place[1:]
+            is_echo = is_outlived and earlier.lasting and own.lasting
+    if own.expires and (after := next(rows_under(txn, prefix, place + b"\x00"), None)):
+        later = unpack_assertion(after[1])
+        is_outlived |= later.digest != own.digest and not later.scheduled and _outlives(later, own)
+    return (is_rated or not is_outlived) and place > txn.get(_boundary_key(place), b""), is_echo
+
+
+def neighbours_of(txn: Transaction, place: bytes) -> Listing:
+    """Those whose standing depends on what is at `place`."""
+    prefix = prefix_of(place)
+    before = (
+        at
+        for at, row in islice(rows_before(txn, prefix, place), 1)
+        if unpack_assertion(row).expires
+    )
+    return [*before, *(at for at, _ in islice(rows_under(txn, prefix, place + b"\x00"), 1))]
 
 
 def add(txn: Transaction, place: bytes, assertion: Assertion) -> Listing:
     settled = not _could_move_boundary(txn, place, assertion)
     txn.put(place, pack(assertion))
     moved = [] if settled else _move_boundary(txn, place)
-    return [*moved, (assertion.memory, is_listed(txn, place))]
+    return [*moved, *neighbours_of(txn, place), place]
 
 
 def remove(txn: Transaction, place: bytes) -> Listing:
     assertion = assertion_at(txn, place)
     txn.delete(place)
-    return _move_boundary(txn, place) if _could_move_boundary(txn, place, assertion) else []
+    txn.delete(keys.OUTLINES + place[1:])
+    moved = _move_boundary(txn, place) if _could_move_boundary(txn, place, assertion) else []
+    return [*moved, *neighbours_of(txn, place)]
+
+
+def _outlives(one: Assertion, other: Assertion) -> bool:
+    return one.expires is None or (other.expires is not None and one.expires >= other.expires)
 
 
 def _could_move_boundary(txn: Transaction, place: bytes, assertion: Assertion) -> bool:
@@ -117,10 +154,10 @@ def _move_boundary(txn: Transaction, place: bytes) -> Listing:
     else:
         txn.delete(row_key)
     prefix, moved = place[:-_PLACE_BYTES], []
-    for at, row in rows_under(txn, prefix, max(min(old, new) + b"\x00", prefix)):
+    for at, _ in rows_under(txn, prefix, max(min(old, new) + b"\x00", prefix)):
         if at > max(old, new):
             break
-        moved.append((unpack_assertion(row).memory, at > new))
+        moved.append(at)
     return moved
 
 

@@ -30,7 +30,7 @@ _TABLES = {
     keys.FORGET_ALLS: "clear",
     keys.REVISIONS: "revision",
     keys.GAPS: "gap",
-    keys.GAP_CLEARS: "clear",
+    keys.OUTLINES: "outline of a key's versions",
     keys.PLACES: "place in a session",
     keys.BY_AGE: "entry of the index by age",
     keys.FACTS: "entry of an index of facts",

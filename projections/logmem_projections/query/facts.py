@@ -18,7 +18,7 @@ from logmem_projections.format.events import Scope
 from logmem_projections.query.base import Now, Read
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import Item, scope_of
-from logmem_projections.storage.scans import Budget, Transaction, streams
+from logmem_projections.storage.scans import Budget, Masked, Transaction, streams
 
 
 class Version(Struct):
@@ -46,6 +46,8 @@ class Timeline(Struct):
     prefix: bytes
     now: datetime
     budget: Budget
+    # It passes over the repeats that change nothing of what a version shows.
+    outline: bool = False
 
     @classmethod
     def of(cls, txn: Transaction, item: Item, now: datetime, budget: Budget) -> "Timeline":
@@ -107,7 +109,10 @@ class Timeline(Struct):
         return None
 
     def _alive(self, start: bytes, *, backwards: bool = False) -> gaps.Entries:
-        for place, entry in gaps.entries(self.txn, self.prefix, start, backwards=backwards):
+        found = gaps.entries(
+            self.txn, self.prefix, start, backwards=backwards, outline=self.outline
+        )
+        for place, entry in found:
             self.budget.spend(1)
             if entry.expires is None or entry.expires > self.now:
                 yield place, entry
@@ -147,7 +152,9 @@ class Current:
 
     def under(self, prefix: bytes) -> Item | None:
         if prefix not in self._known:
-            version = Timeline(self._txn, prefix, self._now, self._budget).at(self._as_of)
+            # The outline is right only once every clear is swept.
+            outline = not isinstance(self._txn, Masked)
+            version = Timeline(self._txn, prefix, self._now, self._budget, outline).at(self._as_of)
             self._known[prefix] = version.item(self._txn) if version else None
         return self._known[prefix]
 
