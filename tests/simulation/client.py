@@ -84,7 +84,7 @@ class Client:
         content = self.random.choice(["same", self.world.token()])
         at = self.random.choice([None, self.mem._backend.now() - timedelta(seconds=1)])
         options = {"at": at, "kind": self._kind(), "ttl": self._ttl(), "sources": sources}
-        await self._write(lambda: scope.remember(content, key=self._key(), **options))
+        await self._write(lambda: scope.remember(content, key=self._fact_key(scope), **options))
 
     async def derive(self, scope):
         user = self.mem.scope(user=scope.user)
@@ -96,7 +96,7 @@ class Client:
                 await self._write(lambda: user.remember(token, sources=[item], ttl=ttl))
 
     async def retire(self, scope):
-        await self._write(lambda: scope.retire(self._key()))
+        await self._write(lambda: scope.retire(self._fact_key(scope)))
 
     async def revise(self, scope):
         keeps = self.random.random() < 0.3
@@ -128,7 +128,7 @@ class Client:
             await self._write(undone, checks_result=True)
 
     async def forget_fact(self, scope):
-        await self._write(lambda: scope.forget_fact(self._key()))
+        await self._write(lambda: scope.forget_fact(self._fact_key(scope)))
 
     async def forget_all(self, scope):
         await self._write(lambda: scope.forget_all(kind=self._kind()))
@@ -282,6 +282,10 @@ class Client:
 
     def _key(self):
         return self.random.choice(KEYS)
+
+    def _fact_key(self, scope):
+        # Each model holds one partition, so it cannot say which conversation had the last word.
+        return self._key() + (scope.conversation or "")
 
     def _kind(self):
         return self.random.choice([None, "k"])
