@@ -347,8 +347,10 @@ class PromptContext:
         others = [f for f in facts.items if (f.partition, f.offset, f.id) not in places]
         facts = Facts(others if self._search_memory else [], facts.complete)
         room = left() - self._count(retrieval.quoted([]))
-        kept_back = self._count(profile_of(facts, int(_FOR_FACTS * room), self._count)[0])
-        taken = subjects.chosen(found, query, size, room, kept_back, self._top) if found else []
+        taken = []
+        if found:
+            kept_back = self._count(profile_of(facts, int(_FOR_FACTS * room), self._count)[0])
+            taken = subjects.chosen(found, query, size, room, kept_back, self._top)
         draft.snippets = subjects.in_reading_order(taken)
         while (spare := left()) < 0 and taken:
             while spare < 0 and taken:

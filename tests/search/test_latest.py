@@ -14,8 +14,10 @@ CHANGES = [
     ("I love jazz", "To be honest I have gone off jazz after that concert", "Do I like jazz?"),
     ("My budget is 200", "My budget went up to 350 after the bonus", "What is my budget?"),
     ("I drink three coffees a day", "I gave up coffee", "How much coffee do I drink?"),
+    ("I ski", "I had to quit skiing for good", "Hello there. Winter was long. Should I ski?"),
     ("I need to call the bank", "I have called the bank about the loan", "Did I call the bank?"),
     ("我很喜欢爵士乐", "说实话，我已经不听爵士乐了，太吵", "我现在还喜欢爵士乐吗？"),
+    ("我住在北京", "我上个月搬到上海住了", "我住在哪里？"),
     ("Mein Budget ist 200", "Das Budget liegt nach dem Bonus bei 350", "Budget"),
 ]
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from logmem_projections.search.index import (
+    ASKS,
     BY_PERSON,
     CHANGES,
     FACT,
@@ -71,6 +72,8 @@ def lift_latest(scorer: Scorer, allowed: Mask | None, nearness: Nearness | None)
     hits, values = scorer.matched()
     if allowed is not None:
         hits, values = hits[kept := allowed.take(hits)], values[kept]
+    if len(hits) and _is_the_query(scorer, int(hits[first := values.argmax()])):
+        hits, values = hits[kept := values < values[first]], values[kept]
     told = (index.table[TRAITS].take(hits) & TELLS).nonzero()[0]
     if not len(told) or (best := values.take(told).max()) < LEAST_OF_BEST * values.max():
         return
@@ -111,6 +114,14 @@ def lift_latest(scorer: Scorer, allowed: Mask | None, nearness: Nearness | None)
             yield number, own.get(anchor, 0.0) * min(LIKELY_SHARE * near, _BELOW), "successor"
 
     scorer.lift([anchor, *last, *likely], lifts)
+
+
+def _is_the_query(scorer: Scorer, number: int) -> bool:
+    """An agent often stores a turn before it searches by it, and that copy is no answer."""
+    traits, found = scorer.index.table.item(TRAITS, number), scorer.matches
+    if not traits & ASKS or (traits & TELLS and not scorer.query.is_chatty):
+        return False
+    return bool(np.count_nonzero(found.numbers == number) == len(found.clauses))
 
 
 def _same_subject(scorer: Scorer, anchor: int, hits: Numbers, is_user: bool) -> Mask:

@@ -29,6 +29,8 @@ from logmem_projections.search.terms import (
 # One Chinese character can be a word, but is more often half of another.
 _CHARACTER_WEIGHT = 0.4
 _PARTICLES = frozenset("的了是在我你他她它们这那什么吗呢吧和有不个一哪谁怎何")
+# The weight of a pair of characters, by how many of the two are particles.
+_PAIR_WEIGHTS = (1.0, 0.3, 0.0)
 _WEAK_WEIGHT = 0.3
 FRAMING_WEIGHT = 0.4
 # Lists of stop words also hold longer words, such as "trabajo", that can be a query's subject.
@@ -63,7 +65,7 @@ class Query(NamedTuple):
     """`now` is in the asker's time zone. `role` is whose words it asks for, if it says.
 
     A query that is no sentence is a list of keywords, and asks for those words alone. A chatty
-    one has words of every tense and person, so it has neither a `role` nor a `tense` of its own.
+    one has words of every tense and person, so it has no `role`, and its last question's `tense`.
     """
 
     clauses: list[Clause]
@@ -82,7 +84,7 @@ class Query(NamedTuple):
 def parse(text: str, analyzer: Analyzer, now: datetime) -> Query:
     lower = (cued := cues.Words(text)).text
     is_chatty = len(text) > _QUESTION_CHARACTERS or len(_SENTENCE_ENDS(text)) >= QUESTION_SENTENCES
-    tense, framing = ("past", []) if is_chatty else cues.tense_of(cued)
+    tense, framing = cues.tense_of(cues.Words(_last_question(text)) if is_chatty else cued)
     framing += cues.FRAMING.found_in(cued)
     weak = set(" ".join(framing).split())
     # Unspaced text is cut at these words, so that no pair of characters spans their edges.
@@ -99,6 +101,9 @@ def parse(text: str, analyzer: Analyzer, now: datetime) -> Query:
         read = _cached_clauses if len(token) <= _CACHED_TOKEN_CHARS else _clauses
         for clause in read(token, analyzer):
             skip = clause.terms[0][0] == STOP
+            if not clause.weight:
+                skipped.setdefault(clause.terms, clause._replace(weight=1.0))
+                continue
             if weak and token.lower() in weak and not (place and token.istitle()):
                 clause = clause._replace(weight=FRAMING_WEIGHT * clause.weight, frames=True)
             if foreign_stop_words and token.lower() in foreign_stop_words:
@@ -137,6 +142,13 @@ def parse(text: str, analyzer: Analyzer, now: datetime) -> Query:
     )
 
 
+def _last_question(turn: str) -> str:
+    """Or its last sentence, if it asks none."""
+    end = max(turn.rfind("?"), turn.rfind("？"))
+    start = (turn[:end] if end > 0 else turn.rstrip("。！"))[-_QUESTION_CHARACTERS:]
+    return start[max(map(start.rfind, (". ", "! ", "? ", "\n", "。", "！", "？"))) + 1 :]
+
+
 def without_terms(text: str, terms: set[str], analyzer: Analyzer) -> str:
     """`text` without the words that yield one of `terms`, unless no other word is left."""
     if not terms or all(term in terms or term.startswith(STOP) for term in analyzer.terms(text)):
@@ -173,12 +185,19 @@ _cached_clauses = lru_cache(maxsize=1 << 13)(_clauses)
 
 
 def _unspaced(run: str) -> Iterator[tuple[str, float]]:
-    if len(run) <= 2:
+    """Its characters and pairs, with their weights. Particles alone have none, like stop words."""
+    if len(run) <= 2 and _PARTICLES.isdisjoint(run):
         yield run, 1.0
         return
-    yield from ((c, _CHARACTER_WEIGHT) for c in run if is_han(c) and c not in _PARTICLES)
-    for pair in map(str.__add__, run, run[1:]):
-        yield pair, 1.0 if _PARTICLES.isdisjoint(pair) else _CHARACTER_WEIGHT
+    # Particles and the ends of the run stand between words, so a character between two is a word.
+    ends = [True, *[character in _PARTICLES for character in run], True]
+    for place, character in enumerate(run):
+        if not ends[place + 1] and is_han(character):
+            yield character, 1.0 if ends[place] and ends[place + 2] else _CHARACTER_WEIGHT
+    for place in range(len(run) - 1):
+        yield run[place : place + 2], _PAIR_WEIGHTS[ends[place + 1] + ends[place + 2]]
+    if len(run) == 1:
+        yield run, 0.0
 
 
 @lru_cache(maxsize=8)
