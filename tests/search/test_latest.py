@@ -186,6 +186,15 @@ async def test_age_leaves_a_score_half_of_itself(embedded):
     assert aged.id == plain.id and plain.score / 2 <= aged.score < plain.score
 
 
+async def test_a_line_that_first_tells_of_a_thing_passes_small_talk_about_it(embedded):
+    news = "Ana: We took the dog hiking at Yosemite"
+    await embedded.remember(news, at=on(0))
+    await embedded.remember("Ana: Dog hiking is nice", at=on(2))
+    await embedded.remember("Bo: Hiking is nice", at=on(1))
+    best = (await embedded.recall("Where did Ana go with the dog?", explain=True))[0]
+    assert best.content == news and best.explanation["news"] > 0
+
+
 async def test_a_much_repeated_fact_is_worked_out_once(embedded, monkeypatch):
     await embedded.remember_many([logmem.NewMemory("Likes tea", key="a")] * 200)
     await embedded.remember("Likes tea a lot", key="b")

@@ -34,11 +34,8 @@ class Words:
 
     def __init__(self, text: str) -> None:
         self.text = text = text.lower()
-        self.spaced = text.encode(errors="replace").translate(_TO_SPACES).decode().split()
-        self.set = {*self.spaced, "^"}
-
-    def has(self, phrase: str) -> bool:
-        return f" {phrase} " in f" ^ {' '.join(self.spaced)} $ "
+        spaced = text.encode(errors="replace").translate(_TO_SPACES).decode().split()
+        self.set, self.line = set(spaced), f" ^ {' '.join(spaced)} $ "
 
 
 class Cue:
@@ -55,7 +52,7 @@ class Cue:
     def found_in(self, words: Words) -> list[str]:
         found = [] if words.text.isascii() else self._unspaced(words.text)
         for key in self._keys & words.set:
-            found += [each for each in self._phrases[key] if each == key or words.has(each)]
+            found += [each for each in self._phrases[key] if f" {each} " in words.line]
         return found
 
 

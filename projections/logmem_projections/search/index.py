@@ -7,7 +7,7 @@ and still be looked up. Only one thread may use an index at a time.
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +18,7 @@ from logmem_projections.pacing import paced
 from logmem_projections.search import cues, segment
 from logmem_projections.search.english import TIME_WORDS
 from logmem_projections.search.first_uses import BYTES_PER_WORD, FirstUses
-from logmem_projections.search.segment import COUNT_BITS, Mask, Numbers, Segment
+from logmem_projections.search.segment import COUNT_BITS, Floats, Mask, Numbers, Segment
 from logmem_projections.search.terms import Analyzer, chunks_of, is_unspaced
 from logmem_projections.search.text import speaker_of
 
@@ -77,6 +77,8 @@ class Index:
         self.rated = False
         # Every trait that some document has had.
         self.traits = 0
+        # Figures for every document that are worked out on demand, and kept until any changes.
+        self.derived: dict[Hashable, Floats] = {}
         # How many documents have come or gone since the index was stored, and their postings.
         self.unsaved_documents = self.unsaved_postings = 0
         # For the latest filters that the postings cannot answer, which documents pass.
@@ -146,6 +148,7 @@ class Index:
             self.table, self.live = grown(self.table, end), grown(self.live, end)
         live = np.fromiter(map(bool, keys), np.bool_, len(keys))
         self.segments.append(added)
+        self.derived.clear()
         self.keys += keys
         self.live[first:end] = live
         self.table[:STORED_COLUMNS, first:end] = table
@@ -254,6 +257,7 @@ class Index:
 
     def _bury(self, number: int) -> None:
         self._first_uses.bury(number)
+        self.derived.clear()
         self.live[number] = False
         self.keys[number] = b""
         self.total_length -= int(self.table[LENGTH, number])

@@ -75,10 +75,13 @@ def lift_latest(scorer: Scorer, allowed: Mask | None, nearness: Nearness | None)
     if len(hits) and _is_the_query(scorer, int(hits[first := values.argmax()])):
         hits, values = hits[kept := values < values[first]], values[kept]
     told = (index.table[TRAITS].take(hits) & TELLS).nonzero()[0]
-    if not len(told) or (best := values.take(told).max()) < LEAST_OF_BEST * values.max():
+    if not len(told):
+        return
+    most, values = values[values.argmax()], values.take(told)
+    if (best := values[values.argmax()]) < LEAST_OF_BEST * most:
         return
     hits = hits.take(told)
-    anchor = int(_by_time(scorer, hits[values.take(told) == best])[0])
+    anchor = int(_by_time(scorer, hits[values == best])[0])
     # In a chat between people, one's word does not replace another's.
     if speaker := index.table.item(SPEAKER, anchor):
         speakers = index.table[SPEAKER].take(hits)

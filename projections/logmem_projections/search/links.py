@@ -41,11 +41,12 @@ def follow_links(scorer: Scorer, core: Transaction, valid: Callable[[Item], Item
     lent: dict[int, float] = {}
     leaders = scorer.leaders(_CITING_LEADERS if cites else LEADERS)
     for place, (number, evidence) in enumerate(leaders):
-        row = core.get(index.keys[number])
+        has_names = by_names and place < LEADERS and index.table.item(LENGTH, number) <= LONGEST
+        row = core.get(index.keys[number]) if cites or has_names else None
         if row is None or (item := valid(unpack_item(row))) is None:
             continue
         shares: dict[int, float] = {}
-        if by_names and place < LEADERS and index.table[LENGTH, number] <= LONGEST:
+        if has_names:
             shares = _by_names(scorer, searched_text(item.content))
         if cites:
             shares |= dict.fromkeys(_by_citation(index, core, item), SOURCE)

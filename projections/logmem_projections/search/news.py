@@ -41,6 +41,15 @@ _LEAST_LENGTH = 8
 
 def news_in(index: Index, numbers: Numbers) -> Floats:
     """A factor for each document, which is 1 for all but people's lines of chat."""
+    signs = OF_A_PERSON, OF_THE_USER
+    # A query that matches much of the scope may as well work it out for all, for later queries.
+    if signs not in index.derived and 8 * len(numbers) > index.size:
+        index.derived[signs] = _news_in(index, np.arange(index.size))
+    known = index.derived.get(signs)
+    return _news_in(index, numbers) if known is None else known.take(numbers)
+
+
+def _news_in(index: Index, numbers: Numbers) -> Floats:
     by_traits, starts, by_words = _tables(OF_A_PERSON, OF_THE_USER)
     traits = index.table[TRAITS].take(numbers)
     cells = np.minimum(index.table[NEW_WORDS].take(numbers), _MOST_WORDS) * (_MOST_WORDS + 1)

@@ -21,7 +21,8 @@ from numpy.typing import NDArray
 from logmem_projections.fold.projector import Projector
 from logmem_projections.search.following import Steps
 from logmem_projections.search.index import FACT, LENGTH, REDIRECTS, SKETCH, THREAD, Index
-from logmem_projections.search.scoring import Scored, best_first
+from logmem_projections.search.order import best_first
+from logmem_projections.search.scoring import Scored
 from logmem_projections.search.segment import Mask, Numbers
 from logmem_projections.search.selection import Selection
 

@@ -11,9 +11,9 @@ long one touches on many things, so its matches say less, about itself and about
 """
 
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import cache, reduce
 from math import expm1
-from operator import add, or_
+from operator import add, mul, or_
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,6 @@ from logmem_projections.search.index import (
     BY_PERSON,
     BY_USER,
     FEEDBACK,
-    GROUP,
     LENGTH,
     NEVER,
     PLACE,
@@ -42,6 +41,7 @@ from logmem_projections.search.index import (
     role_codes,
 )
 from logmem_projections.search.news import news_in
+from logmem_projections.search.order import best_few, best_first, best_versions
 from logmem_projections.search.query import Query
 from logmem_projections.search.segment import Floats, Mask, Numbers
 
@@ -133,6 +133,7 @@ class Scorer:
             self._exact[list(found.exact)] = worth * np.array(list(found.exact.values()))
         self._own = own
         self._estimated: Floats | None = None
+        self._matched = own
         self._lent: Floats | None = None
         self._wanted: list[int] = []
         self._lifts: Lifts | None = None
@@ -141,21 +142,13 @@ class Scorer:
 
     def matched(self) -> tuple[Numbers, Floats]:
         """The direct matches from before `end`, and how well each matches by itself."""
-        hits = self._hits
-        if self.end != NEVER:
-            hits = hits[self.index.table[TIME].take(hits) < self.end]
-        values = self._own.take(hits) * self._focus(hits)
-        if self._speakers:
-            values *= self._by_speaker(hits)
-        return hits, values
+        self._hit_estimates()
+        return self._before_end(self._matched)
 
     def leaders(self, count: int) -> list[tuple[int, float]]:
         """The best few direct matches from before `end`, with estimates of their evidence."""
-        hits, estimates = self._hits, self._hit_estimates()
-        if self.end != NEVER:
-            begun = self.index.table[TIME].take(hits) < self.end
-            hits, estimates = hits[begun], estimates[begun]
-        numbers, estimates = _best_few(self.index, hits, estimates, count)
+        hits, estimates = self._before_end(self._hit_estimates())
+        numbers, estimates = best_few(self.index, hits, estimates, count)
         times, places = self.index.table[TIME].item, self.index.table[PLACE].item
         best = zip(numbers.tolist(), estimates.tolist(), strict=True)
         return sorted(best, key=lambda each: (-each[1], -times(each[0]), -places(each[0])))
@@ -192,13 +185,13 @@ class Scorer:
             if one_per_fact or len(hits) > count:
                 estimates = self._hit_estimates()
                 if one_per_fact:
-                    hits, estimates = _best_versions(index, hits, estimates)
+                    hits, estimates = best_versions(index, hits, estimates)
                 complete = len(hits) <= count
-                seeds, rated = _best_few(index, hits, estimates, count)
+                seeds, rated = best_few(index, hits, estimates, count)
                 if allowed is not None and not complete:
                     # What is not allowed still lends to its neighbours, so its seeds stay.
                     mine = allowed.take(hits)
-                    others, rated = _best_few(index, hits[mine], estimates[mine], count)
+                    others, rated = best_few(index, hits[mine], estimates[mine], count)
                     seeds = np.append(seeds, others)
                 lowest = 0.0 if complete or len(rated) < count else float(rated.min())
             near = np.zeros(index.size, np.bool_) if self._lent is None else self._lent > 0
@@ -260,14 +253,19 @@ class Scorer:
     def _score(self, evidence: Floats) -> Floats:
         return -np.expm1(-self._stretch * evidence)
 
+    def _before_end(self, values: Floats) -> tuple[Numbers, Floats]:
+        if self.end == NEVER:
+            return self._hits, values
+        begun = self.index.table[TIME].take(self._hits) < self.end
+        return self._hits[begun], values[begun]
+
     def _hit_estimates(self) -> Floats:
         if self._estimated is None:
-            hits = self._hits
-            self._estimated = self._own.take(hits) * self._focus(hits)
-            if self._exact is not None:
-                self._estimated += self._exact.take(hits)
-            for factor in self._factors(hits).values():
-                self._estimated *= factor
+            hits, factors = self._hits, self._factors(self._hits)
+            own = self._own.take(hits) * self._focus(hits)
+            self._matched = own * factors["speaker"] if "speaker" in factors else own
+            own = own if self._exact is None else own + self._exact.take(hits)
+            self._estimated = reduce(mul, factors.values(), own)
         return self._estimated
 
     def evidence(self, numbers: Numbers) -> Floats:
@@ -339,20 +337,16 @@ class Scorer:
     def _focus(self, numbers: Numbers) -> Floats:
         if not self._context:
             return np.ones(len(numbers))
-        brevity = LONG / np.maximum(self.index.table[LENGTH].take(numbers), LONG)
-        focus: Floats = np.maximum(np.sqrt(np.sqrt(brevity)), _LEAST_FOCUS)
-        return focus
-
-    def _by_speaker(self, numbers: Numbers) -> Floats:
-        speakers = self.index.table[SPEAKER].take(numbers)
-        said = reduce(or_, [speakers == code for code in self._speakers])
-        return np.where(said, self._if_speaker, 1.0)
+        lengths: Numbers = self.index.table[LENGTH].take(numbers)
+        return _focus_by_length(LONG).take(lengths, mode="clip")
 
     def _factors(self, numbers: Numbers) -> dict[str, Floats]:
         """Only those that can matter to this query."""
         index, query, factors = self.index, self.query, {}
         if self._speakers:
-            factors["speaker"] = self._by_speaker(numbers)
+            speakers = index.table[SPEAKER].take(numbers)
+            said = reduce(or_, [speakers == code for code in self._speakers])
+            factors["speaker"] = np.where(said, self._if_speaker, 1.0)
         if index.traits & (BY_USER | BY_PERSON) and query.is_sentence and not query.is_chatty:
             factors["news"] = news_in(index, numbers)
         if query.asks_when:
@@ -368,35 +362,15 @@ class Scorer:
         return factors
 
 
-def _best_versions(index: Index, hits: Numbers, estimates: Floats) -> tuple[Numbers, Floats]:
-    """Of each fact, only the version that matches best, since all lead to one result."""
-    groups = index.table[GROUP].take(hits)
-    most, winners = np.zeros(index.size), np.zeros(index.size, np.int64)
-    np.maximum.at(most, groups, estimates)
-    best = estimates == most.take(groups)
-    winners[groups[best]] = hits[best]
-    return winners[won := winners > 0], most[won]
-
-
-def _best_few(index: Index, hits: Numbers, values: Floats, count: int) -> tuple[Numbers, Floats]:
-    """The `count` with the highest values, in no order."""
-    if len(hits) <= count:
-        return hits, values
-    ordered = values.copy()
-    ordered.partition(-count)
-    best = (values >= ordered[-count]).nonzero()[0]
-    if len(best) > count:
-        best = best[best_first(index, hits[best], values[best])[:count]]
-    return hits[best], values[best]
+@cache
+def _focus_by_length(long: int) -> Floats:
+    """A text with more words than the table has entries counts for as little as the last."""
+    brevity = long / np.maximum(np.arange(2048), long)
+    focus: Floats = np.maximum(brevity**0.25, _LEAST_FOCUS)
+    return focus
 
 
 def named_speakers(index: Index, query: Query) -> dict[str, int]:
     """The query's terms that are a speaker's name, with their codes."""
     codes = {clause.terms[0]: name_code(clause.terms[0]) for clause in query.clauses}
     return {term: code for term, code in codes.items() if index.speakers.get(code)}
-
-
-def best_first(index: Index, numbers: Numbers, values: Floats) -> Numbers:
-    """Equals go newest first, whichever numbers this process happened to give them."""
-    table = index.table
-    return np.lexsort((table[PLACE].take(numbers), table[TIME].take(numbers), values))[::-1]
