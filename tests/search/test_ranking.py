@@ -212,7 +212,7 @@ async def test_a_withdrawn_version_does_not_hide_the_one_that_stands(embedded):
     said = await embedded.scope(conversation="c").remember("hello")
     await embedded.remember("Lives in the old town of Berlin", key="home")
     await embedded.remember("Lives", key="home", sources=[said])
-    await embedded.forget(said)
+    await embedded.forget(said, undo=True)
     assert await contents(embedded, "lives") == ["Lives in the old town of Berlin"]
 
 
