@@ -2,10 +2,10 @@
 
 import logging
 
-from logmem.agents import Session
 from logmem.api.memory import Memory
 from logmem.api.memory_writes import NewMemory
 from logmem.api.opening import open
+from logmem.api.sessions.session import Session
 from logmem.client.connecting import connect
 from logmem.engine.backend import Stats
 from logmem.engine.options import Quota

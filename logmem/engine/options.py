@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
 from logmem.logs.address import Address
+from logmem.runtime.extras import require
 from logmem_projections.errors import InvalidInput
 from logmem_projections.fold.custom import Projection, check_projections
 from logmem_projections.format.values import is_number
@@ -87,7 +88,9 @@ class Options:
         if self.languages is not None:
             from logmem_projections.search.terms import checked_languages
 
-            checked_languages(self.languages)
+            if checked_languages(self.languages) != ("en",):
+                require("stop_words", "languages")
+                require("dateparser.data", "languages")
         if not (isinstance(self.quota, Quota | None) or callable(self.quota)):
             raise InvalidInput("quota must be a logmem.Quota, or a function from a user to one")
         if self.partitions is not None and (

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from logmem.runtime.extras import require
 from logmem.transfer.columns import MARKER
 from logmem.transfer.identities import fingerprint
 from logmem.transfer.source import Row, encoding_of
@@ -115,12 +116,11 @@ class NoteRows:
 
 def _sections(text: str) -> list[tuple[list[str], str]]:
     """Each with the headings that it lies under. A heading with no text joins the next one."""
-    from markdown_it import MarkdownIt
-
+    parser = require("markdown_it", "markdown").MarkdownIt().disable("inline")
     lines = text.split("\n")
     # To Markdown, the last line of front matter would be an underlined heading.
     front = matter[0].count("\n") if (matter := _FRONT_MATTER.match(text)) else 0
-    tokens = MarkdownIt().disable("inline").parse("\n".join([""] * front + lines[front:]))
+    tokens = parser.parse("\n".join([""] * front + lines[front:]))
     sections: list[tuple[list[str], str]] = []
     headings: dict[str, str] = {}
     start, body = 0, front

@@ -10,6 +10,8 @@ from collections import defaultdict
 from string import ascii_letters, digits
 from typing import Literal
 
+from logmem_projections.search.text import compiled
+
 # Which of several statements on one subject a query wants first. "past" wants the best match.
 Tense = Literal["present", "earliest", "past"]
 
@@ -24,8 +26,8 @@ _NO_LETTERS = bytes(c for c in range(256) if chr(c) not in ascii_letters + digit
 _TO_SPACES = bytes.maketrans(_NO_LETTERS, b" " * len(_NO_LETTERS))
 _UP_TO_THE_LAST_CLAUSE = re.compile(r"(?s).*[.!,;\n。！，]").match
 # A capital that begins no sentence. In Chinese, a title, or what follows "is called".
-_NAMES = re.compile(r"[A-ZÀ-ÞА-Я](?:(?<=[a-zà-ÿа-я,] .)|(?<=[\u3040-\u9fff].))[\w-]+").findall
-_UNSPACED_NAMES = re.compile(r"[《「“叫]([\u3040-\u9fff]{2,3})").findall
+_NAMES = r"[A-ZÀ-ÞА-Я](?:(?<=[a-zà-ÿа-я,] .)|(?<=[\u3040-\u9fff].))[\w-]+"
+_UNSPACED_NAMES = r"[《「“叫]([\u3040-\u9fff]{2,3})"
 _HAS_A_NAME = re.compile(r"[A-Z](?<=[a-z] .)[a-z]|[《「]").search
 
 
@@ -47,10 +49,10 @@ class Cue:
             # A phrase is looked for only if its longest word is there, which is seldom.
             self._phrases[max(phrase.split(), key=len)].append(phrase)
         self._keys = frozenset(self._phrases)
-        self._unspaced = re.compile(re.sub(r",\s+", "|", unspaced)).findall
+        self._unspaced = re.sub(r",\s+", "|", unspaced)
 
     def found_in(self, words: Words) -> list[str]:
-        found = [] if words.text.isascii() else self._unspaced(words.text)
+        found = [] if words.text.isascii() else compiled(self._unspaced).findall(words.text)
         for key in self._keys & words.set:
             found += [each for each in self._phrases[key] if f" {each} " in words.line]
         return found
@@ -137,7 +139,9 @@ def has_a_name(text: str, start: int) -> bool:
 
 
 def names_in(text: str) -> list[str]:
-    return _NAMES(text) + ([] if text.isascii() else _UNSPACED_NAMES(text))
+    return compiled(_NAMES).findall(text) + (
+        [] if text.isascii() else compiled(_UNSPACED_NAMES).findall(text)
+    )
 
 
 def tense_of(query: Words) -> tuple[Tense, list[str]]:

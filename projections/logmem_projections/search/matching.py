@@ -8,8 +8,6 @@ from math import inf, log, sqrt
 from typing import NamedTuple
 
 import numpy as np
-from rapidfuzz import process
-from rapidfuzz.distance import OSA
 
 from logmem_projections.rows.keys import micros
 from logmem_projections.search.index import LENGTH, TIME, Index, name_code
@@ -162,11 +160,16 @@ def _near_spellings(index: Index, clause: Clause) -> Iterator[str]:
         if len(form) >= _SHORTEST_STEM and form.isalpha():
             edits = 2 if len(form) >= _TWO_TYPOS_LETTERS else 1
             for segment in index.segments:
-                terms = segment.terms_from(form[0])
-                near = process.extract(
-                    form, terms, scorer=OSA.distance, score_cutoff=edits, limit=None
-                )
-                yield from (term for term, _, _ in near if term not in clause.terms)
+                if terms := segment.terms_from(form[0]):
+                    yield from (t for t in _within(edits, form, terms) if t not in clause.terms)
+
+
+def _within(edits: int, word: str, terms: list[str]) -> list[str]:
+    from rapidfuzz import process
+    from rapidfuzz.distance import OSA
+
+    near = process.extract(word, terms, scorer=OSA.distance, score_cutoff=edits, limit=None)
+    return [term for term, _, _ in near]
 
 
 def _hashes(index: Index, word: str) -> list[str]:

@@ -6,8 +6,6 @@ from datetime import datetime
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-import stop_words
-
 from logmem_projections.search import cues
 from logmem_projections.search.dates import Period, Span, periods_in
 from logmem_projections.search.english import SPEECH_WORDS, STOP_WORDS
@@ -220,4 +218,6 @@ def _stop_words_among(words: set[str], languages: tuple[str, ...]) -> set[str]:
 
 @cache
 def _stop_words(language: str) -> frozenset[str]:
+    import stop_words
+
     return frozenset(stop_words.safe_get_stop_words("nb" if language == "no" else language))

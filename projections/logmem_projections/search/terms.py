@@ -14,6 +14,7 @@ import Stemmer
 
 from logmem_projections.errors import InvalidInput
 from logmem_projections.search.english import BASE_FORMS, STOP_WORDS
+from logmem_projections.search.text import compiled
 
 # A term's first character can say what kind it is. No word begins with one of these.
 STOP = "~"
@@ -36,7 +37,7 @@ _MARKS = "\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f\u0670\u0900-\u0963
 _WORD = rf"(?:[^\W_{_UNSPACED}]|[{_MARKS}])+"
 _EMOJI = "\u2600-\u27bf\U0001f300-\U0001f3fa\U0001f400-\U0001faff"
 _JOINER = r"(?:[-_./:@]+|(?<=\d),(?=\d{3}(?!\d)))"
-_TOKEN = re.compile(rf"{_WORD}(?:{_JOINER}{_WORD})*(?:\+\+|#(?!\w))?|[{_UNSPACED}]+|[{_EMOJI}]")
+_TOKEN = rf"{_WORD}(?:{_JOINER}{_WORD})*(?:\+\+|#(?!\w))?|[{_UNSPACED}]+|[{_EMOJI}]"
 # The same for ASCII text, and several times as fast.
 _ASCII_TOKEN = re.compile(rf"[A-Za-z0-9]+(?:{_JOINER}[A-Za-z0-9]+)*(?:\+\+|#(?!\w))?")
 _JOINERS = re.compile(r"[-_./:@+#,]+")
@@ -57,19 +58,26 @@ _PLAIN = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ð": "d", "ı": "i", "
 _SPELLED_OUT = str.maketrans({"ä": "ae", "ö": "oe", "ü": "ue", "å": "aa", "ø": "oe"})
 _SCRIPTS = {"CYRILLIC": "ru", "GREEK": "el", "ARABIC": "ar", "DEVANAGARI": "hi"}
 
-is_unspaced = re.compile(f"[{_UNSPACED}]").match
+_UNSPACED_START, _HAN_START = f"[{_UNSPACED}]", f"[{_HAN}]"
 _is_decade = re.compile(r"(?:19|20)\d0s").fullmatch
-is_han = re.compile(f"[{_HAN}]").match
 
 # A stemmer must not be shared between threads.
 _stemmers = threading.local()
+
+
+def is_unspaced(text: str) -> bool:
+    return not text.isascii() and bool(compiled(_UNSPACED_START).match(text))
+
+
+def is_han(text: str) -> bool:
+    return bool(compiled(_HAN_START).match(text))
 
 
 def tokens_of(text: str) -> list[str]:
     """Words, identifiers and runs of unspaced script, in their own case."""
     if not text.isascii():
         text = _INVISIBLE.sub("", unicodedata.normalize("NFKC", text))
-        return _TOKEN.findall(text)
+        return compiled(_TOKEN).findall(text)
     return _ASCII_TOKEN.findall(text)
 
 

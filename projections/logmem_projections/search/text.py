@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 from logmem_projections.format.messages import common_form, is_chat
@@ -10,7 +11,10 @@ from logmem_projections.format.messages import common_form, is_chat
 # A memory of this kind is never a turn of its conversation.
 EXPERIENCE_KIND = "experience"
 
-_LABEL = re.compile(r"\s*(\w[\w .'-]{0,30})(?::\s|：|:(?=[\u3040-\u9fff]))")
+# A pattern that spans whole scripts takes milliseconds to compile, so that waits for its first use.
+compiled: Callable[[str], re.Pattern[str]] = cache(re.compile)
+
+_LABEL = r"\s*(\w[\w .'-]{0,30})(?::\s|：|:(?=[\u3040-\u9fff]))"
 _UNICODE_ESCAPES = re.compile(r"(?:\\{1,4}u[0-9a-fA-F]{4})+")
 _SPACE_ESCAPES = re.compile(r"\\[\\nrt]")
 _HOLDS_JSON = re.compile(r'^"|[{\[]\s*"').search
@@ -75,7 +79,7 @@ def role_in(content: Any) -> str:
 
 def speaker_of(text: str) -> str:
     """The label of a transcript line such as `Ana: hello`, or nothing."""
-    label = _LABEL.match(text)
+    label = compiled(_LABEL).match(text)
     return label[1] if label else ""
 
 
