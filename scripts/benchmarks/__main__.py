@@ -12,7 +12,7 @@ from scripts.benchmarks.measuring import Report
 
 PARTS = (
     *("peers", "release", "mem0", "kafka", "growth", "operations", "neighbours", "facts"),
-    *("search", "checkpoints", "server", "shards", "backups"),
+    *("search", "waiting", "checkpoints", "server", "shards", "backups"),
 )
 
 

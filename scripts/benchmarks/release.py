@@ -17,13 +17,15 @@ ROOT = Path(__file__).parents[2]
 TURNS = 9
 
 
+def tree_of(commit: str, folder: Path) -> Path:
+    (tree := folder / commit).mkdir()
+    archive = subprocess.check_output(["git", "archive", commit, "logmem", "projections"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+    return tree
+
+
 async def run(report: Report, folder: Path) -> None:
-    old = folder / "release"
-    old.mkdir()
-    archive = subprocess.check_output(
-        ["git", "archive", RELEASE, "logmem", "projections"], cwd=ROOT
-    )
-    subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
+    old = tree_of(RELEASE, folder)
     (old / "scripts").symlink_to(ROOT / "scripts")
     tables: dict[str, dict[str, Result]] = {}
     for turn in range(TURNS):
