@@ -73,6 +73,7 @@ async def backup(
                 logs = await on_each_store(mem, None, copy, progress)
                 manifest = Manifest(now, control.log.location, [*logs.values()])
                 await on_own_thread(partial(backup_files.commit, folder, manifest))
+                await on_own_thread(control.folder.last_backup.touch)
             finally:
                 await on_own_thread(partial(backup_files.remove_leftovers, folder))
     except OutcomeUnknown as error:

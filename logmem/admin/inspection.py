@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from logmem.admin.stores import named, store_of
 from logmem.api.memory import Memory
+from logmem.api.scoped import backend_of
 from logmem.engine.divergence import Diverged
 from logmem.engine.engine import Engine
 from logmem.engine.folder import Folder
@@ -20,6 +21,7 @@ from logmem.runtime.timing import deadline_in, seconds_until
 from logmem.search.hooks import HookFailed
 from logmem.shards.auto_purge import hindrance, starts_purges
 from logmem.shards.folders import SHARDS
+from logmem.shards.shard_set import shards_of
 from logmem_projections.errors import LogmemError, Unavailable
 from logmem_projections.fold import custom
 from logmem_projections.fold.dispatch import CoreFold
@@ -77,6 +79,8 @@ class Status(Struct):
     unembedded: int | None = None
     # The age of the oldest data that is forgotten and still stored, in this folder or in the log.
     unerased_seconds: float | None = None
+    # Of the backups that were made through this folder.
+    last_backup: datetime | None = None
     # Whether purged records wait for the broker's cleaner, and why no purge would start here.
     cleaner_pending: bool = False
     purge_waits: str | None = None
@@ -160,6 +164,8 @@ async def status_of(engine: Engine, *, is_routine: bool = False) -> Status:
         header.shard,
         unembedded=await engine.embedding.backlog(),
     )
+    with suppress(FileNotFoundError):
+        found.last_backup = datetime.fromtimestamp(engine.folder.last_backup.stat().st_mtime, UTC)
     if engine.options.address is not None:
         found.upgrade_needed = _UNTIL_THE_UPGRADE.get(found.format)
     if not header.frozen_at:
@@ -203,7 +209,7 @@ async def refresh_indexes(mem: Memory) -> None:
 
 async def embed_new(mem: Memory, progress: Progress | None = None) -> None:
     """Do now what the handle would do in the background, in the shards that it has open."""
-    store = store_of(mem)
+    store = shards_of(backend_of(mem))
     for number in store.with_users_data() if store.control.options.embedder else ():
         async with store.pinned(number) as engine:
             await engine.catch_up()

@@ -177,12 +177,6 @@ def chat_key(thread: str) -> str:
     return key_for(CHAT, thread)
 
 
-async def delete_thread(mem: Memory, thread: str) -> None:
-    for root in (ROWS, WRITES, CHUNKS, CHAT):
-        async for page in _pages(mem, key_for(root, thread)):
-            await for_each(mem.forget_named, [entry.key for entry in page])
-
-
 async def delete(mem: Memory, thread: str, choose: Callable[[list[Row]], list[Row]]) -> None:
     """Delete the rows that `choose` picks. They go last, so that a repeat finishes the job."""
     rows = await select(mem, thread, None, lambda _: True)

@@ -5,6 +5,7 @@ A handle that names no user reads the memories of every user below it. That suit
 adapters make one of these checks whenever their handle names no user.
 """
 
+from logmem.api.handle import Handle
 from logmem.api.memory import Memory
 from logmem.api.sessions.listing import KINDS, newest_of_each
 from logmem.engine.options import Consistency
@@ -29,7 +30,7 @@ async def users_of_session(
     return {item.user for item in newest if item.user is not None}
 
 
-def shared_session_error(chat: Memory, remedy: str) -> ScopeError:
+def shared_session_error(chat: Handle, remedy: str) -> ScopeError:
     return ScopeError(
         f"more than one user has messages in the session {chat.conversation!r:.80}, and each "
         f"would see the others'; {remedy}"

@@ -4,8 +4,6 @@ A call has one deciding write. `then` makes the retry of an `OutcomeUnknown` res
 `tidying` and `finishing` keep a later step's failure from claiming that nothing was written.
 """
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import secrets
@@ -13,17 +11,15 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from logmem.api.named_state import NamedState
+from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of
 from logmem_projections.errors import InvalidInput, LogmemError, OutcomeUnknown
 from logmem_projections.format.conversion import Verbatim, redacted
 from logmem_projections.format.values import as_json
 
-if TYPE_CHECKING:
-    from logmem.api.memory import Memory
-
+_Handle = TypeVar("_Handle", bound=Handle)
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 _Step = Callable[[], Awaitable[object]]
@@ -33,8 +29,8 @@ PAGE = 256
 logger = logging.getLogger("logmem.agents")
 
 
-def checked_memory(mem: Memory) -> Memory:
-    if not isinstance(mem, NamedState):
+def checked_memory(mem: _Handle) -> _Handle:
+    if not isinstance(mem, Handle):
         raise InvalidInput(
             f"the first argument must be an open Memory, not {type(mem).__name__}; "
             "pass what `await logmem.open(...)` or scope() returns"
@@ -54,11 +50,11 @@ def checked_function(function: _T, what: str) -> _T:
     return function
 
 
-def now(mem: Memory) -> datetime:
+def now(mem: Handle) -> datetime:
     return backend_of(mem).now()
 
 
-def new_id(mem: Memory) -> str:
+def new_id(mem: Handle) -> str:
     """Sorts by time. Unlike the clock's ids, one cannot be guessed from another."""
     return f"{round(now(mem).timestamp() * 1e6):014x}{secrets.token_hex(7)}"
 
@@ -68,7 +64,7 @@ def verbatim(value: Any) -> Any:
     return redacted(value, Verbatim)
 
 
-def as_stored(mem: Memory, value: Any, what: str) -> Any:
+def as_stored(mem: Handle, value: Any, what: str) -> Any:
     """A user's value, converted and redacted as a write would."""
     return backend_of(mem).redact(as_json(value, what))
 

@@ -5,8 +5,7 @@ from typing import Any, Self
 
 from logmem.api import arguments
 from logmem.api.arguments import Limit, Name
-from logmem.api.memory_writes import MemoryWrites
-from logmem.api.named_state import NamedState
+from logmem.api.handle import Handle
 from logmem.api.sessions.session import Session, Sessions
 from logmem.engine.backend import Backend, Stats, Watch, no_such_projection
 from logmem.engine.options import Consistency
@@ -39,7 +38,7 @@ class Projected:
         return await self._backend.read(ViewItems(self._scope, self._name, prefix), consistency)
 
 
-class Memory(MemoryWrites, NamedState):
+class Memory(Handle):
     """A scope of an open store. Get one from `logmem.open`, and narrower ones from `scope`."""
 
     def session(self, id: Name) -> Session:

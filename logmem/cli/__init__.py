@@ -1,35 +1,20 @@
 """The `logmem` program: its commands, and how each way of ending becomes an exit status."""
 
+import atexit
+import gc
 import io
 import logging
 import os
 import signal
 import sys
 import warnings
+from importlib import import_module
 from typing import Any
 
 import click
 from click.shell_completion import get_completion_class
 
-from logmem.cli import (
-    backups,
-    changes,
-    daemon,
-    doctor,
-    evaluation,
-    facts,
-    feedback,
-    files,
-    mcp,
-    memories,
-    operations,
-    output,
-    retention,
-    server,
-    shards,
-    state,
-    tasks,
-)
+from logmem.cli import output
 from logmem.cli.command import Command
 from logmem_projections.errors import LogmemError
 from logmem_projections.storage import system
@@ -40,13 +25,58 @@ _DEBUG = "LOGMEM_DEBUG"
 # Windows has no such signal, so `signal` does not name it there.
 _SIGPIPE = 13
 
+# Each command's module, in the order of the help. Only the one that is run is imported.
+_MODULES = {
+    name: module
+    for module, names in (
+        ("memories", "remember recall get count scopes"),
+        ("facts", "revise versions retire profile consolidate receipt receipts"),
+        ("feedback", "improve feedback"),
+        ("memories", "forget"),
+        ("state", "state"),
+        ("tasks", "task"),
+        ("files", "import export"),
+        ("changes", "tail"),
+        ("evaluation", "eval"),
+        ("operations", "status usage replay verify purge"),
+        ("retention", "retention"),
+        ("backups", "backup snapshot restore"),
+        ("operations", "upgrade set-aside"),
+        ("doctor", "doctor"),
+        ("shards", "shard reshard"),
+        ("daemon", "daemon"),
+        ("server", "serve token ui"),
+        ("mcp", "mcp"),
+    )
+    for name in names.split()
+}
+
 
 class _Program(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+        return [*_MODULES, *self.commands]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return self.commands.get(cmd_name)
+        members = vars(import_module(f"{__name__}.{_MODULES[cmd_name]}")).values()
+        return next(m for m in members if isinstance(m, click.Command) and m.name == cmd_name)
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        try:
+            return super().resolve_command(ctx, args)
+        except click.UsageError:
+            # Click suggests a near spelling only among the commands that it holds.
+            every = {name: self.get_command(ctx, name) for name in self.list_commands(ctx)}
+            loaded = {name: command for name, command in every.items() if command}
+            return click.Group(commands=loaded).resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         _prepare_streams()
+        # Tearing down every module's objects would be a tenth of a short command's time.
+        atexit.register(gc.freeze)
+        # NumPy would start a thread for each core as it is imported, and search uses none of them.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         system.allow_many_files()
         try:
             if not {"-h", "--help"} & set(ctx.args):
@@ -118,7 +148,7 @@ def main() -> None:
     """
 
 
-@click.command(cls=Command)
+@main.command(cls=Command)
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
     """Print a shell's completion script.
@@ -130,18 +160,3 @@ def completion(shell: str) -> None:
     completer = get_completion_class(shell)
     assert completer is not None
     output.say(completer(main, {}, "logmem", "_LOGMEM_COMPLETE").source())
-
-
-for _command in (
-    *(memories.remember, memories.recall, memories.get, memories.count, memories.scopes),
-    *(facts.revise, facts.versions, facts.retire, facts.profile, facts.consolidate),
-    *(facts.receipt, facts.receipts),
-    *(feedback.improve, feedback.feedback, memories.forget, state.state, tasks.task),
-    *(files.import_, files.export, changes.tail, evaluation.evaluate),
-    *(operations.status, operations.usage, operations.replay, operations.verify, operations.purge),
-    *(retention.retention, backups.backup, backups.snapshot, backups.restore),
-    *(operations.upgrade, operations.set_aside),
-    *(doctor.doctor, shards.shard, shards.reshard),
-    *(daemon.daemon, server.serve, server.token, server.ui, mcp.mcp, completion),
-):
-    main.add_command(_command)

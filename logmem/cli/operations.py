@@ -80,6 +80,7 @@ async def usage(target: Target, limit: int, as_json: bool) -> None:
 
 
 def _show_status(found: admin.Status) -> None:
+    backlog = found.unembedded
     output.fields(
         {
             "log": found.location,
@@ -92,9 +93,8 @@ def _show_status(found: admin.Status) -> None:
             "unreachable": found.log_error,
             "read-only as of": found.frozen_at,
             "size": output.size(found.size_bytes),
-            "to embed": None
-            if found.unembedded is None
-            else output.counted(found.unembedded, "event"),
+            "last backup": found.last_backup,
+            "to embed": None if backlog is None else output.counted(backlog, "event"),
             "oldest unerased": _unerased(found),
             "purge waits": found.purge_waits,
             "upgrade": found.upgrade_needed,

@@ -46,6 +46,8 @@ class Folder:
             raise explained(error, Path(os.environ.get("TMPDIR", "/tmp"))) from None
         self.log = self.path / "log"
         self.projection = self.path / "projection"
+        # Its time says when a backup last ended. A note in the log would itself need backing up.
+        self.last_backup = self.projection / "last-backup"
         self._timeout = timeout
         self._databases: dict[str, Database] = {}
         self._remove = None if path else weakref.finalize(self, _remove, self.path, os.getpid())

@@ -61,6 +61,7 @@ class Serving:
     grouped: Grouped | None = None
     # Set if the server has a model.
     consolidator_for: Callable[[Memory], Consolidator] | None = None
+    unconsolidated: Callable[[], int] = int
 
     def __post_init__(self) -> None:
         self.mask = OffsetMask(self.cipher, self.header.partitions)

@@ -43,11 +43,14 @@ class Server:
         self._limits = limits
         self._origins = origins
         self._consolidator_for = consolidator_for
+        self._health = Health()
         self._app: App
         self._listener: Listener
 
     @asynccontextmanager
     async def listening(self, health: Health, metrics: Metrics) -> AsyncIterator[str]:
+        self._health = health
+
         def readiness() -> tuple[HTTPStatus, str]:
             if health.not_ready or self.is_serving.is_set():
                 return health.readiness()
@@ -105,6 +108,7 @@ class Server:
             gate,
             grouped=grouped,
             consolidator_for=self._consolidator_for,
+            unconsolidated=lambda: self._health.unconsolidated,
         )
         async with self._app.mcp.running():
             self._app.serving = serving

@@ -51,7 +51,7 @@ def test_an_exported_file_is_private_and_whole(cli):
 
 def test_an_import_with_a_local_embedder_leaves_nothing_to_embed(cli):
     Path("notes.jsonl").write_text('{"content": "Owns a dog"}\n{"content": "Likes tea"}\n')
-    cli("import notes.jsonl --embedder local")
+    cli("import notes.jsonl --user ana --embedder local")
     assert cli.rows("status")[0]["unembedded"] == 0
     cli("remember later")
     assert "1 event" in cli("status").stdout

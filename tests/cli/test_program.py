@@ -23,7 +23,8 @@ CREATE_NOTHING = [
 
 
 def commands(group=main, words=()):
-    for name, command in group.commands.items():
+    for name in group.list_commands(None):
+        command = group.get_command(None, name)
         if isinstance(command, click.Group):
             yield from commands(command, (*words, name))
         else:

@@ -1,10 +1,13 @@
 """From a complaint to its cause."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
 from playwright.async_api import expect
 
+import logmem
+from logmem import admin
 from logmem.agents import PromptContext
 from tests.inspector.support import SEARCH, card, follow, sign_in, submit, texts
 
@@ -156,3 +159,20 @@ async def test_a_large_store_is_shown_a_page_at_a_time(page, server, sized):
     await follow(page, "Next page")
     await expect(texts(page).first).to_have_text(f"note {each - 26}")
     assert await page.evaluate("scrollY") == 0
+
+
+async def test_health_shows_retention_erasure_and_backups(page, server, travels, tmp_path):
+    def row(name):
+        return page.get_by_role("row", name=name).get_by_role("cell").last
+
+    await sign_in(page, server, await server.token("admin"), "#view=health")
+    await expect(row("Last backup")).to_have_text("Never")
+    await expect(row("waits for erasure")).to_have_text("None")
+    await expect(row("Left for consolidation")).to_have_text("No model")
+    await server.mem.set_retention(logmem.Retention(kinds={"message": timedelta(days=90)}))
+    await travels.forget_fact("home")
+    await admin.backup(server.mem, tmp_path / "backup")
+    await page.reload()
+    await expect(row("message")).to_have_text("90 days")
+    await expect(row("waits for erasure")).to_contain_text("second")
+    await expect(row("Last backup").locator("time")).to_be_visible()

@@ -64,3 +64,21 @@ async def test_forgetting_a_fact_names_the_threads_that_hold_its_text(graph, ana
     await ana.remember("Lives in Lisbon", key="home", sources=await ana.recall("Lisbon", limit=1))
     assert threads_holding(await ana.forget_fact("home")) == ["trip"]
     assert "threads, until their sessions end: ['trip']" in caplog.text
+
+
+@pytest.mark.parametrize("names", [{}, {"agent": "desk"}, {"conversation": "trip"}])
+@pytest.mark.parametrize("is_emptied", [False, True])
+async def test_deleting_a_session_deletes_its_thread_and_no_other(mem, ana, names, is_emptied):
+    saver = LogmemSaver(mem.scope(**names), user_key="user", messages_key="messages")
+    builder = StateGraph(MessagesState).add_node("reply", lambda _: {"messages": ("ai", "Ok")})
+    graph = builder.add_edge(START, "reply").compile(checkpointer=saver)
+    bos = {"configurable": {"thread_id": "trip", "user": "bo"}}
+    for config in (CONFIG, bos):
+        await graph.ainvoke({"messages": "I live in Lisbon"}, config)
+    if is_emptied:
+        await ana.forget_all(kind="message")
+    await ana.session("trip").delete()
+    assert await ana.scope(**names).list_named() == []
+    assert len((await graph.aget_state(bos)).values["messages"]) == 2
+    await graph.ainvoke({"messages": "Afresh"}, CONFIG)
+    assert await said(ana) == ["Afresh", "Ok"]

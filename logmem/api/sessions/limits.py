@@ -4,15 +4,13 @@ Each write first logs the session's idle deadline, which every read then respect
 such deadline, as on a log of format 2, is judged here by the times of its messages.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING
 
 from logmem.api import arguments, calls, forgetting
 from logmem.api.arguments import Duration
+from logmem.api.handle import Handle
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.api.sessions.listing import items_of, newest_of_each
 from logmem.engine.backend import Write
@@ -23,19 +21,16 @@ from logmem_projections.query.entries import FetchEntry
 from logmem_projections.query.idle import IdleMessages
 from logmem_projections.rows.types import Item, scope_of
 
-if TYPE_CHECKING:
-    from logmem.api.memory import Memory
-
 
 class Limits:
-    def __init__(self, mem: Memory, idle_ttl: Duration | None, max_sessions: int | None) -> None:
+    def __init__(self, mem: Handle, idle_ttl: Duration | None, max_sessions: int | None) -> None:
         self._mem = mem
         self._idle_ttl = None if idle_ttl is None else arguments.duration(idle_ttl, "idle_ttl")
         self._max_sessions = calls.checked_cap(max_sessions, "max_sessions")
         self.are_set = idle_ttl is not None or max_sessions is not None
 
-    def chat_of(self, item: Item) -> Memory:
-        return self._of_user(item.user).scope(conversation=str(item.conversation))
+    def chat_of(self, item: Item) -> Handle:
+        return self.of_user(item.user).scope(conversation=str(item.conversation))
 
     async def is_idle(self, newest: Item) -> bool:
         """A message can be dated in the past, so the time of the last write counts too."""
@@ -44,7 +39,7 @@ class Limits:
         deadline = await backend_of(self._mem).read(FetchEntry(scope_of(newest), IDLE_KEY), None)
         return deadline is None or calls.now(self._mem) - deadline.at >= self._idle_ttl
 
-    async def has_expired(self, chat: Memory) -> bool:
+    async def has_expired(self, chat: Handle) -> bool:
         if self._idle_ttl is None:
             return False
         # Times can be out of order, so only the whole session proves it idle.
@@ -54,10 +49,10 @@ class Limits:
                 return False
         return True
 
-    async def exists(self, chat: Memory) -> bool:
+    async def exists(self, chat: Handle) -> bool:
         return bool(await items_of(chat, 1)) and not await self.has_expired(chat)
 
-    async def before_write(self, chat: Memory) -> bool:
+    async def before_write(self, chat: Handle) -> bool:
         """Keep a write from reviving an idle session. True if it starts one under limits."""
         if not self.are_set:
             return False
@@ -70,19 +65,19 @@ class Limits:
         await self._move_deadline(chat)
         return starts
 
-    async def end_those_past_their_deadline(self, mem: Memory) -> int:
+    async def end_those_past_their_deadline(self, mem: Handle) -> int:
         sessions = await backend_of(mem).read(IdleMessages(scope_of_handle(mem)), "fresh")
         if sessions:
             with _before_the_write("remove an idle session"):
                 await forgetting.expire(mem, [each for messages in sessions for each in messages])
         return len(sessions)
 
-    async def after_start(self, chat: Memory) -> None:
+    async def after_start(self, chat: Handle) -> None:
         if not self.are_set:
             return
         with calls.tidying("remove old sessions"):
-            await self.end_those_past_their_deadline(self._of_user(chat.user))
-            newest = await newest_of_each(self._of_user(chat.user), None)
+            await self.end_those_past_their_deadline(self.of_user(chat.user))
+            newest = await newest_of_each(self.of_user(chat.user), None)
             for rank, item in enumerate(item for item in newest if item.user == chat.user):
                 surplus = self._max_sessions is not None and rank >= self._max_sessions
                 if item.conversation != chat.conversation and (surplus or await self.is_idle(item)):
@@ -101,7 +96,7 @@ class Limits:
             await calls.for_each(partial(chat.forget, keep_derived=True), items)
         return True
 
-    async def _move_deadline(self, chat: Memory) -> None:
+    async def _move_deadline(self, chat: Handle) -> None:
         if self._idle_ttl is None:
             return
         time, intent = backend_of(chat).clock.stamp()
@@ -112,7 +107,7 @@ class Limits:
         with suppress(NeedsUpgrade), _before_the_write("move the session's idle deadline"):
             await backend_of(chat).write(Write([event], is_last=False))
 
-    def _of_user(self, user: str | None) -> Memory:
+    def of_user(self, user: str | None) -> Handle:
         return self._mem if user is None else self._mem.scope(user=user)
 
 

@@ -4,14 +4,13 @@ It keeps its own "id" field, so that a retry adds nothing, unless another memory
 SDKs give every message the same one. An id of None has one generated.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
 from logmem.api.calls import verbatim
+from logmem.api.handle import Handle
 from logmem.api.memory_writes import NewMemory
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.api.sessions.messages import MESSAGE_KIND, Message, checked_message
@@ -21,11 +20,8 @@ from logmem_projections.format.values import check_name
 from logmem_projections.query.lookups import GetExact
 from logmem_projections.rows.types import Item
 
-if TYPE_CHECKING:
-    from logmem.api.memory import Memory
 
-
-def batch_of(chat: Memory, messages: Iterable[Any]) -> list[NewMemory]:
+def batch_of(chat: Handle, messages: Iterable[Any]) -> list[NewMemory]:
     """Redacted, so that each can be compared with what is stored."""
     if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
         raise InvalidInput(
@@ -44,7 +40,7 @@ def batch_of(chat: Memory, messages: Iterable[Any]) -> list[NewMemory]:
     return batch
 
 
-def as_stored(chat: Memory, message: Message) -> Any:
+def as_stored(chat: Handle, message: Message) -> Any:
     redacted = backend_of(chat).redact(message)
     return message if redacted is message else verbatim(redacted)  # Or it is redacted twice.
 
@@ -56,7 +52,7 @@ def own_id(message: Message) -> str | None:
         return None
 
 
-async def yield_before_adding(chat: Memory, batch: list[NewMemory], *, to_gone: bool) -> None:
+async def yield_before_adding(chat: Handle, batch: list[NewMemory], *, to_gone: bool) -> None:
     """Give up the ids that other memories have, and with `to_gone` those of forgotten ones."""
     holders = await _holders(chat, batch, "fresh")
     for new in batch:
@@ -68,7 +64,7 @@ async def yield_before_adding(chat: Memory, batch: list[NewMemory], *, to_gone: 
             new.id = None
 
 
-async def yield_before_replacing(chat: Memory, batch: list[NewMemory]) -> None:
+async def yield_before_replacing(chat: Handle, batch: list[NewMemory]) -> None:
     """Replacing frees the ids of the messages that it removes, and no others."""
     holders = await _holders(chat, batch, "fresh")
     for new in batch:
@@ -77,7 +73,7 @@ async def yield_before_replacing(chat: Memory, batch: list[NewMemory]) -> None:
 
 
 async def add_displaced(
-    chat: Memory, batch: list[NewMemory], spares: Mapping[str, str], ids: list[str]
+    chat: Handle, batch: list[NewMemory], spares: Mapping[str, str], ids: list[str]
 ) -> list[str]:
     """Store under its spare each message whose id another worker took just before the write."""
     holders = await _holders(chat, batch, "local")
@@ -91,7 +87,7 @@ async def add_displaced(
     return [spares[name] if name in lost else name for name in ids]
 
 
-async def _is_used_below(chat: Memory, new: NewMemory) -> bool:
+async def _is_used_below(chat: Handle, new: NewMemory) -> bool:
     """Whether a narrower scope's memory would make the message's id ambiguous."""
     try:
         holder = await chat.get(str(new.id), consistency="local")
@@ -101,7 +97,7 @@ async def _is_used_below(chat: Memory, new: NewMemory) -> bool:
 
 
 async def _holders(
-    chat: Memory, batch: list[NewMemory], consistency: Consistency
+    chat: Handle, batch: list[NewMemory], consistency: Consistency
 ) -> dict[str, Item | None]:
     """The batch's ids that this exact scope has used, with their memories, or None if gone."""
     names = [new.id for new in batch if new.id]

@@ -1,9 +1,6 @@
 """Replacing only the messages that a caller has read."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from logmem.api.handle import Handle
 from logmem.api.memory_writes import NewMemory
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.api.sessions.messages import MESSAGE_KIND, Message, message_of
@@ -14,9 +11,6 @@ from logmem_projections.query.filters import Filter
 from logmem_projections.query.lookups import Assertions
 from logmem_projections.query.transcripts import Transcript
 from logmem_projections.rows.types import Item
-
-if TYPE_CHECKING:
-    from logmem.api.memory import Memory
 
 
 def place_of(read: list[Message], history: list[Item]) -> int:
@@ -32,7 +26,7 @@ def place_of(read: list[Message], history: list[Item]) -> int:
 
 
 async def last_items(
-    chat: Memory,
+    chat: Handle,
     limit: int | None,
     consistency: Consistency | None = None,
     kind: str = MESSAGE_KIND,
@@ -43,7 +37,7 @@ async def last_items(
 
 
 async def replace_run(
-    chat: Memory, kind: str, run: list[Item], later: list[Item], messages: list[Message]
+    chat: Handle, kind: str, run: list[Item], later: list[Item], messages: list[Message]
 ) -> list[str]:
     """Put `messages` ahead of the `later` ones, and forget the `run`, in one step.
 

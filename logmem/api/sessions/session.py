@@ -10,13 +10,14 @@ from __future__ import annotations
 from copy import copy
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from logmem.api import arguments, calls
 from logmem.api.arguments import Duration, Limit, Messages, Name
 from logmem.api.forgetting import forget_kinds
+from logmem.api.handle import Handle
 from logmem.api.memory_writes import NewMemory
-from logmem.api.sessions import message_ids, replacing, windows
+from logmem.api.sessions import message_ids, replacing, threads, windows
 from logmem.api.sessions.clipping import clipped
 from logmem.api.sessions.limits import Limits
 from logmem.api.sessions.listing import KINDS, PLACEHOLDER_KIND, newest_of_each
@@ -36,9 +37,6 @@ from logmem_projections.errors import (
 from logmem_projections.fold.named import IDLE_KEY
 from logmem_projections.rows.types import Item
 
-if TYPE_CHECKING:
-    from logmem.api.memory import Memory
-
 # How many messages back a window looks for the question.
 _LONGEST_TURN = 4096
 
@@ -50,7 +48,7 @@ class Sessions:
     """
 
     def __init__(
-        self, mem: Memory, *, idle_ttl: Duration | None = None, max_sessions: int | None = None
+        self, mem: Handle, *, idle_ttl: Duration | None = None, max_sessions: int | None = None
     ) -> None:
         self._mem = calls.checked_memory(mem)
         self.limits = Limits(mem, idle_ttl, max_sessions)
@@ -113,7 +111,7 @@ class Sessions:
 class Session:
     """One conversation's messages. `memory` is its scope, for whatever else belongs to it."""
 
-    def __init__(self, mem: Memory, sessions: Sessions | None = None) -> None:
+    def __init__(self, mem: Handle, sessions: Sessions | None = None) -> None:
         self.memory = calls.checked_memory(mem)
         if mem.conversation is None:
             raise ScopeError("a session needs a conversation; get one from session(id)")
@@ -198,8 +196,9 @@ class Session:
 
     @one_deadline
     async def delete(self) -> bool:
-        """Forget the session and its messages. Returns whether it was there."""
+        """Forget the session, with any LangGraph thread. Returns whether it was there."""
         own = await self._of_one_user()
+        await threads.delete_threads_of(own, self._limits.of_user(own.user))
         return await forget_kinds(own, KINDS, await self._limits.exists(own), IDLE_KEY)
 
     @one_deadline
@@ -276,7 +275,7 @@ class Session:
         return await calls.then(write, lambda ids: calls.finishing(partial(mend, ids)))
 
     async def _write(
-        self, chat: Memory, batch: list[NewMemory], starts: bool, *, replace: bool
+        self, chat: Handle, batch: list[NewMemory], starts: bool, *, replace: bool
     ) -> list[str]:
         async def written(ids: list[str]) -> list[str]:
             await self._after_write(chat, starts)
@@ -285,7 +284,7 @@ class Session:
         write = chat.remember_many(batch, kind=MESSAGE_KIND, atomic=True, replace=replace)
         return await calls.then(write, written)
 
-    async def _after_write(self, chat: Memory, starts: bool) -> None:
+    async def _after_write(self, chat: Handle, starts: bool) -> None:
         with calls.tidying("remove an empty session's placeholder"):
             recall = partial(chat.recall, consistency="local")
             for item in await recall(kind=PLACEHOLDER_KIND):
@@ -296,7 +295,7 @@ class Session:
         if starts:
             await self._limits.after_start(chat)
 
-    async def _of_one_user(self) -> Memory:
+    async def _of_one_user(self) -> Handle:
         """The session in the scope of its only user, for a call that erases messages.
 
         Whatever takes the place of those messages then belongs to that user too.

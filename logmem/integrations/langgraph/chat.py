@@ -16,6 +16,7 @@ from logmem import InvalidInput, Memory, NewMemory, NotFound
 from logmem.agents import checkpoints
 from logmem.api.calls import verbatim
 from logmem.api.forgetting import THREAD_FIELD
+from logmem.api.sessions import threads
 from logmem.api.sessions.messages import MESSAGE_KIND
 from logmem.integrations.injecting import is_block
 from logmem.integrations.names import digest, fitted
@@ -73,7 +74,7 @@ async def delete_thread(mem: Memory, thread: str) -> None:
     """The session goes first, since the thread's note is what says that it has one."""
     if await mem.fetch_entry(checkpoints.chat_key(thread)):
         await session_of(mem, thread).forget_where({THREAD_FIELD: thread})
-    await checkpoints.delete_thread(mem, thread)
+    await threads.delete_thread(mem, thread)
 
 
 def session_of(mem: Memory, thread: str) -> Memory:

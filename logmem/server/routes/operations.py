@@ -97,7 +97,11 @@ class Shard(Struct):
 
 
 class Status(Struct):
-    """`shards` is how many the log has, or null if it has none."""
+    """`shards` is how many the log has, or null if it has none.
+
+    `last_backup` is of those made through this server's folder. `unconsolidated` counts the
+    conversations that the last run left, or is null if the server has no model.
+    """
 
     log_up: bool
     format: int
@@ -107,6 +111,9 @@ class Status(Struct):
     shards: int | None
     held: list[Shard]
     unerased_seconds: float | None
+    last_backup: datetime | None
+    unembedded: int | None
+    unconsolidated: int | None
 
 
 @route("GET", "/v1/watch", events=True)
@@ -213,6 +220,9 @@ async def status(exchange: Exchange) -> Status:
         found.shards,
         held,
         found.unerased_seconds,
+        found.last_backup,
+        found.unembedded,
+        exchange.serving.unconsolidated() if exchange.serving.consolidator_for else None,
     )
 
 

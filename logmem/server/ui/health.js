@@ -1,7 +1,9 @@
 // How the store stands. Only a token for the whole namespace sees more than its own usage.
 
 import { get, scopeOf } from "./api.js";
-import { el, name, when } from "./dom.js";
+import { counted, el, name, when } from "./dom.js";
+
+const UNITS = Object.entries({ day: 86400, hour: 3600, minute: 60, second: 1 });
 
 const size = (bytes) =>
   bytes < 1e6
@@ -29,8 +31,22 @@ const table = (caption, heads, rows) =>
 
 function age(seconds, otherwise) {
   if (seconds == null) return otherwise;
-  const [unit, length] = seconds < 86400 ? ["hours", 3600] : ["days", 86400];
-  return `${(seconds / length).toLocaleString([], { maximumFractionDigits: 1 })} ${unit}`;
+  const [unit, length] = UNITS.find(([, each]) => seconds >= each) ?? UNITS.at(-1);
+  return counted(Math.round((seconds / length) * 10) / 10, unit);
+}
+
+function upkeep({ unerased_seconds: unerased, last_backup: backup, unconsolidated, unembedded }) {
+  const waiting = unconsolidated === null ? "No model" : counted(unconsolidated, "conversation");
+  return table(
+    "Upkeep",
+    ["What", "Now"],
+    [
+      ["Oldest data that waits for erasure", age(unerased, "None")],
+      ["Last backup from this host", backup ? when(backup) : "Never"],
+      ["Left for consolidation", waiting],
+      ["Left to embed", unembedded === null ? "No embedder" : counted(unembedded, "event")],
+    ],
+  );
 }
 
 const retention = (policy) =>
@@ -39,8 +55,8 @@ const retention = (policy) =>
     ["Data", "Kept for"],
     [
       ...Object.entries(policy.kinds).map(([kind, seconds]) => [name(kind), age(seconds)]),
-      ["Idle sessions", age(policy.idle_sessions, "Good")],
-      ["Older checkpoints", age(policy.checkpoints, "Good")],
+      ["Idle sessions", age(policy.idle_sessions, "No limit")],
+      ["Older checkpoints", age(policy.checkpoints, "No limit")],
       ["Receipts", age(policy.receipts, "Their own ttl")],
     ],
   );
@@ -67,9 +83,10 @@ async function store() {
   return [
     table(
       "This server",
-      ["Log", "Format", "On disk", "Shows", "Oldest unerased"],
-      [[log, status.format, size(status.size_bytes), shows, age(status.unerased_seconds, "None")]],
+      ["Log", "Format", "On disk", "Shows"],
+      [[log, status.format, size(status.size_bytes), shows]],
     ),
+    upkeep(status),
     policy && retention(policy),
     table("Projections", ["Name", "Lag", "Set aside", "State"], status.projections.map(row)),
     status.shards !== null &&
