@@ -20,7 +20,7 @@ def checked_flag(all_users: bool) -> bool:
 
 
 async def users_of_session(
-    chat: Memory, kinds: tuple[str, ...] = KINDS, consistency: Consistency | None = None
+    chat: Handle, kinds: tuple[str, ...] = KINDS, consistency: Consistency | None = None
 ) -> set[str]:
     """The users who have written to a conversation, or at least two of them if there are more."""
     if chat.user is not None:
