@@ -102,7 +102,6 @@ async def test_a_fact_said_twice_stays_while_either_message_does(ana, again):
     assert await facts(ana) == []
 
 
-@pytest.mark.xfail(reason="a retirement cannot be cancelled yet", strict=True)
 async def test_an_appointment_ends_by_a_retirement_that_moves_with_it(ana, clock):
     today = datetime.now(UTC).date()
     replies = [
