@@ -6,7 +6,7 @@ import pytest
 
 import logmem
 from logmem import admin
-from logmem.admin import resharding
+from logmem.admin import copying
 from logmem.server import tokens
 from tests.support import raw
 from tests.support.sites import Site
@@ -117,8 +117,8 @@ async def test_a_topic_of_format_1_is_copied_and_left_as_it_was(tmp_path, kafka_
         ana = old.scope(user="ana")
         await ana.remember("kept", id="a")
         await old.scope(user="bo").remember("also kept", id="b")
-        assert await ana.forget(await ana.remember("forgotten"))
         assert await ana.increment("n") == 1
+        assert await ana.forget(await ana.remember("forgotten"))
         ends = await raw.ends(old)
         await admin.reshard(tmp_path / "copier", log=kafka_url, to_log=to_log, shards=2)
         async with logmem.open(tmp_path / "new", log=to_log) as new:
@@ -132,7 +132,7 @@ async def test_a_topic_of_format_1_is_copied_and_left_as_it_was(tmp_path, kafka_
 async def test_a_run_that_stopped_resumes_and_takes_in_later_writes(
     tmp_path, kafka_url, monkeypatch
 ):
-    monkeypatch.setattr(resharding, "_EVENTS_AT_ONCE", 10)
+    monkeypatch.setattr(copying, "_EVENTS_AT_ONCE", 10)
     old, new = {"path": tmp_path / "old", "log": kafka_url}, f"{kafka_url}-new"
     async with logmem.open(**old) as mem:
         await fill(mem)
@@ -169,11 +169,11 @@ async def test_a_copy_that_differs_is_never_called_whole(tmp_path, kafka_url, mo
     async with logmem.open(tmp_path / "old") as mem:
         await mem.scope(user="ana").remember("right")
 
-    async def garbled(copy, event, real=resharding._Copy._for_the_new_log):
+    async def garbled(copy, event, real=copying.Copy._for_the_new_log):
         (event := await real(copy, event)).content = "wrong"
         return event
 
-    monkeypatch.setattr(resharding._Copy, "_for_the_new_log", garbled)
+    monkeypatch.setattr(copying.Copy, "_for_the_new_log", garbled)
     with pytest.raises(logmem.LogMismatch, match=r"differs for 1 of the tenants, .* user 'ana'"):
         await admin.reshard(tmp_path / "old", to_log=kafka_url, shards=1)
     with pytest.raises(logmem.LogMismatch, match="unfinished"):
