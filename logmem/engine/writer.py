@@ -31,6 +31,7 @@ from logmem_projections.format.edits import MISSING
 from logmem_projections.format.events import (
     Cleared,
     Event,
+    Forgotten,
     Intent,
     NamedEvent,
     Remembered,
@@ -41,6 +42,7 @@ from logmem_projections.format.routing import owner, partitions_for
 from logmem_projections.query import requests
 from logmem_projections.query.changes import BornAt, DecidedAt, Decision, decision_of
 from logmem_projections.query.progress import ClearedAfter
+from logmem_projections.query.uncovering import Covers, may_uncover
 from logmem_projections.storage.files import STORAGE_ERRORS, explained
 
 # Each partition's events, in order.
@@ -92,7 +94,7 @@ class Writer:
             return await self._check_and_send(write)
         # Most writes are one memory, and this short way takes a quarter less time on the loop.
         partition = owner(events[0], self._partitions)
-        if partition is None:
+        if partition is None or type(events[0]) is Forgotten:
             return await self._check_and_send(write)
         values = [codec.encode(events[0], self.event_limit(write.limit))]
         before = self._follower.cursors, appender.acknowledged
@@ -119,6 +121,9 @@ class Writer:
 
     @one_deadline
     async def _check_and_send(self, write: Write) -> Decision:
+        if ending := [*filter(may_uncover, write.events)]:
+            covers = await self._reader.read(Covers(ending), "local")
+            write = replace(write, events=[*write.events, *covers])
         write = await self.formats.fitted(write)
         if write.request is not None:
             return await self._send_request(write, write.request)

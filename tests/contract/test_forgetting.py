@@ -306,3 +306,44 @@ async def test_purging_a_chain_walks_it_a_few_times(embedded, monkeypatch, is_fo
     monkeypatch.setattr(sources, "dependents_of", lambda *a: steps.append(1) or real(*a))
     assert (await admin.purge(embedded)).removed >= 199
     assert 0 < len(steps) < 10 * 200
+
+
+WAYS_TO_FORGET = {
+    "by id": lambda ana: ana.forget("newest"),
+    "by its source": lambda ana: ana.forget("said"),
+    "by a filter": lambda ana: ana.forget_where({"newest": True}),
+    "by kind": lambda ana: ana.forget_all(kind="late"),
+    "with its conversation": lambda ana: ana.scope(conversation="c2").forget_all(),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_FORGET)
+@pytest.mark.parametrize(("old", "new"), [("c1", "c2"), (None, "c2"), ("c1", None)])
+async def test_forgetting_revives_no_version_of_another_conversation(embedded, way, old, new):
+    ana = embedded.scope(user="ana")
+    first, second = (ana.scope(conversation=name) if name else ana for name in (old, new))
+    said = await ana.scope(conversation="c2").remember("We moved", id="said")
+    await first.remember("Lisbon", key="home")
+    newest = {"id": "newest", "kind": "late", "metadata": {"newest": True}}
+    await second.remember("Porto", key="home", sources=[said], **newest)
+    await WAYS_TO_FORGET[way](ana)
+    assert await ana.recall(keyed=True) == []
+    await admin.purge(embedded)
+    await admin.replay(embedded)
+    assert await ana.recall(keyed=True) == await ana.recall("Lisbon") == []
+    assert [item.content for item in await first.versions("home")] == ["Lisbon"]
+
+
+async def test_across_conversations_an_undo_and_a_repeat_leave_the_fact(mem):
+    ana = mem.scope(user="ana")
+
+    async def after_forgetting(text, **how):
+        await ana.forget(await ana.scope(conversation="c2").remember(text, key="home"), **how)
+        return [item.content for item in await ana.recall(keyed=True)]
+
+    await ana.scope(conversation="c1").remember("Lisbon", key="home")
+    assert await after_forgetting("Porto", undo=True) == ["Lisbon"]
+    assert await after_forgetting("Lisbon") == ["Lisbon"]
+    assert await after_forgetting("Faro") == []
+    await ana.forget_fact("home")
+    assert sum(each.memories for each in await ana.usage()) == 0

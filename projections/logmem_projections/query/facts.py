@@ -147,7 +147,7 @@ class Current:
         if not (self._across and item.user):
             return self.under(versions.prefix_for(scope_of(item), str(item.key)))
         if (by_key := memories.by_key_prefix(item)) not in self._known:
-            self._known[by_key] = self.under(self._deciding(item, by_key))
+            self._known[by_key] = self.under(self._deciding(item))
         return self._known[by_key]
 
     def under(self, prefix: bytes) -> Item | None:
@@ -166,19 +166,24 @@ class Current:
             if (item := self.under(prefix)) and self.of(item) is item:
                 yield item
 
-    def _deciding(self, item: Item, by_key: bytes) -> bytes:
+    def _deciding(self, item: Item) -> bytes:
         """The prefix of the timeline that has the user's latest word on the item's key."""
-        names, key = keys.tokens(scope_of(item)), keys.token(item.key)
-        start = keys.VERSIONS + names.namespace + names.user + names.agent
-        own = start + keys.ABSENT + key
-        others = streams(self._txn.cursor(), by_key, (None,))
-        prefixes = [start + stream[len(by_key) :] + key for stream in others]
+        own, *others = prefixes = timelines_for_user(self._txn, item)
         said = [
             (at, prefix)
-            for prefix in ([own, *prefixes] if prefixes else ())
+            for prefix in (prefixes if others else ())
             if (at := Timeline(self._txn, prefix, self._now, self._budget).last_said(self._as_of))
         ]
         return max(said)[1] if said else own
+
+
+def timelines_for_user(txn: Transaction, item: Item) -> list[bytes]:
+    """The prefixes of the item's key: in its user's own scope, and then in her conversations."""
+    names, key = keys.tokens(scope_of(item)), keys.token(item.key)
+    start = keys.VERSIONS + names.namespace + names.user + names.agent
+    by_key = memories.by_key_prefix(item)
+    conversations = [each[len(by_key) :] for each in streams(txn.cursor(), by_key, (None,))]
+    return [start + conversation + key for conversation in (keys.ABSENT, *conversations)]
 
 
 def version_of(txn: Transaction, item: Item, now: datetime, budget: Budget) -> Version:

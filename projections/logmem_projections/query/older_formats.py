@@ -16,6 +16,7 @@ from logmem_projections.format.events import (
 from logmem_projections.format.routing import memory_partition
 from logmem_projections.query.base import Now, Query
 from logmem_projections.query.facts import Timeline
+from logmem_projections.query.uncovering import facts_ended_by
 from logmem_projections.rows.types import Item, scope_of
 from logmem_projections.storage.scans import Budget, Transaction, rows_under
 
@@ -34,13 +35,7 @@ class StandIns(Query[list[Event]]):
         ended: list[Item | None] = []
         time = self.events[0].time
         for event in self.events:
-            if isinstance(event, Forgotten) and event.gap:
-                ended.append(memories.by_exact_id(txn, event.scope, event.id)[1])
-            elif isinstance(event, Cleared) and event.gap and event.kind:
-                rows = budget.limit(memories.assertions_in(txn, event.scope))
-                items = (memories.item_at(txn, key) for _, key in rows)
-                ended += (item for item in items if item.kind == event.kind)
-            elif isinstance(event, Revised) and event.withdraws:
+            if isinstance(event, Revised) and event.withdraws:
                 home = memory_partition(event.scope, self.partitions)
                 revised = Source(event.scope, event.id, home, event.target, event.kind)
                 for each in islice(budget.limit(sources.descendants_of(txn, revised)), 1, None):
@@ -48,6 +43,10 @@ class StandIns(Query[list[Event]]):
                         ended.append(item)
                         added.append(_tombstone(item, time))
         facts = {memories.key_of(item): item for item in ended if item and item.key}
+        leave_gaps = [e for e in self.events if isinstance(e, Forgotten | Cleared) and e.gap]
+        # A clear of every kind takes whole timelines, so it needs no retirement in them.
+        some = [e for e in leave_gaps if isinstance(e, Forgotten) or e.kind]
+        facts |= facts_ended_by(txn, [*some], budget)
         for prefix in {versions.prefix_of(versions.place_of(item)) for item in facts.values()}:
             timeline = Timeline(txn, prefix, now(), budget)
             rows = budget.limit(rows_under(txn, prefix))
