@@ -24,6 +24,7 @@ from logmem_projections.rows.keys import OFFSET, PARTITION, TIMED_POSITION, toke
 from logmem_projections.rows.types import (
     Item,
     pack,
+    pack_item,
     scope_of,
     unpack_any,
     unpack_item,
@@ -66,11 +67,10 @@ def add(
             return 0
         txn.put(id_key, key)
     content = event.content if event.binary is None else event.binary
-    # A tuple in the order of Item's fields packs to the same bytes, and faster.
+    # This tuple packs to the same bytes as `pack_item` gives, and faster.
     row = (
         event.id, content, event.kind, event.metadata or {}, at, scope.user, scope.agent,
-        scope.conversation, 0.0, expires, scope.namespace, partition, offset,
-        None, None, None, None, (), 0, None,
+        scope.conversation, 0, expires, scope.namespace, partition, offset,
     )  # fmt: skip
     txn.put(key, packed := pack(row))
     changed.append(key)
@@ -209,7 +209,8 @@ def by_key_prefix(item: Item) -> bytes:
 
 def store_feedback(txn: Transaction, key: bytes, item: Item) -> None:
     """Write a memory again whose feedback has changed."""
-    txn.put(key, pack(item))
+    replaced = txn.replace(key, packed := pack_item(item)) or b""
+    usage.add(txn, scope_of(item), 0, len(packed) - len(replaced))
     if item.key:
         relist([versions.place_of(item)], txn)
 
@@ -268,7 +269,7 @@ def _prefixes(scope: Scope, kind: str | None) -> tuple[bytes, bytes, bytes, byte
 
 def _place(txn: Transaction, item: Item, assertion: Assertion) -> None:
     key = assertion.memory
-    txn.put(key, packed := pack(item))
+    txn.put(key, packed := pack_item(item))
     usage.add(txn, scope_of(item), 1, len(packed) - usage.width_of(item.offset))
     if item.expires:
         txn.put(keys.EXPIRING + keys.time_key(item.expires) + key, b"")

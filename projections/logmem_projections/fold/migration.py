@@ -16,9 +16,8 @@ from logmem_projections.fold.projector import Projector, reached
 from logmem_projections.format.events import Scope
 from logmem_projections.rows import keys
 from logmem_projections.rows.types import (
-    Item,
-    StoredFeedback,
     pack,
+    pack_item,
     scope_of,
     unpack_feedback,
     unpack_item,
@@ -32,10 +31,10 @@ COPIED_VERSIONS = {3: (2, 1)}
 # Only the old version's own writers were waiting for the results, and usage is counted again.
 _LEFT_OUT = (keys.RESULTS, keys.RESULT_BYTES, keys.USAGE)
 _SIGNS_OF_FORGETTING = (keys.TOMBSTONES, keys.CLEARS, keys.REVISIONS, keys.INTERVALS)
-_PACKED_AGAIN: dict[bytes, Callable[[bytes], object]] = {
-    keys.MEMORIES: unpack_item,
-    keys.FEEDBACK: unpack_feedback,
-    keys.VERSIONS: versions.unpack_assertion,
+_PACKED_AGAIN: dict[bytes, Callable[[bytes], bytes]] = {
+    keys.MEMORIES: lambda row: pack_item(unpack_item(row)),
+    keys.FEEDBACK: lambda row: pack(unpack_feedback(row)),
+    keys.VERSIONS: lambda row: pack(versions.unpack_assertion(row)),
 }
 
 
@@ -56,8 +55,8 @@ def start_from(
 
         def rows() -> Iterator[tuple[bytes, bytes]]:
             for key, row in index_feed.blanked(txn.cursor().iternext()):
-                if unpack := _PACKED_AGAIN.get(key[:1]):
-                    yield key, pack(unpack(row))
+                if pack_again := _PACKED_AGAIN.get(key[:1]):
+                    yield key, pack_again(row)
                 elif key[:1] not in _LEFT_OUT:
                     yield key, row
             for _, row in rows_under(txn, keys.VERSIONS):
@@ -96,9 +95,9 @@ def _usage_in(txn: Transaction) -> Iterator[list[tuple[Scope, int, int]]]:
     def each_row() -> Iterator[tuple[Scope, int, int]]:
         for key, row in rows_under(txn, keys.MEMORIES):
             item = unpack_item(row)
-            parts: list[Item | StoredFeedback] = [item]
-            parts += (unpack_feedback(each) for _, each in rows_under(txn, keys.FEEDBACK + key))
-            size = sum(len(pack(each)) - usage.width_of(each.offset) for each in parts)
+            given = (unpack_feedback(each) for _, each in rows_under(txn, keys.FEEDBACK + key))
+            size = len(pack_item(item)) - usage.width_of(item.offset)
+            size += sum(len(pack(each)) - usage.width_of(each.offset) for each in given)
             yield scope_of(item), 1, size + len(txn.get(keys.VECTORS + key, b""))
         for _, row in rows_under(txn, keys.NAMED):
             yield unpack_named(row).scope, 0, usage.size_of_named(row)

@@ -18,7 +18,8 @@ none is a prefix of another, so a prefix scan can never run from `foo` into `foo
     BY_KEY      namespace user agent key conversation | offset           -> MEMORIES key
     SET_ASIDE   partition offset                                         -> why
 
-BY_KEY lists only what a user asserted within a conversation.
+BY_KEY lists only what a user asserted within a conversation. An Item with no key, sources or
+revision is stored without its last fields: see `pack_item` in types.py.
 
 The other tables are described in the modules of fold/ that write them. Those with capital letters
 are bookkeeping, which batching and purging change.

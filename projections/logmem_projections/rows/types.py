@@ -43,6 +43,9 @@ class Item(Result, array_like=True):
     passage: str | None = None
 
 
+_FEEDBACK, _PLAIN_FIELDS = map(Item.__struct_fields__.index, ("feedback", "score"))
+
+
 def scope_of(item: Item) -> Scope:
     return Scope(item.namespace, item.user, item.agent, item.conversation)
 
@@ -89,6 +92,15 @@ def pack(row: object) -> bytes:
     except OverflowError:
         # MessagePack stops at 64 bits, but a value that the log took must never fail here.
         return _pack(_boxed(row))
+
+
+def pack_item(item: Item) -> bytes:
+    """A memory's row. It decodes as the whole item, but leaves out what most memories lack."""
+    fields = list(msgspec.structs.astuple(item))
+    # A float always takes nine bytes, and the integer zero takes one.
+    fields[_FEEDBACK] = item.feedback or 0
+    is_plain = not (item.key or item.sources or item.revision)
+    return pack(fields[:_PLAIN_FIELDS] if is_plain else fields)
 
 
 def _boxed(value: Any) -> Any:
