@@ -186,10 +186,13 @@ def timelines_for_user(txn: Transaction, item: Item) -> list[bytes]:
     return [start + conversation + key for conversation in (keys.ABSENT, *conversations)]
 
 
-def version_of(txn: Transaction, item: Item, now: datetime, budget: Budget) -> Version:
-    """The version that a live keyed memory is an assertion of."""
-    place = versions.place_of(item)
-    return Timeline.of(txn, item, now, budget).around(place, versions.assertion_at(txn, place))
+def version_of(
+    txn: Transaction, item: Item, now: datetime, budget: Budget, *, outline: bool = False
+) -> Version:
+    """The version that a live keyed memory is an assertion of. See `Timeline` for `outline`."""
+    place, timeline = versions.place_of(item), Timeline.of(txn, item, now, budget)
+    timeline.outline = outline
+    return timeline.around(place, versions.assertion_at(txn, place))
 
 
 def is_retirement(txn: Transaction, item: Item) -> bool:
@@ -202,7 +205,7 @@ def as_got(txn: Transaction, item: Item, now: Now, budget: Budget) -> Item | Non
         return None
     if item.key is None:
         return item
-    shown = version_of(txn, item, now(), budget).item(txn)
+    shown = version_of(txn, item, now(), budget, outline=not isinstance(txn, Masked)).item(txn)
     if shown is None or shown.offset == item.offset:
         return shown
     item.valid_until = shown.valid_until
