@@ -34,7 +34,7 @@ def main() -> None:
         module = import_module(f"scripts.benchmarks.{part}")
         sizes = (
             [asked.memories]
-            if part in ("growth", "neighbours", "search", "shards", "backups")
+            if part in ("growth", "operations", "neighbours", "search", "shards", "backups")
             else []
         )
         sizes += [asked.data] if part == "search" else []

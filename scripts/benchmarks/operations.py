@@ -12,11 +12,13 @@ from time import perf_counter
 import logmem
 from logmem.agents import DocumentStore, KeyValueStore, PromptContext, Sessions, Tasks
 from logmem.transfer import export_to
+from scripts.benchmarks import shapes
 from scripts.benchmarks.logs import each_log
 from scripts.benchmarks.measuring import REPEATS, TASKS, VALUE, Report, Result, latencies
+from scripts.benchmarks.shapes import FLAT, LINEAR, YEAR
 
 USUAL = 2_000
-FLAT, LINEAR = 2, 12
+NOTES = logmem.Retention(kinds={"note": YEAR})
 
 
 @dataclass
@@ -47,6 +49,7 @@ class User:
 
         async def one_of_each(n: int) -> None:
             await own.remember(f"fact {n}", key=f"k{n}")
+            await own.recall(limit=1, receipt=f"request{n}")
             await self.store.put(f"k{n}", {"n": n})
             await self.documents.put(f"k{n}", Trip("Porto"))
             await own.session(f"c{n}").add_message("Hello")
@@ -73,6 +76,10 @@ class User:
         await self.own.remember(VALUE, key=f"brief{n}")
         await self.own.retire(f"brief{n}")
 
+    async def assert_and_forget(self) -> None:
+        await self.own.remember(VALUE, key="brief")
+        await self.own.forget_fact("brief")
+
     async def do_a_task(self) -> None:
         await self.tasks.create("brief")
         await self.tasks.complete(await self.tasks.claim("worker"))
@@ -94,6 +101,8 @@ CALLS: dict[str, tuple[int, Call]] = {
     "count": (LINEAR, lambda u, _: u.own.count()),
     "versions": (FLAT, lambda u, _: u.own.versions("k7")),
     "receipt": (FLAT, lambda u, _: u.own.receipt("request")),
+    # Receipts are stored by id, so the newest are found by reading them all.
+    "list_receipts": (LINEAR, lambda u, _: u.own.list_receipts(limit=10)),
     "list_feedback": (FLAT, lambda u, _: u.own.list_feedback(u.rated)),
     "list_scopes, users": (FLAT, lambda u, _: u.mem.list_scopes("user")),
     "list_scopes, conversations": (FLAT, lambda u, _: u.own.list_scopes("conversation")),
@@ -109,6 +118,8 @@ CALLS: dict[str, tuple[int, Call]] = {
     "Session.count": (LINEAR, lambda u, _: u.session.count()),
     "Sessions.latest": (FLAT, lambda u, _: Sessions(u.own).latest()),
     "PromptContext.profile": (FLAT, lambda u, _: PromptContext(u.own).profile(200)),
+    "PromptContext.text, search_memory": (FLAT, lambda u, _: shapes.prompt_for(u.own, "long")),
+    "set_retention, dry run": (FLAT, lambda u, _: u.mem.set_retention(NOTES, dry_run=True)),
     "KeyValueStore.get": (FLAT, lambda u, _: u.store.get("k7")),
     "KeyValueStore.keys": (LINEAR, lambda u, _: u.store.keys()),
     "DocumentStore.find": (LINEAR, lambda u, _: u.documents.find({"city": "Faro"})),
@@ -117,6 +128,7 @@ CALLS: dict[str, tuple[int, Call]] = {
     "forget_where": (LINEAR, lambda u, _: u.own.forget_where({"a": 2})),
     "remember, forget": (FLAT, lambda u, _: u.remember_and_forget()),
     "remember with a key, retire": (FLAT, lambda u, n: u.assert_and_retire(n)),
+    "remember with a key, forget_fact": (FLAT, lambda u, _: u.assert_and_forget()),
     "revise": (FLAT, lambda u, n: u.own.revise(u.id, f"text {n}")),
     "improve": (FLAT, lambda u, _: u.own.improve(u.id)),
     "forget_all, a conversation": (FLAT, lambda u, _: u.forget_a_conversation()),
@@ -128,7 +140,7 @@ CALLS: dict[str, tuple[int, Call]] = {
 }
 
 
-async def run(report: Report, folder: Path) -> None:
+async def run(report: Report, folder: Path, memories: int) -> None:
     for name, log in each_log(folder):
         async with AsyncExitStack() as stack:
             users = {}
@@ -147,6 +159,7 @@ async def run(report: Report, folder: Path) -> None:
                 )
             await _patches(report, name, mem)
             await _watchers(report, name, mem)
+    await shapes.run(report, folder, memories)
 
 
 async def _patches(report: Report, log: str, mem: logmem.Memory) -> None:
