@@ -1,13 +1,15 @@
 """Running `Steps` so that no search holds up another.
 
 The first step runs on the event loop, and for most searches it is the only one. Each later step
-joins the back of one thread's queue. A corpus runs one thing at a time, so it never has more than
-one step in that queue, however large it is and however many searches wait for it.
+joins the back of a thread's queue. Work that takes many steps moves to a second thread, so that a
+small scope's steps do not wait behind a large one's. A corpus runs one thing at a time, so it never
+has more than one step in a queue, however large it is and however many searches wait for it.
 """
 
 import asyncio
 from collections.abc import Callable, Coroutine
 from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,11 +20,15 @@ from logmem_projections.storage.files import STORAGE_ERRORS, explained
 
 _T = TypeVar("_T")
 
+# Enough to load, catch up and store a small scope's index.
+_FEW_STEPS = 8
+
 
 class Scheduler:
     def __init__(self, core_folder: Path) -> None:
         self._core_folder = core_folder
         self._worker = Worker("logmem-search")
+        self._long_worker = Worker("logmem-search-long")
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
 
@@ -34,9 +40,11 @@ class Scheduler:
         wanted = True
 
         async def rest() -> _T:
+            workers = chain(repeat(self._worker, _FEW_STEPS), repeat(self._long_worker))
             try:
                 while finish or wanted:
-                    for result in await self.on_thread(partial(self._advance, steps)):
+                    self.check_open()
+                    for result in await next(workers).run(partial(self._advance, steps)):
                         return result
                 raise asyncio.CancelledError
             finally:
@@ -82,9 +90,10 @@ class Scheduler:
             raise closed()
 
     async def close(self) -> None:
-        """Waits for the step under way, so that what it uses can be closed."""
+        """Waits for the steps under way, so that what they use can be closed."""
         self._closed = True
         await self._worker.close()
+        await self._long_worker.close()
 
     def _advance(self, steps: Steps[_T]) -> list[_T]:
         """The result, if that was the last step."""

@@ -7,6 +7,7 @@ then waits those five again. So a short call could take a hundred times as long 
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from time import monotonic
 from typing import TypeVar
@@ -17,6 +18,8 @@ Schedule = Callable[[Callable[[], None]], object]
 _SLICE_SECONDS = 0.002
 # The loop may be blocked, even on something that this thread holds.
 _LONGEST_WAIT = 0.01
+# A call takes several rounds of the loop, as one future wakes the next. A turn has room for them.
+_ROUNDS_PER_TURN = 4
 
 
 class _Thread(threading.local):
@@ -39,7 +42,7 @@ def give_way() -> None:
     turn = threading.Lock()
     turn.acquire()
     with suppress(RuntimeError):  # The loop has closed.
-        _thread.schedule(turn.release)
+        _after(_ROUNDS_PER_TURN, _thread.schedule, turn.release)
         turn.acquire(timeout=_LONGEST_WAIT)
     _thread.due = monotonic() + _SLICE_SECONDS
 
@@ -47,6 +50,10 @@ def give_way() -> None:
 def paced(items: Iterable[_T], every: int) -> Iterable[_T]:
     """The same items, read `every` at a time, giving way in between."""
     return items if _thread.schedule is None else chain.from_iterable(_runs(iter(items), every))
+
+
+def _after(rounds: int, schedule: Schedule, then: Callable[[], None]) -> None:
+    schedule(then if rounds == 1 else partial(_after, rounds - 1, schedule, then))
 
 
 def _runs(items: Iterator[_T], size: int) -> Iterator[list[_T]]:

@@ -17,8 +17,8 @@ import pytest
 import logmem
 from logmem import admin
 from logmem.integrations.langgraph import LogmemStore
-from logmem.search import folders, indexes
-from logmem_projections.search import following, index, stored
+from logmem.search import folders, indexes, scheduler
+from logmem_projections.search import following, index, segment, stored
 from logmem_projections.search.corpus import Memories
 from logmem_projections.storage import registry
 from tests.search.support import Synonyms, contents
@@ -419,3 +419,39 @@ async def test_a_revised_memory_loses_its_old_terms_and_vector(site):
         assert not [key for key, _ in await rows_of_vectors(mem) if key.startswith(b"v")]
         assert await mem.recall("puppy swordfish", min_score=0.3) == []
         assert await contents(mem, "vehicle", min_score=0.3) == ["car"]
+
+
+async def test_a_few_steps_do_not_wait_behind_a_step_of_long_work(tmp_path):
+    running, stuck, released = scheduler.Scheduler(tmp_path), threading.Event(), threading.Event()
+
+    def long():
+        yield from range(100)
+        stuck.set()
+        return released.wait(60)
+
+    def short():
+        yield from range(3)
+        released.set()
+
+    building = asyncio.ensure_future(running.run(asyncio.Lock(), long(), None))
+    await asyncio.to_thread(stuck.wait, 60)
+    await running.run(asyncio.Lock(), short(), None)
+    assert await building
+    await running.close()
+
+
+async def test_building_an_index_leaves_the_collector_no_object_for_each_memory(
+    embedded, monkeypatch
+):
+    await embedded.remember_many(["A window seat"] * 1000, metadata={"row": 1})
+    real, tracked = segment.build, []
+
+    def count():
+        gc.collect()
+        tracked.append(len(gc.get_objects()))
+
+    await embedded.scope(user="nobody").recall("window")
+    monkeypatch.setattr(segment, "build", lambda *given: count() or real(*given))
+    count()
+    assert await embedded.recall("window")
+    assert max(tracked[1:]) - tracked[0] < 500

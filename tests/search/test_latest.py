@@ -213,7 +213,7 @@ def test_new_words_depend_only_on_the_live_documents(seed):
         for place in rng.sample(range(30), rng.randint(1, 4)):
             text = " ".join(f"w{rng.randrange(40)}" for _ in range(4))
             columns = (0, rng.randrange(5), 2**62, place, 0, 0, 0)
-            added[b"%d" % place] = Document(b"%d" % place, text, [], columns)
+            added[b"%d" % place] = Document(b"%d" % place, text, (), columns)
         index.add([*added.values()])
         live |= added
         index.remove([live.pop(rng.choice([*live])).key])

@@ -114,7 +114,7 @@ class Memories(Corpus, frozen=True):
             name_code(item.kind),
             round(max(-_MAX_FEEDBACK, min(item.feedback, _MAX_FEEDBACK)) * FEEDBACK_UNIT),
         )
-        terms = list(fields.held_terms(item.metadata)) if item.metadata else []
+        terms = tuple(fields.held_terms(item.metadata)) if item.metadata else ()
         names = item.namespace, item.user, item.agent, item.conversation, item.key
         fact = 0 if item.key is None else _code(*names)
         return Document(key, text, terms, columns, fact, bool(item.sources), role_in(item.content))

@@ -39,7 +39,7 @@ class FirstUses:
         earliest = order.take(np.minimum.reduceat(ranks, np.asarray(added.starts)[:-1]))
         moments = list(zip(times[held].tolist(), places[held].tolist(), strict=True))
         alive, firsts = live[held].tolist(), self.firsts
-        for term, place in paced(zip(added.terms, earliest.tolist(), strict=True), 1024):
+        for term, place in paced(zip(added.terms, earliest.tolist(), strict=True), 256):
             if alive[place] and term[0] not in _NO_WORDS:
                 if other := firsts.get(term):
                     if (times.item(other), places.item(other)) <= moments[place]:

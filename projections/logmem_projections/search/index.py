@@ -10,11 +10,13 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 from hashlib import blake2b
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
 
-from logmem_projections.pacing import paced
+from logmem_projections.pacing import give_way, paced
 from logmem_projections.search import cues, segment
 from logmem_projections.search.english import TIME_WORDS
 from logmem_projections.search.first_uses import BYTES_PER_WORD, FirstUses
@@ -46,15 +48,18 @@ _BYTES_PER_KEY = 200
 _BYTES_WHEN_EMPTY = 4096
 
 
-class Document(NamedTuple):
+class Document(Struct, gc=False):
     """`columns` are those before FACT. `fields` are the terms that narrow a filter.
 
     The versions of a fact share a `fact` other than 0, and a match of any leads to the same one.
+
+    Neither this nor a tuple of strings stays with the garbage collector. A large build's lists
+    would set off full collections, each of which stops the event loop for tens of milliseconds.
     """
 
     key: bytes
     text: str
-    fields: list[str]
+    fields: tuple[str, ...]
     columns: tuple[int, ...]
     fact: int = 0
     cites: bool = False
@@ -123,17 +128,18 @@ class Index:
         """Each replaces any document that has its key."""
         analyzer = self.analyzer
         chunks = [
-            [*chunks_of(document.text), *document.fields] for document in paced(documents, 32)
+            (*chunks_of(document.text), *document.fields) for document in paced(documents, 32)
         ]
         built = segment.build(self.size, chunks, analyzer, _time_terms(analyzer))
         rows = []
-        for _, text, _, columns, fact, cites, role in paced(documents, 32):
+        for _, text, _, columns, fact, cites, role in map(astuple, paced(documents, 32)):
             speaker = speaker_code(label := speaker_of(text), analyzer)
             traits = (
                 _traits(text, label, speaker_code(role, analyzer) or speaker, analyzer)
                 | cites * CITES
             )
             rows.append((*columns, fact, speaker, traits, 0, 0))
+        give_way()
         table = np.array(rows, np.int64).T
         table[TRAITS] |= built.marked * TELLS_TIME | (table[FACT] != 0) * REDIRECTS
         table[LENGTH], table[SKETCH] = built.lengths, built.sketches
@@ -165,7 +171,7 @@ class Index:
         self.traits |= int(np.bitwise_or.reduce(table[TRAITS]))
         if len(keys) > _LINKED_ONE_BY_ONE:
             self._last_turns = None
-        for number, key in enumerate(keys, first):
+        for number, key in paced(enumerate(keys, first), 1024):
             if key:
                 old = self.numbers.get(key, 0)
                 if self._last_turns is not None:

@@ -31,6 +31,8 @@ _BYTES_PER_TERM = 80
 # A negation turns half of a sketch's bits, so that no text is near its own denial.
 _NEGATIONS = frozenset({"~not", "~no", "~t", "never", "cannot", "不", "没", "未", "无", "ない"})
 _NEGATED = 0x5555_5555_5555_5555
+# So many terms take well under a millisecond in any one pass.
+_RUN = 1024
 
 
 class Segment:
@@ -68,16 +70,16 @@ class Built(NamedTuple):
 
 
 def build(
-    first: int, documents: Sequence[list[Any]], analyzer: Analyzer, marks: frozenset[str]
+    first: int, documents: Sequence[Sequence[Any]], analyzer: Analyzer, marks: frozenset[str]
 ) -> Built:
-    """A document is a list of chunks of text, as bytes, and of ready terms, as strings.
+    """A document is a sequence of chunks of text, as bytes, and of ready terms, as strings.
 
     Python sees each distinct chunk once. What is done for each occurrence is done by NumPy.
     """
     size, numbering = len(documents), defaultdict[Any, int](count().__next__)
     chunks = _numbers(map(numbering.__getitem__, chain.from_iterable(paced(documents, 32))))
-    analysed = [(c,) if type(c) is str else analyzer.chunk_terms(c) for c in paced(numbering, 256)]
-    terms, term_numbers = _vocabulary(list(chain.from_iterable(analysed)))
+    analysed = [(c,) if type(c) is str else analyzer.chunk_terms(c) for c in paced(numbering, 64)]
+    terms, term_numbers = _vocabulary(analysed)
 
     widths = _numbers(map(len, analysed))
     starts, repeats = (widths.cumsum() - widths)[chunks], widths[chunks]
@@ -93,7 +95,7 @@ def build(
             words[place] = 0.5 * (len(terms[place]) == 1)
     for sign in (STOP, VARIANT, FIELD):
         words[bisect_left(terms, sign) : bisect_left(terms, chr(ord(sign) + 1))] = 0
-    is_marked = np.fromiter(map(marks.__contains__, terms), np.bool_, len(terms))
+    is_marked = np.fromiter(map(marks.__contains__, paced(terms, _RUN)), np.bool_, len(terms))
     pairs = occurrences << _TERM_SHIFT | (owners + first) << COUNT_BITS
     pairs, counts = np.unique(pairs, return_counts=True)
     flipped = np.bitwise_xor.accumulate(np.append(0, _numbers(map(_bit, terms))[occurrences]))
@@ -108,10 +110,11 @@ def build(
 
 def merge(segments: Sequence[Segment], live: Mask) -> Segment:
     """Neighbouring segments as one, with no posting or term of a document that is not `live`."""
-    terms, term_numbers = _vocabulary(list(chain.from_iterable(s.terms for s in segments)))
+    terms, term_numbers = _vocabulary(segment.terms for segment in segments)
     postings = np.concatenate([segment.postings for segment in segments])
     holders = np.concatenate([segment.holders for segment in segments])
     pairs = (term_numbers.repeat(holders) << _TERM_SHIFT | postings)[live[postings >> COUNT_BITS]]
+    give_way()
     pairs.sort()
     return _from_pairs(segments[0].first, sum(s.size for s in segments), terms, pairs)
 
@@ -124,11 +127,16 @@ def _from_pairs(first: int, size: int, terms: list[str], pairs: Numbers) -> Segm
     return Segment(first, size, terms, holders, pairs.astype(np.uint32))
 
 
-def _vocabulary(terms: list[str]) -> tuple[list[str], Numbers]:
-    """The distinct terms in order, and where each of `terms` lies among them."""
-    distinct = sorted(dict.fromkeys(paced(terms, 4096)))
-    places = dict(zip(paced(distinct, 4096), count()))
-    return distinct, _numbers(map(places.__getitem__, paced(terms, 4096)))
+def _vocabulary(groups: Iterable[Sequence[str]]) -> tuple[list[str], Numbers]:
+    """The distinct terms in order, and where each term of the `groups` lies among them."""
+    terms = list(paced(chain.from_iterable(groups), _RUN))
+    distinct = list(dict.fromkeys(paced(terms, _RUN)))
+    # A sort cannot give way. Once its runs are in order, it has only to merge them.
+    for start in paced(range(0, len(distinct), _RUN), 1):
+        distinct[start : start + _RUN] = sorted(distinct[start : start + _RUN])
+    distinct.sort()
+    places = dict(zip(paced(distinct, _RUN), count()))
+    return distinct, _numbers(map(places.__getitem__, terms))
 
 
 def _bit(term: str) -> int:
@@ -138,4 +146,4 @@ def _bit(term: str) -> int:
 
 
 def _numbers(values: Iterable[int]) -> Numbers:
-    return np.fromiter(values, np.int64)
+    return np.fromiter(paced(values, _RUN), np.int64)

@@ -51,7 +51,7 @@ class StoreItems(Corpus, frozen=True):
             return None
         # Equal matches come in the order of their keys' digests, which no process sees otherwise.
         columns = (fingerprint(row), 0, expiry(entry.expires), fingerprint(key), 0, 0, 0)
-        terms = list(fields.held_terms(entry.value["value"]))
+        terms = tuple(fields.held_terms(entry.value["value"]))
         return Document(key, self._text(entry.value), terms, columns)
 
     def passages(self, row: bytes) -> list[str]:
