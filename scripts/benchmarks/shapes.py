@@ -144,16 +144,14 @@ async def _seconds(*steps: Callable[[], Awaitable[object]]) -> float:
 
 
 async def _chain(mem: logmem.Memory, length: int) -> dict[str, tuple[int, float]]:
-    linking, forgetting = [], []
+    linking, forgetting, sweep = [], [], backend_of(mem).local.sweeper.sweep
     for _ in range(REPEATS):
         root = last = await mem.remember(VALUE)
         began = perf_counter()
         for _ in range(length):
             last = await mem.remember(VALUE, sources=[last])
         linking.append((perf_counter() - began) / length)
-        forgetting.append(
-            await _seconds(lambda r=root: mem.forget(r), backend_of(mem).local.sweeper.sweep)
-        )
+        forgetting.append(await _seconds(lambda r=root: mem.forget(r), sweep))
         assert await mem.count() == 0
     return {
         "remember, one more link": (FLAT, median(linking)),
