@@ -1,4 +1,4 @@
-"""Long work on a thread lets its event loop have a turn every two milliseconds.
+"""Long work on a thread lets its event loop have a turn every millisecond.
 
 Python would switch by itself every five, but the loop loses the interpreter at each LMDB call, and
 then waits those five again. So a short call could take a hundred times as long as it does alone.
@@ -15,7 +15,9 @@ from typing import TypeVar
 _T = TypeVar("_T")
 Schedule = Callable[[Callable[[], None]], object]
 
-_SLICE_SECONDS = 0.002
+_SLICE_SECONDS = 0.001
+# After a turn longer than this the next slice grows too, so a busy loop leaves a third of the time.
+_USUAL_TURN = 0.002
 # The loop may be blocked, even on something that this thread holds.
 _LONGEST_WAIT = 0.01
 # A call takes several rounds of the loop, as one future wakes the next. A turn has room for them.
@@ -39,12 +41,13 @@ def give_way() -> None:
     """Call it often, and never while holding a lock that short calls need."""
     if _thread.schedule is None or monotonic() < _thread.due:
         return
-    turn = threading.Lock()
+    turn, began = threading.Lock(), monotonic()
     turn.acquire()
     with suppress(RuntimeError):  # The loop has closed.
         _after(_ROUNDS_PER_TURN, _thread.schedule, turn.release)
         turn.acquire(timeout=_LONGEST_WAIT)
-    _thread.due = monotonic() + _SLICE_SECONDS
+    now = monotonic()
+    _thread.due = now + _SLICE_SECONDS * max(min(now - began, _LONGEST_WAIT) / _USUAL_TURN, 1)
 
 
 def paced(items: Iterable[_T], every: int) -> Iterable[_T]:
