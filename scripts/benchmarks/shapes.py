@@ -66,7 +66,7 @@ SHAPES: dict[str, tuple[Callable[..., Awaitable[None]], dict[str, tuple[int, Cal
             "recall, a word of it": (LINEAR, lambda _, own, n: own.recall("topic7")),
             "count": (FLAT, lambda _, own, n: own.count()),
             "PromptContext.profile": (FLAT, lambda _, own, n: PromptContext(own).profile(200)),
-            "versions": (LINEAR, lambda _, own, n: own.versions("k7")),
+            "versions": (FLAT, lambda _, own, n: own.versions("k7")),
             "forget_fact, dry run": (LINEAR, lambda _, own, n: own.forget_fact("k7", dry_run=True)),
             "one more repeat": (FLAT, lambda _, own, n: _written(own, f"topic7 {VALUE}", "k7")),
         },

@@ -318,6 +318,7 @@ async def test_recalling_a_key_costs_the_same_however_often_it_was_said(embedded
         rows.clear()
         [item] = await ana.recall()
         assert (await ana.get(ids[-1])).id == ids[-1]
+        assert ttl or await ana.versions("k") == [item]
         costs.append(len(rows))
     assert 0 < costs[0] == costs[1]
     await ana.improve(ids[-1], 2.0)

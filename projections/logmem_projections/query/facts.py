@@ -109,9 +109,9 @@ class Timeline(Struct):
         return None
 
     def _alive(self, start: bytes, *, backwards: bool = False) -> gaps.Entries:
-        found = gaps.entries(
-            self.txn, self.prefix, start, backwards=backwards, outline=self.outline
-        )
+        # The outline is right only once every clear is swept.
+        outline = self.outline and not isinstance(self.txn, Masked)
+        found = gaps.entries(self.txn, self.prefix, start, backwards=backwards, outline=outline)
         for place, entry in found:
             self.budget.spend(1)
             if entry.expires is None or entry.expires > self.now:
@@ -152,9 +152,8 @@ class Current:
 
     def under(self, prefix: bytes) -> Item | None:
         if prefix not in self._known:
-            # The outline is right only once every clear is swept.
-            outline = not isinstance(self._txn, Masked)
-            version = Timeline(self._txn, prefix, self._now, self._budget, outline).at(self._as_of)
+            timeline = Timeline(self._txn, prefix, self._now, self._budget, outline=True)
+            version = timeline.at(self._as_of)
             self._known[prefix] = version.item(self._txn) if version else None
         return self._known[prefix]
 
@@ -205,7 +204,7 @@ def as_got(txn: Transaction, item: Item, now: Now, budget: Budget) -> Item | Non
         return None
     if item.key is None:
         return item
-    shown = version_of(txn, item, now(), budget, outline=not isinstance(txn, Masked)).item(txn)
+    shown = version_of(txn, item, now(), budget, outline=True).item(txn)
     if shown is None or shown.offset == item.offset:
         return shown
     item.valid_until = shown.valid_until
@@ -216,7 +215,8 @@ class Versions(Read[list[Item]]):
     key: str
 
     def run(self, txn: Transaction, now: Now, budget: Budget) -> list[Item]:
-        timeline = Timeline(txn, versions.prefix_for(self.scope, self.key), now(), budget)
+        prefix = versions.prefix_for(self.scope, self.key)
+        timeline = Timeline(txn, prefix, now(), budget, outline=True)
         return [item for version in timeline.all() if (item := version.item(txn))]
 
 
