@@ -34,10 +34,14 @@ def test_a_dry_run_shows_the_reading_and_writes_nothing(cli):
 
 
 def test_export_and_recall_print_what_import_reads(cli):
+    def recalled(options):
+        """A copy is in another log, so its memories have other places."""
+        return [row | {"partition": 0, "offset": 0} for row in cli.rows(f"recall {options}")]
+
     cli("import", SAMPLE)
     for number, source in enumerate(["export", "export --format csv", "recall --all --json"]):
         cli(f"import - --path copy{number}", input=cli(f"{source} --user bo").stdout_bytes)
-        assert cli.rows(f"recall --path copy{number}") == cli.rows("recall --user bo")
+        assert recalled(f"--path copy{number}") == recalled("--user bo") != []
 
 
 def test_an_exported_file_is_private_and_whole(cli):

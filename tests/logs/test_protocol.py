@@ -43,7 +43,7 @@ async def test_an_independent_client_reads_json_records_each_with_a_key_of_its_o
     records = await asyncio.to_thread(topics.read_independently, kafka_url, ends)
     assert [record.error() for record in records] == [None] * sum(ends)
     assert len({record.key() for record in records} - {None}) == sum(ends)
-    assert {json.loads(record.value())["v"] for record in records} == {1, 2}
+    assert {json.loads(record.value())["v"] for record in records} == {1, 2, 3}
 
 
 async def test_what_an_independent_client_writes_in_each_codec_is_folded(kafka_url, monkeypatch):

@@ -7,7 +7,7 @@ from logmem import admin
 from logmem.engine.backend import Export
 from logmem.server import access, tokens
 from logmem.server.routing import ROUTES
-from logmem_projections.format.events import RESERVED
+from logmem_projections.format.events import RESERVED, Scope
 from tests.support import raw
 from tests.support.servers import next_event, served
 from tests.support.sites import Site
@@ -127,10 +127,11 @@ async def test_only_a_hash_is_stored_and_no_scope_reaches_it(server, tmp_path):
             assert [change async for change in mem.watch(after="start", follow=False)] == []
             assert [event async for event in mem._backend.stream(Export(mem._scope))] == []
             assert await mem.list_named() == await mem.usage() == []
-        with pytest.raises(logmem.InvalidInput, match="no such read"):
-            await tokens.within(remote)
+        # An export lists a scope's tokens, so a client may ask for those, and for no others.
+        assert [grant.name for grant in await tokens.within(remote)] == [None, "zzname"]
+        assert await tokens.within(remote.scope(user="ana")) == []
         await remote.forget_all(everything=True)
     await admin.purge(server.mem)
     assert len((await boss.ok("GET", "/v1/tokens"))["tokens"]) == 2
     with pytest.raises(logmem.InvalidInput, match="logmem's own"):
-        await tokens.create(logmem.Memory(server.mem._backend, tokens.Scope(RESERVED)))
+        await tokens.create(logmem.Memory(server.mem._backend, Scope(RESERVED)))

@@ -18,6 +18,7 @@ BY_ANOTHER_NAME = {
     **dict.fromkeys(("set_at", "increment", "append_at"), "edit_named"),
     "projection": "read_projection",
     "PromptContext.memories": "get_receipt",
+    "retention": "get_retention",
     "latest_session": "list_sessions",
     "Session.add_message": "add_messages",
     "Session.add_messages": "add_messages",

@@ -165,7 +165,7 @@ async def test_each_shard_is_purged_and_consolidated_by_one_server(pair):
             await mem.scope(user=user).session("s").add_messages(["I have a dog"])
             await mem.scope(user=user).forget(await mem.scope(user=user).remember("gone"))
         for expected in (4, 0):
-            done = [await server.sharded.consolidate("default", model) for server in pair]
+            done = [await server.sharded.consolidate("default", model, {}) for server in pair]
             assert [each.added for each in done] == [expected // 2] * 2
         assert await mem.count(keyed=True) == 4
     for expected in (5, 0):

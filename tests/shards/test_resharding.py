@@ -109,16 +109,18 @@ async def test_the_first_releases_store_is_copied_and_left_of_format_1(tmp_path,
         assert (await admin.status(old)).format == 1
 
 
-async def test_a_topic_of_format_1_is_copied_and_left_as_it_was(tmp_path, kafka_url):
+async def test_a_topic_of_format_1_is_copied_and_left_as_it_was(tmp_path, kafka_url, monkeypatch):
     site, to_log = Site(tmp_path / "old", kafka_url), f"{kafka_url}-new"
     await raw.create_in_format(1, site)
+    # The handle stands in for a host of the last release, which could write to such a topic.
+    monkeypatch.setattr("logmem.engine.formats.FORMAT", 2)
     async with site.open() as old:
-        old._backend.writer.formats.passes = 1  # It stands in for a host of the first release.
         ana = old.scope(user="ana")
         await ana.remember("kept", id="a")
         await old.scope(user="bo").remember("also kept", id="b")
         assert await ana.increment("n") == 1
         assert await ana.forget(await ana.remember("forgotten"))
+        monkeypatch.undo()
         ends = await raw.ends(old)
         await admin.reshard(tmp_path / "copier", log=kafka_url, to_log=to_log, shards=2)
         async with logmem.open(tmp_path / "new", log=to_log) as new:

@@ -31,6 +31,7 @@ CALLS = {
     "find_named": lambda m: m.find_named({"n": 1}),
     "forget": lambda m: m.forget("a"),
     "forget_all": lambda m: m.forget_all(),
+    "forget_fact": lambda m: m.forget_fact("home"),
     "forget_named": lambda m: m.forget_named("k"),
     "forget_where": lambda m: m.forget_where({"n": 1}),
     "get": lambda m: m.get("a"),
@@ -48,10 +49,12 @@ CALLS = {
     "receipt": lambda m: m.receipt("r"),
     "remember": lambda m: m.remember("x", key="home", sources=["a"]),
     "remember_many": lambda m: m.remember_many([logmem.NewMemory("x", sources=["a"])] * 3),
+    "retention": lambda m: m.retention(),
     "retire": lambda m: m.retire("home", sources=["a"]),
     "revise": lambda m: m.revise("a", "new"),
     "set_at": lambda m: m.set_at("k", ["n"], 2),
     "set_named": lambda m: m.set_named("k", 1, if_version=0),
+    "set_retention": lambda m: whole(m).set_retention(logmem.Retention()),
     "update_at": lambda m: m.update_at("k", ["n"], lambda n: n + 1),
     "update_named": lambda m: m.update_named("k", {"n": 2}),
     "usage": lambda m: m.usage(),
@@ -59,6 +62,10 @@ CALLS = {
     "withdraw_feedback": lambda m: m.withdraw_feedback("a", "f"),
     "close": lambda m: m.close(),
 }
+
+
+def whole(mem):
+    return logmem.Memory(mem._backend, Scope("default"))
 
 
 def test_no_public_method_is_left_out():
@@ -79,7 +86,7 @@ class SlowLink(Link):
 async def seconds_taken(call, delay, folder):
     machine.process.set(Life(chance := random.Random(0)))
     topic = Topic(chance, 2, False)
-    topic.faulty, topic.header.v = False, 2
+    topic.faulty, topic.header.v = False, 3
     link = SlowLink(topic, Host(folder, 0))
 
     async def connect(*_):

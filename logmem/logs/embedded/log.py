@@ -21,9 +21,9 @@ from logmem_projections.errors import (
 )
 from logmem_projections.fold.projector import Cursors
 from logmem_projections.format.codec import MAX_RECORD_BYTES
-from logmem_projections.format.events import Batch, Record
+from logmem_projections.format.events import Batch, Created, Record
 from logmem_projections.storage import registry
-from logmem_projections.storage.database import discard
+from logmem_projections.storage.database import Database, discard
 from logmem_projections.storage.files import STORAGE_ERRORS, DiskFault, explained
 from logmem_projections.storage.generation import Generation
 
@@ -54,10 +54,8 @@ class EmbeddedLog(Leaderless):
         """Blocks."""
         store = registry.attach(folder, durable=True, timeout=timeout)
         try:
-            with store.read() as txn:
-                header = segments.header(txn)
             created = new_header(partitions)
-            header = header or store.write(lambda txn: segments.begin(txn, created), timeout)
+            header = _header_of(store) or store.write(lambda t: segments.begin(t, created), timeout)
             return cls(LogFiles(folder, store, header, timeout), timeout)
         except BaseException as error:
             registry.detach(store, timeout, intact=False)
@@ -239,3 +237,12 @@ class _Tail:
 
     def close(self) -> None:
         pass
+
+
+def _header_of(store: Database) -> Created | None:
+    """A transaction keeps its reader's slot for as long as a variable holds it.
+
+    Opening goes on to wait for the gate, whose holder may be waiting for that slot to be freed.
+    """
+    with store.read() as txn:
+        return segments.header(txn)
