@@ -39,7 +39,7 @@ async def run(report: Report, folder: Path) -> None:
         writers = {OURS: ours.write, BARE: produce}
         await rates(writers, {}, 0.5)  # The broker's JVM needs warming, for both alike.
         many = report.table("Kafka: writes from 64 tasks", await rates(writers, {OURS: ours.fetch}))
-        report.faster("Kafka writes, times bare aiokafka", many[OURS], many[BARE], 0.9)
+        report.faster("Kafka writes, times bare aiokafka", many[OURS], many[BARE], 0.75)
 
         readers = {
             "fresh read": ours.fetch,

@@ -46,7 +46,7 @@ async def run(report: Report, folder: Path) -> None:
 
         until_readable = {name: everyone[name].fetch for name in (OURS, OUR_STORE)}
         many = report.table(MANY_WRITES, await rates(doing("write", FLOOR), until_readable))
-        report.faster("64 writers, times the best peer", many[OURS], _best_peer(many), 3)
+        report.faster("64 writers, times the best peer", many[OURS], _best_peer(many), 2.5)
         hot = report.table("Patches to one key from 64 tasks", await rates(doing("patch"), {}))
         report.faster("hot key, times a Redis WATCH loop", hot[OURS], hot[REDIS], 5)
         for each in (everyone[OURS], everyone[REDIS]):

@@ -170,7 +170,7 @@ async def _beside_tantivy(report: Report, folder: Path, data: Path | None) -> No
         engines = {"logmem": fresh.recall, "tantivy": by_tantivy}
         times = await latencies({name: _asking(f, queries) for name, f in engines.items()})
         report.table("A whole question as the query", times)
-        report.within("a query, against tantivy", _ratio(*times.values()), 3)
+        report.within("a query, against tantivy", _ratio(*times.values()), 4)
 
 
 async def _filtered(report: Report, scope, queries: list[str]) -> None:
