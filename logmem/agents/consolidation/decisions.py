@@ -21,7 +21,6 @@ from logmem.agents.consolidation.protocol import Prompt, is_users, words_of
 from logmem.agents.consolidation.replies import Decision
 from logmem.api.sessions.messages import as_text
 from logmem_projections.rows.types import Item
-from logmem_projections.search.terms import STOP, analyzer_for
 
 _END = "-end"
 
@@ -149,4 +148,7 @@ def _plain(text: str) -> str:
 
 
 def _terms(text: str) -> set[str]:
+    # The analyser is loaded only by programs that need it.
+    from logmem_projections.search.terms import STOP, analyzer_for
+
     return {term for term in analyzer_for(("en",)).terms(text) if not term.startswith(STOP)}
