@@ -37,7 +37,9 @@ assert "Prefers window seats" in cli("recall", "seat", "--user", "ana").stdout
 assert cli("replay").returncode == cli("verify").returncode == 0
 import_module("logmem.logs.kafka.log")
 Path("note.md").write_text("# Ports\nUse 5433")
-assert cli("import", "note.md").returncode == 0
+assert "[markdown]" in cli("import", "note.md").stderr
+Path("rows.csv").write_text("content,at\nUse 5433,3 March 2025")
+assert cli("import", "rows.csv").returncode == 0
 assert "[redaction]" in cli("remember", "x", "--redactor", "secrets").stderr
 assert "[consolidation]" in cli("consolidate", "--model", "any").stderr
 
