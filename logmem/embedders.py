@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from itertools import groupby
 from pathlib import Path
@@ -75,7 +76,9 @@ class Local:
         self.model = f"{source}/{file or _FULL_FILE}"
         file = file or (_SMALL_FILE if source == _DEFAULT_MODEL else _FULL_FILE)
         # An 8-bit model scales a whole batch together, so a text's vector would depend on the rest.
-        self._batch = 1 if file == _SMALL_FILE else _BATCH
+        # So each text runs alone, on one thread, and several run side by side.
+        self._runs_alone = file == _SMALL_FILE
+        self._threads = threads or os.cpu_count()
         self._weights = _fetch(source, file, revision)
         for name in _data_files(self._weights):
             _fetch(source, (Path(file).parent / name).as_posix(), revision)
@@ -93,7 +96,7 @@ class Local:
         if self._passage_prefix or self._pooling != "mean":
             self.model += f" {self._pooling} {self._passage_prefix!r}"
         self._options = onnxruntime.SessionOptions()
-        self._options.intra_op_num_threads = threads or 0
+        self._options.intra_op_num_threads = 1 if self._runs_alone else threads or 0
         # Idle workers would otherwise spin on the cores that the event loop needs.
         self._options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._sessions: dict[int, Any] = {}
@@ -120,13 +123,17 @@ class Local:
 
     def _embed(self, texts: Sequence[str]) -> list[list[float]]:
         ids = [self._tokenizer.encode(text).ids for text in texts]
+        if self._runs_alone and len(ids) > 1:
+            self._session()
+            with ThreadPoolExecutor(self._threads) as pool:
+                return list(pool.map(lambda tokens: self._run([tokens])[0], ids))
         vectors: dict[int, list[float]] = {}
         # Texts of one length run together, so no time is spent on padding.
         by_length = sorted(range(len(ids)), key=lambda index: len(ids[index]))
         for _, group in groupby(by_length, key=lambda index: len(ids[index])):
             indexes = list(group)
-            for start in range(0, len(indexes), self._batch):
-                batch = indexes[start : start + self._batch]
+            for start in range(0, len(indexes), _BATCH):
+                batch = indexes[start : start + _BATCH]
                 vectors.update(zip(batch, self._run([ids[i] for i in batch]), strict=True))
         return [vectors[index] for index in range(len(ids))]
 

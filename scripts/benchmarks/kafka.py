@@ -79,6 +79,8 @@ async def run(report: Report, folder: Path) -> None:
 async def _create_topic(servers: str) -> None:
     admin = AIOKafkaAdminClient(bootstrap_servers=servers)
     await admin.start()
-    await admin.create_topics([NewTopic("bare", len(PARTITIONS), 1)])
+    # logmem has a topic with one replica synced before each acknowledgement, so this one is too.
+    synced = {"flush.messages": "1"}
+    await admin.create_topics([NewTopic("bare", len(PARTITIONS), 1, topic_configs=synced)])
     await admin.close()
     await asyncio.sleep(1)
