@@ -30,7 +30,8 @@ from scripts.benchmarks.measuring import Report
 EVERY = 0.02
 TURNS_EACH = 500
 ALONE_SECONDS = 8
-TIMEOUT = 120
+# Beside two bystanders, the first search of a million memories takes some minutes.
+TIMEOUT = 900
 
 _WORDS = [f"word{number}" for number in range(20_000)]
 
