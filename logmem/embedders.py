@@ -19,7 +19,7 @@ __all__ = ["Local"]
 _DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 # Stored vectors are only comparable while the weights stay the same.
 _DEFAULT_REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
-_FULL_FILE, _SMALL_FILE = "onnx/model.onnx", "onnx/model_quantized.onnx"
+_SMALL_FILE = "onnx/model_quantized.onnx"
 _BATCH = 32
 _POOLED_OUTPUT = "sentence_embedding"
 _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
@@ -59,7 +59,7 @@ class Local:
         self,
         model: str | os.PathLike[str] = _DEFAULT_MODEL,
         *,
-        file: str | None = None,
+        file: str = "onnx/model.onnx",
         revision: str | None = None,
         max_tokens: int = 256,
         threads: int | None = None,
@@ -71,10 +71,7 @@ class Local:
         source = os.fspath(model)
         if source == _DEFAULT_MODEL:
             revision = revision or _DEFAULT_REVISION
-        # The default model's 8-bit file is the quicker one. Its vectors are so near to those of
-        # the full file that the two are stored under one name.
-        self.model = f"{source}/{file or _FULL_FILE}"
-        file = file or (_SMALL_FILE if source == _DEFAULT_MODEL else _FULL_FILE)
+        self.model = f"{source}/{file}"
         # An 8-bit model scales a whole batch together, so a text's vector would depend on the rest.
         # So each text runs alone, on one thread, and several run side by side.
         self._runs_alone = file == _SMALL_FILE

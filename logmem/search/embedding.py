@@ -24,9 +24,8 @@ from logmem_projections.search.passages import MAX_CHARACTERS
 from logmem_projections.storage.scans import Transaction, rows_under
 
 PROBE = "The quick brown fox asks for a window seat, and drinks 2 cups of tea."
-# Hosted models answer a little differently each time, and a model's 8-bit file is about 0.14 from
-# its full one. Two unrelated models are about 1.4 apart.
-_SAME_MODEL_DISTANCE = 0.25
+# Hosted models answer a little differently each time.
+_SAME_MODEL_DISTANCE = 0.1
 
 _FIRST_BATCH, _LARGEST_BATCH = 8, 32
 _SLOW_SHARE = 0.25

@@ -66,7 +66,7 @@ def _texts() -> list[str]:
 
 
 def _embedding(report: Report, texts: list[str]) -> None:
-    models = {"Local()": Local(), "the full file": Local(file="onnx/model.onnx")}
+    models = {"the 8-bit file": Local(file="onnx/model_quantized.onnx"), "Local()": Local()}
     results = {name: Result("/s") for name in models}
     for _ in range(REPEATS):
         for name, model in models.items():
@@ -75,7 +75,7 @@ def _embedding(report: Report, texts: list[str]) -> None:
                 model(texts[start : start + 32])
             results[name].runs.append(256 / (perf_counter() - began))
     ours, full = report.table("Texts embedded", results).values()
-    report.faster("Local(), times its model's full file", ours, full, 2)
+    report.faster("the 8-bit file, times Local()'s own", ours, full, 2)
 
 
 async def _first_search(report: Report, folder: Path, texts: list[str]) -> None:

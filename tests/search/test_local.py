@@ -9,12 +9,10 @@ import pytest
 import logmem
 from logmem.embedders import Local
 from logmem.evaluation import datasets, measuring
-from logmem.search.embedding import PROBE
 from scripts.benchmarks.recall import baseline, fts5
 from tests.search.support import contents, said, say
 
 HERE = Path(__file__).parent
-FULL = "onnx/model.onnx"
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +54,6 @@ async def test_the_end_of_a_long_text_is_found_by_meaning(local):
 
 
 def test_pooling_and_prefixes_are_as_the_models_files_say(local, tmp_path):
-    full = Local(file=FULL)
-
     def folder(name, **files):
         (path := tmp_path / name).mkdir()
         (path / "1_Pooling").mkdir()
@@ -72,11 +68,11 @@ def test_pooling_and_prefixes_are_as_the_models_files_say(local, tmp_path):
         (folder("own", config_sentence_transformers=prompts), "ask: tea", "text: tea"),
         (folder("e5-small-v2"), "query: tea", "passage: tea"),
     ]:
-        assert np.allclose(model.embed_queries(["tea"]) + model(["tea"]), full([query, passage]))
+        assert np.allclose(model.embed_queries(["tea"]) + model(["tea"]), local([query, passage]))
     flags = {"pooling_mode_mean_tokens": False, "pooling_mode_cls_token": True}
     first_token = folder("cls", **{"1_Pooling/config": flags})
-    assert np.allclose(first_token(["green tea"]), Local(file=FULL, pooling="cls")(["green tea"]))
-    assert not np.allclose(first_token(["green tea"]), full(["green tea"]), atol=0.01)
+    assert np.allclose(first_token(["green tea"]), Local(pooling="cls")(["green tea"]))
+    assert not np.allclose(first_token(["green tea"]), local(["green tea"]), atol=0.01)
 
 
 def test_a_vector_does_not_depend_on_its_batch(local):
@@ -117,12 +113,7 @@ async def test_an_old_statement_leads_to_the_one_that_replaced_it(local):
         assert said((await mem.recall("What does my sister play?"))[0]).endswith("cello")
 
 
-async def test_the_vectors_of_the_models_full_file_stay_in_use(local, tmp_path, monkeypatch):
-    async with logmem.open(tmp_path, embedder=Local(file=FULL)) as mem:
-        await mem.remember_many(["Drives a blue Subaru", "Is learning the cello"])
-        await mem.recall("anything")
-    given, real = [], Local.__call__
-    monkeypatch.setattr(Local, "__call__", lambda it, texts: given.extend(texts) or real(it, texts))
-    async with logmem.open(tmp_path, embedder=local) as mem:
-        assert await contents(mem, "musical instrument", limit=1) == ["Is learning the cello"]
-    assert given == [PROBE]
+def test_a_texts_8_bit_vector_does_not_depend_on_its_batch(local):
+    small, texts = Local(file="onnx/model_quantized.onnx"), ["green tea", "black cat", "red car"]
+    assert small(texts) == [small([text])[0] for text in texts]
+    assert (np.sum(np.multiply(small(texts), local(texts)), axis=1) > 0.97).all()
