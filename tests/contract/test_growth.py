@@ -15,7 +15,10 @@ from logmem.engine.follower import Follower
 from logmem.logs.base import scan
 from logmem_projections.fold import clears, gaps, outcomes
 from logmem_projections.query import comparison, filters, recall
+from logmem_projections.query.entries import ListEntries
+from logmem_projections.query.scopes import ListScopes
 from logmem_projections.storage import integrity
+from logmem_projections.storage.scans import Budget
 from tests.support import raw, topics
 
 
@@ -323,3 +326,22 @@ async def test_recalling_a_key_costs_the_same_however_often_it_was_said(embedded
     assert 0 < costs[0] == costs[1]
     await ana.improve(ids[-1], 2.0)
     assert [(each.id, each.feedback) for each in await ana.recall()] == [(item.id, 2.0)]
+
+
+async def test_listings_pass_a_scopes_receipts_in_one_step(embedded):
+    ana = embedded.scope(user="ana")
+    for number in range(60):
+        for scope in (ana, embedded.scope(user="bo")):
+            await scope.recall(receipt=f"r{number}")
+    for key in ("\x00a", "z"):
+        await ana.set_named(key, 1)
+    await embedded.count()
+    with embedded._backend.follower.database.read() as txn:
+
+        def run(read):
+            return read.run(txn, embedded._backend.now, Budget(40))
+
+        for reverse in (False, True):
+            listed = run(ListEntries(ana._scope, reverse=reverse))
+            assert [entry.key for entry in listed] == sorted(["\x00a", "z"], reverse=reverse)
+        assert run(ListScopes(embedded._scope, "user", None, None)) == ["ana"]

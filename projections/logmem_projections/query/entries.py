@@ -13,6 +13,8 @@ from logmem_projections.rows.types import Entry, unpack_entry
 from logmem_projections.storage.generation import Transactional
 from logmem_projections.storage.scans import Budget, Transaction, rows_before, rows_under
 
+_Row = tuple[bytes, bytes]
+
 
 class FetchEntry(Read[Entry | None]):
     hides_idle = False
@@ -69,6 +71,11 @@ def _candidates(
         rows = rows_before(txn, head, min(resume or keys.PAST, head + keys.PAST) + keys.PAST)
     else:
         rows = rows_under(txn, head, max(resume or head, head))
+    if not prefix.startswith(RESERVED):
+        # A scope may have very many receipts, so one seek passes all of logmem's own keys.
+        own = base + RESERVED.encode()
+        rest = rows_before(txn, head, own) if reverse else rows_under(txn, head, own + keys.PAST)
+        rows = _jumping(rows, own, rest)
     # Long keys that share their head are stored in the order of their hashes.
     for _, run in groupby(rows, lambda row: row[0][: len(base) + keys.KEY_HEAD_BYTES]):
         same_head = []
@@ -76,6 +83,14 @@ def _candidates(
             budget.spend(1)
             same_head.append(unpack_entry(row))
         yield from sorted(same_head, key=attrgetter("key"), reverse=reverse)
+
+
+def _jumping(rows: Iterator[_Row], at: bytes, to: Iterator[_Row]) -> Iterator[_Row]:
+    for row in rows:
+        if row[0].startswith(at):
+            yield from to
+            return
+        yield row
 
 
 def stored_value(rows: Transactional, scope: Scope, key: str) -> Any:

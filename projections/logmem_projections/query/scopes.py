@@ -142,12 +142,15 @@ def _lengths(txn: Transaction, prefix: bytes) -> Iterator[int]:
 def _first_alive(
     txn: Transaction, table: bytes, prefix: bytes, pattern: Pattern, now: Now, budget: Budget
 ) -> Scope | None:
-    for _, row in rows_matching(txn, prefix, pattern):
+    rows = rows_matching(txn, prefix, pattern)
+    while found := next(rows, None):
         budget.spend(1)
+        row = found[1]
         if table == keys.NAMED:
-            if (entry := named.alive(unpack_named(row), now())) and not entry.key.startswith(
-                RESERVED
-            ):
+            if (entry := unpack_named(row)).key.startswith(RESERVED):
+                past = keys.tokens(entry.scope).named + RESERVED.encode() + PAST
+                rows = rows_matching(txn, prefix, pattern, past)
+            elif named.alive(entry, now()):
                 return entry.scope
         else:
             item = unpack_item(row) if table == keys.MEMORIES else memories.item_at(txn, row)
