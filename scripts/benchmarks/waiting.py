@@ -53,7 +53,9 @@ def _processes(report: Report, title: str, commands: dict[str, tuple]) -> list[R
 
 
 def _time(tree: Path, *words: object) -> float:
-    path, began = {"PYTHONPATH": str(tree / "projections")}, perf_counter()
+    # An installed package has its bytecode, so neither tree may compile its modules at each start.
+    path = {"PYTHONPATH": str(tree / "projections"), "PYTHONDONTWRITEBYTECODE": ""}
+    began = perf_counter()
     subprocess.check_output([sys.executable, *map(str, words)], cwd=tree, env=os.environ | path)
     return (perf_counter() - began) * 1e3
 
