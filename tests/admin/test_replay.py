@@ -14,7 +14,7 @@ from tests.support.samples import answers, fill
 
 
 def generations(site):
-    return [path for path in (site.path / "projection/core.3").iterdir() if path.is_dir()]
+    return [path for path in (site.path / "projection/core.4").iterdir() if path.is_dir()]
 
 
 async def test_a_replay_gives_the_same_answers_in_a_new_generation(site):

@@ -20,11 +20,11 @@ async def test_a_damaged_projection_in_a_snapshot_is_found_and_rebuilt(site, tmp
         await admin.snapshot(mem, snapshot)
         expected = await answers(mem)
     assert (await admin.verify_snapshot(snapshot)).damaged == []
-    flip_a_bit(snapshot / "core.3.mdb")
+    flip_a_bit(snapshot / "core.4.mdb")
     found = await admin.verify_snapshot(snapshot)
-    assert (found.damaged, found.restorable) == (["core.3.mdb"], True)
+    assert (found.damaged, found.restorable) == (["core.4.mdb"], True)
     await admin.restore(snapshot, tmp_path / "new", log=site.log)
-    assert "core.3.mdb" in caplog.text
+    assert "core.4.mdb" in caplog.text
     async with logmem.open(tmp_path / "new", log=site.log) as restored:
         assert await answers(restored) == expected
 
@@ -92,7 +92,7 @@ async def test_a_wrong_snapshot_is_refused_and_nothing_changes(site, tmp_path, k
             await admin.restore(site.path, new, log=site.log)
         with pytest.raises(logmem.LogMismatch, match="another log"):
             await admin.restore(snapshot, new, log=other_log)
-        flip_a_bit(snapshot / "core.3.mdb")
+        flip_a_bit(snapshot / "core.4.mdb")
         with pytest.raises(logmem.LogMismatch, match="another log"):
             await admin.restore(snapshot, new, log=other_log)
         (snapshot / "snapshot.json").write_text("{")

@@ -89,5 +89,5 @@ def test_a_snapshot_is_verified_without_restoring_it(cli):
     cli("remember seat")
     cli("snapshot backup")
     assert "matches" in cli("verify --snapshot backup").stdout
-    Path("backup/core.3.mdb").unlink()
+    Path("backup/core.4.mdb").unlink()
     assert "rebuilds" in cli("verify --snapshot backup", status=1).stderr

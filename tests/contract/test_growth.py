@@ -202,7 +202,7 @@ async def test_steady_data_keeps_a_steady_store_and_a_sleeping_host_rebuilds(sit
 async def test_a_replay_interrupted_before_a_horizon_starts_again(site):
     if site.log:
         await topics.create(site.log, topics.EAGER_CLEANING, partitions=1)
-    projection, aside = site.path / "projection/core.3", site.path.with_name("aside")
+    projection, aside = site.path / "projection/core.4", site.path.with_name("aside")
     async with site.open(partitions=1) as mem:
         slept_through = await mem.remember("forgotten while the replay waited")
         await mem.count()

@@ -50,7 +50,7 @@ async def filled(site):
 @pytest.mark.parametrize("damage", DAMAGE)
 async def test_a_damaged_projection_is_rebuilt(site, damage, caplog):
     before = await filled(site)
-    (file,) = site.path.glob("projection/core.3/*/data.mdb")
+    (file,) = site.path.glob("projection/core.4/*/data.mdb")
     DAMAGE[damage](file)
     async with site.open() as mem:
         assert await answers(mem) == before
@@ -72,7 +72,7 @@ async def test_a_bad_row_that_a_search_meets_has_the_core_rebuilt(mem, caplog):
     (item,) = await mem.recall("seat")
     mem._backend.follower.database.write(lambda txn: txn.put(key_of(item), b"\xc1"), 5)
     assert await mem.recall("seat")
-    assert "core.3 will be rebuilt" in caplog.text and "keywords" not in caplog.text
+    assert "core.4 will be rebuilt" in caplog.text and "keywords" not in caplog.text
 
 
 async def test_a_projection_in_use_when_the_machine_stopped_is_not_trusted(site, caplog):

@@ -137,9 +137,9 @@ async def test_a_snapshot_restores_its_shards_and_says_what_is_damaged(host, kaf
         await mem.scope(user=USERS[2]).remember("later")
     assert (await admin.verify_snapshot(tmp_path / "all")).damaged == []
     shutil.rmtree(tmp_path / "all/shards/1")
-    (tmp_path / "all/shards/3/core.3.mdb").write_bytes(b"")
+    (tmp_path / "all/shards/3/core.4.mdb").write_bytes(b"")
     damaged = (await admin.verify_snapshot(tmp_path / "all")).damaged
-    assert damaged == ["shards/1/snapshot.json", "shards/3/core.3.mdb"]
+    assert damaged == ["shards/1/snapshot.json", "shards/3/core.4.mdb"]
     for name, held in (("all", [0, 1, 2, 3]), ("one", [2])):
         await admin.restore(tmp_path / name, tmp_path / f"from-{name}", log=kafka_url)
         assert stored(tmp_path / f"from-{name}") == held

@@ -112,7 +112,7 @@ def make_way(txn: Transaction, stale: "Stale", event: Event, partition: int, off
         _drop_if_stale(txn, stale, key, txn.get(key), [])
         return
     id_key = names.id_key(subject.name)
-    if (key := txn.get(id_key) or b"") and stale.memory(key):
+    if (key := memories.key_by_id(txn, id_key)) and stale.memory(key):
         tombstones.drop_cleared(txn, key, [])
     elif stale.tombstone(id_key):
         horizon.unbar(txn, id_key, partition)
@@ -136,7 +136,7 @@ class Stale:
         if table == keys.MEMORIES:
             return self.memory(key)
         if table == keys.IDS:
-            return self.memory(row) if row else self.tombstone(key)
+            return self.memory(memories.key_from(key, row)) if row else self.tombstone(key)
         if table == keys.NAMED:
             value = unpack_named(row)
             return value.version <= self._cutoff(value.scope, None, value.partition)
@@ -224,7 +224,7 @@ def _sweep(
 def _covered(txn: Transaction, pending: Pending) -> Iterator[tuple[bytes, bytes]]:
     table, scope = _TABLES[pending.table], pending.scope
     if table == keys.MEMORIES:
-        rows = rows_matching(txn, *memories.index_for(scope, pending.kind), pending.after)
+        rows = memories.entries_in(txn, scope, pending.kind, pending.after)
         if scope.conversation is None:
             yield from rows
         # A conversation lies in one partition, and its first row says whether it is this one.

@@ -65,30 +65,30 @@ class CoreFold(threading.local):
     """
 
     # Of the rows. Each version has folders of its own: see migration.py.
-    version = 3
+    version = 4
 
     def __init__(self, *, slices: bool = False) -> None:
         self._slices = slices
         self._changed: list[bytes] = []
-        # The sizes of the memories that this batch has added, for one update of each user's usage.
-        self._added: dict[Scope, list[int]] = defaultdict(list)
+        self._additions = memories.Additions(self._changed)
         self._stale: clears.Stale | None = None
 
     def begin(self, txn: Transaction) -> None:
         self._changed.clear()
-        self._added.clear()
+        self._additions = memories.Additions(self._changed)
         self._look_for_pending(txn)
 
     def apply(self, txn: Transaction, event: Event, partition: int, offset: int) -> None:
+        additions = self._additions
         if self._stale is not None:
             clears.make_way(txn, self._stale, event, partition, offset)
-        changed = self._changed
+            additions.active.clear()
         if type(event) is Remembered and event.v == 1:
-            if size := memories.add(txn, event, partition, offset, changed):
-                self._added[event.scope].append(size)
-            else:
+            if not additions.add(txn, event, partition, offset):
                 unerased.note(txn, partition, offset, event.time)
             return
+        additions.active.clear()
+        changed = self._changed
         touched = len(changed)
         match event:
             case Remembered() | Retired():
@@ -126,9 +126,7 @@ class CoreFold(threading.local):
 
     def finish(self, txn: Transaction, partition: int, cursor: int) -> None:
         outcomes.trim(txn, partition, cursor)
-        while self._added:
-            scope, sizes = self._added.popitem()
-            usage.add(txn, scope, len(sizes), sum(sizes))
+        self._additions.count(txn)
         if self._changed:
             index_feed.record(txn, partition, cursor, self._changed)
             self._changed.clear()

@@ -85,16 +85,15 @@ from logmem_projections.storage.scans import Transaction, rows_under
 _RESTATED_AT_ONCE = 200
 _RESTATED_BYTES = 8 * 1024 * 1024
 
-_NOTES = b"z"
-_FIRST = b"zf"
-_VOID = b"zv"
-_SHADOWING = b"zs"
-_DEAD = b"zd"
-_DIRTY = b"zk"
-_AGED = b"zt"
-_TO_TRIM = b"zr"
-_UNANCHORED = b"za"
-_GAP = b"zg"
+_FIRST = keys.PURGE_NOTES + b"f"
+_VOID = keys.PURGE_NOTES + b"v"
+_SHADOWING = keys.PURGE_NOTES + b"s"
+_DEAD = keys.PURGE_NOTES + b"d"
+_DIRTY = keys.PURGE_NOTES + b"k"
+_AGED = keys.PURGE_NOTES + b"t"
+_TO_TRIM = keys.PURGE_NOTES + b"r"
+_UNANCHORED = keys.PURGE_NOTES + b"a"
+_GAP = keys.PURGE_NOTES + b"g"
 
 
 # The log's format, a time and a new intent.
@@ -288,7 +287,7 @@ class Plan:
     def live_rows(self, ends: Cursors) -> Iterator[tuple[bytes, bytes]]:
         """The core projection as the fresh fold has it, with nothing of what was forgotten."""
         with self._rows.read() as txn:
-            stored = takewhile((_NOTES,).__gt__, txn.cursor().iternext())
+            stored = takewhile((keys.PURGE_NOTES,).__gt__, txn.cursor().iternext())
             in_use: dict[Source, bool] = {}
             rows = (row for row in stored if _outlives_a_purge(txn, *row, in_use))
             yield from outcomes.without_old_answers(index_feed.blanked(rows), ends)

@@ -11,16 +11,17 @@ from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
 from itertools import product
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from logmem_projections.fold import horizon, usage, versions
+from logmem_projections.fold import activity, horizon, usage, versions
 from logmem_projections.fold.outcomes import record_no_effect
 from logmem_projections.fold.versions import Assertion
 from logmem_projections.format.codec import in_utc
 from logmem_projections.format.events import Remembered, Retired, Revised, Scope, Source
 from logmem_projections.rows import keys
-from logmem_projections.rows.keys import OFFSET, PARTITION, TIMED_POSITION, token, tokens
+from logmem_projections.rows.keys import OFFSET, PARTITION, TIMED_POSITION, Tokens, token, tokens
 from logmem_projections.rows.types import (
     Item,
     pack,
@@ -30,7 +31,7 @@ from logmem_projections.rows.types import (
     unpack_item,
     unpacker,
 )
-from logmem_projections.storage.scans import Transaction, rows_matching, settled
+from logmem_projections.storage.scans import Transaction, rows_matching, rows_under, settled, streams
 
 # What IDS holds for a forgotten id.
 BARRED = b""
@@ -48,43 +49,74 @@ unpack_revision = unpacker(Revision)
 unpack_sources = unpacker(list[Source])
 
 
-def add(
-    txn: Transaction, event: Remembered, partition: int, offset: int, changed: list[bytes]
-) -> int:
-    """For format 1's, which are nearly all: what `put` does, in half the time.
+class _Prefixes(NamedTuple):
+    """How the keys begin for the memories of one exact scope and kind.
 
-    Returns the bytes stored, which the caller adds to the user's usage.
+    `by_user` is empty with no user, and `active` unless the namespace lists them by ACTIVITY.
     """
-    scope = event.scope
-    at = in_utc(event.at or event.time)
-    expires = event.expires and in_utc(event.expires)
-    stream, by_user, by_agent, id_head, owner = _prefixes(scope, event.kind)
-    key = stream + OFFSET.pack(offset)
-    id_key = id_head + token(event.id) + owner
-    if not txn.put(id_key, key, overwrite=False):
-        if not horizon.unbar_if_lapsed(txn, id_key, partition):
-            record_no_effect(txn, partition, offset)
-            return 0
-        txn.put(id_key, key)
-    content = event.content if event.binary is None else event.binary
-    # This tuple packs to the same bytes as `pack_item` gives, and faster.
-    row = (
-        event.id, content, event.kind, event.metadata or {}, at, scope.user, scope.agent,
-        scope.conversation, 0, expires, scope.namespace, partition, offset,
-    )  # fmt: skip
-    txn.put(key, packed := pack(row))
-    changed.append(key)
-    place = TIMED_POSITION.pack(keys.micros(at), partition, offset)
-    txn.put(by_agent + place, key)
-    if by_user:
-        txn.put(by_user + place, key)
-    if expires:
-        txn.put(keys.EXPIRING + keys.time_key(expires) + key, b"")
-    size = len(packed) - usage.width_of(offset)
-    if event.vector:
-        txn.put(keys.VECTORS + key, vector := pack(event.vector))
-        size += len(vector)
-    return size
+
+    memories: bytes
+    by_user: bytes
+    by_agent: bytes
+    active: bytes
+    kind: bytes
+
+
+class Additions:
+    """Folds format 1's memories, which are nearly all: what `put` does, in half the time."""
+
+    def __init__(self, changed: list[bytes]) -> None:
+        self._changed = changed
+        # For each scope and kind in this batch, its keys, and the sizes of its new memories.
+        self._streams: dict[tuple[Scope, str | None], tuple[_Prefixes, Tokens, list[int]]] = {}
+        # The ACTIVITY rows that need not be written again. Clear it before rows may be dropped.
+        self.active: set[tuple[bytes, int]] = set()
+
+    def add(self, txn: Transaction, event: Remembered, partition: int, offset: int) -> bool:
+        """Returns False if the id is taken."""
+        scope, kind = event.scope, event.kind
+        at = in_utc(event.at or event.time)
+        expires = event.expires and in_utc(event.expires)
+        if (known := self._streams.get((scope, kind))) is None:
+            known = self._streams[scope, kind] = _prefixes(scope, kind), tokens(scope), []
+        (stream, by_user, by_agent, active, kind_token), names, sizes = known
+        last_bytes, id_key = OFFSET.pack(offset), names.id_key(event.id)
+        if not txn.put(id_key, kind_token + last_bytes, overwrite=False):
+            if not horizon.unbar_if_lapsed(txn, id_key, partition):
+                record_no_effect(txn, partition, offset)
+                return False
+            txn.put(id_key, kind_token + last_bytes)
+        content = event.content if event.binary is None else event.binary
+        # This tuple packs to the same bytes as `pack_item` gives, and faster.
+        row = (
+            event.id, content, kind, event.metadata or {}, at, scope.user, scope.agent,
+            scope.conversation, 0, expires, scope.namespace, partition, offset,
+        )  # fmt: skip
+        txn.put(key := stream + last_bytes, packed := pack(row))
+        self._changed.append(key)
+        place = TIMED_POSITION.pack(micros := keys.micros(at), partition, offset)
+        if by_user:
+            txn.put(by_user + place, key)
+        if not active:
+            txn.put(by_agent + place, key)
+        elif (second := (by_user, micros // activity.SECOND)) not in self.active:
+            self.active.add(second)
+            txn.put(active + OFFSET.pack(second[1] * activity.SECOND) + names.user, b"")
+        if expires:
+            txn.put(keys.EXPIRING + keys.time_key(expires) + key, b"")
+        size = len(packed) - usage.width_of(offset)
+        if event.vector:
+            txn.put(keys.VECTORS + key, vector := pack(event.vector))
+            size += len(vector)
+        sizes.append(size)
+        return True
+
+    def count(self, txn: Transaction) -> None:
+        """Add the batch's memories to their users' usage, in one update for each scope."""
+        for (scope, _), (_, _, sizes) in self._streams.items():
+            usage.add(txn, scope, len(sizes), sum(sizes))
+        self._streams.clear()
+        self.active.clear()
 
 
 def item_from(event: Remembered | Revised | Retired, partition: int, offset: int) -> Item:
@@ -104,7 +136,7 @@ def item_from(event: Remembered | Revised | Retired, partition: int, offset: int
 def put(txn: Transaction, item: Item, event: Remembered | Revised | Retired) -> bytes:
     """Write a memory that is not there, and return its key."""
     key = key_of(item)
-    txn.put(tokens(event.scope).id_key(item.id), key)
+    txn.put(tokens(event.scope).id_key(item.id), id_row(key))
     retired = isinstance(event, Retired)
     digest = versions.RETIRED if retired or not item.key else versions.digest_of(item.content)
     _place(txn, item, Assertion(key, digest, item.at, item.expires, item.at > event.time))
@@ -171,8 +203,24 @@ def last_clear(
 
 
 def by_exact_id(txn: Transaction, scope: Scope, memory_id: str) -> tuple[bytes, Item | None]:
-    key = txn.get(tokens(scope).id_key(memory_id))
+    key = key_by_id(txn, tokens(scope).id_key(memory_id))
     return (key, item_at(txn, key)) if key else (b"", None)
+
+
+def key_by_id(txn: Transaction, id_key: bytes) -> bytes | None:
+    """The MEMORIES key for an IDS key: BARRED if that is forgotten, and None if it is unknown."""
+    row = txn.get(id_key)
+    return row and key_from(id_key, row)
+
+
+def key_from(id_key: bytes, row: bytes) -> bytes:
+    """An IDS row holds only the end of its MEMORIES key, since its own key has the scope."""
+    namespace, _, user, agent, conversation = keys.split_tokens(id_key)
+    return keys.MEMORIES + namespace + conversation + user + agent + row
+
+
+def id_row(key: bytes) -> bytes:
+    return key[keys.past_tokens(key, len(keys.MEMORIES), 4) :]
 
 
 def is_alive(item: Item, now: datetime) -> bool:
@@ -190,7 +238,7 @@ def key_of(item: Item) -> bytes:
 
 
 def key_for(scope: Scope, kind: str | None, offset: int) -> bytes:
-    return _prefixes(scope, kind)[0] + OFFSET.pack(offset)
+    return _prefixes(scope, kind).memories + OFFSET.pack(offset)
 
 
 def revision_key(partition: int, offset: int) -> bytes:
@@ -234,7 +282,10 @@ def vector_at(txn: Transaction, key: bytes) -> list[float] | None:
 
 
 def index_for(scope: Scope, kind: str | None) -> tuple[bytes, keys.Pattern]:
-    """The prefix and pattern of the streams that list a scope's memories, each in order."""
+    """The prefix and pattern of the streams that list a scope's memories, each in order.
+
+    For a whole namespace they lack the memories with a user and no agent: see `streams_in`.
+    """
     names = tokens(scope)
     user, agent, conversation = names.wanted()
     wanted_kind = None if kind is None else token(kind)
@@ -243,6 +294,24 @@ def index_for(scope: Scope, kind: str | None) -> tuple[bytes, keys.Pattern]:
     if user:
         return settled(keys.BY_USER + names.namespace + user, (agent, wanted_kind))
     return settled(keys.BY_AGENT + names.namespace, (agent, wanted_kind))
+
+
+def streams_in(
+    txn: Transaction, scope: Scope, kind: str | None, after: bytes = b""
+) -> Iterator[bytes]:
+    """The streams that between them list each of a scope's memories once, in key order."""
+    yield from streams(txn.cursor(), *index_for(scope, kind), after)
+    if scope.is_whole_namespace():
+        pattern = None, keys.ABSENT, None if kind is None else token(kind)
+        yield from streams(txn.cursor(), keys.BY_USER + tokens(scope).namespace, pattern, after)
+
+
+def entries_in(
+    txn: Transaction, scope: Scope, kind: str | None, after: bytes = b""
+) -> Iterator[tuple[bytes, bytes]]:
+    """The rows of those streams, from just past the key `after`."""
+    for stream in streams_in(txn, scope, kind, after):
+        yield from rows_under(txn, stream, max(stream, after + b"\x00"))
 
 
 def assertions_in(
@@ -255,15 +324,16 @@ def assertions_in(
 
 
 @lru_cache(maxsize=16384)
-def _prefixes(scope: Scope, kind: str | None) -> tuple[bytes, bytes, bytes, bytes, bytes]:
-    namespace, user, agent, conversation, owner, _ = tokens(scope)
+def _prefixes(scope: Scope, kind: str | None) -> _Prefixes:
+    namespace, user, agent, conversation, _, _ = tokens(scope)
     tail = agent + token(kind)
-    return (
+    by_activity = scope.user is not None and scope.agent is None
+    return _Prefixes(
         keys.MEMORIES + namespace + conversation + user + tail,
         b"" if scope.user is None else keys.BY_USER + namespace + user + tail,
         keys.BY_AGENT + namespace + tail,
-        keys.IDS + namespace,
-        owner,
+        keys.ACTIVITY + namespace + token(kind) if by_activity else b"",
+        token(kind),
     )
 
 
@@ -305,18 +375,22 @@ def relist(listing: versions.Listing, txn: Transaction) -> None:
 
 
 def _list(txn: Transaction, key: bytes, item: Item, listed: bool) -> None:
-    for row_key, belongs in _listings(item):
+    """Put a memory in each index that recall walks, or take it out."""
+
+    def place_in(index: bytes, belongs: bool = True) -> None:
         if listed and belongs:
-            txn.put(row_key, key)
+            txn.put(index + place, key)
         else:
-            txn.delete(row_key)
+            txn.delete(index + place)
 
-
-def _listings(item: Item) -> Iterator[tuple[bytes, bool]]:
-    """Its place in each index that recall walks, and whether it belongs in that one."""
     place = TIMED_POSITION.pack(keys.micros(item.at), item.partition, item.offset)
-    for index in filter(None, _prefixes(scope_of(item), item.kind)[1:3]):
-        yield index + place, True
-        if item.key:
-            yield keys.KEYED + index + place, True
-            yield keys.RATED + index + place, item.feedback != 0
+    _, by_user, by_agent, active, _ = _prefixes(scope_of(item), item.kind)
+    if by_user:
+        place_in(by_user)
+    if active:
+        activity.update(txn, by_user + place)
+    else:
+        place_in(by_agent)
+    for index in filter(None, (by_user, by_agent)) if item.key else ():
+        place_in(keys.KEYED + index)
+        place_in(keys.RATED + index, item.feedback != 0)

@@ -1,8 +1,8 @@
 """Each version of the rows has a folder of its own, and a new one starts from a copy of the last.
 
-So an upgrade needs neither the whole log nor a broker. The rows of versions 1 and 2 decode as
-today's do, but may lack their last fields. The copy packs them again, as a fold would, and
-adds the rows that those versions did not keep.
+So an upgrade needs neither the whole log nor a broker. The rows of older versions decode as
+today's do, but may lack their last fields. The copy packs them again, as a fold would, adds the
+rows that those versions did not keep, and leaves out those that no read needs now.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from datetime import datetime
 from functools import partial
 from itertools import islice
 
-from logmem_projections.fold import index_feed, memories, unerased, usage, versions
+from logmem_projections.fold import activity, index_feed, memories, unerased, usage, versions
 from logmem_projections.fold.dispatch import CoreFold
 from logmem_projections.fold.projector import Projector, reached
 from logmem_projections.format.events import Scope
@@ -27,12 +27,13 @@ from logmem_projections.storage.database import Database, discard
 from logmem_projections.storage.scans import Transaction, rows_under
 
 # For each version, the older ones that it can start from, the newest first.
-COPIED_VERSIONS = {3: (2, 1)}
+COPIED_VERSIONS = {4: (3, 2, 1)}
 # Only the old version's own writers were waiting for the results, and usage is counted again.
 _LEFT_OUT = (keys.RESULTS, keys.RESULT_BYTES, keys.USAGE)
 _SIGNS_OF_FORGETTING = (keys.TOMBSTONES, keys.CLEARS, keys.REVISIONS, keys.INTERVALS)
 _PACKED_AGAIN: dict[bytes, Callable[[bytes], bytes]] = {
     keys.MEMORIES: lambda row: pack_item(unpack_item(row)),
+    keys.IDS: lambda row: row and memories.id_row(row),
     keys.FEEDBACK: lambda row: pack(unpack_feedback(row)),
     keys.VERSIONS: lambda row: pack(versions.unpack_assertion(row)),
 }
@@ -57,6 +58,10 @@ def start_from(
             for key, row in index_feed.blanked(txn.cursor().iternext()):
                 if pack_again := _PACKED_AGAIN.get(key[:1]):
                     yield key, pack_again(row)
+                elif key.startswith(keys.BY_AGENT) and _is_listed_by_activity(row):
+                    namespace, _, *rest = keys.split_tokens(row[: -keys.OFFSET.size])
+                    place = key[-keys.TIMED_POSITION.size :]
+                    yield activity.key_for(b"".join([keys.BY_USER, namespace, *rest, place])), b""
                 elif key[:1] not in _LEFT_OUT:
                     yield key, row
             for _, row in rows_under(txn, keys.VERSIONS):
@@ -89,6 +94,11 @@ def start_from(
         finally:
             if not draft.is_closed:  # Promoting closes it.
                 discard(draft)
+
+
+def _is_listed_by_activity(memory: bytes) -> bool:
+    _, _, user, agent, _ = keys.split_tokens(memory[: -keys.OFFSET.size])
+    return user != keys.ABSENT and agent == keys.ABSENT
 
 
 def _usage_in(txn: Transaction) -> Iterator[list[tuple[Scope, int, int]]]:

@@ -17,6 +17,7 @@ _TABLES = {
     keys.MEMORIES: "memory",
     keys.BY_USER: "entry of the index by user",
     keys.BY_AGENT: "entry of the index by agent",
+    keys.ACTIVITY: "entry of the index by time",
     keys.IDS: "id",
     keys.TOMBSTONES: "tombstone",
     keys.FEEDBACK: "feedback",

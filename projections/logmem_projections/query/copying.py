@@ -46,7 +46,7 @@ def _is_lacking(txn: Transaction, event: Copied) -> bool:
         linked = sources.dependents_of(txn, event.sources[0])
         ended = event.scope, event.id, event.target
         return ended not in ((each.scope, each.id, each.offset) for each in linked)
-    key = txn.get(keys.tokens(event.scope).id_key(event.id))
+    key = memories.key_by_id(txn, keys.tokens(event.scope).id_key(event.id))
     if isinstance(event, Improved):
         return not key or feedback.find(txn, key, event.feedback_id) is None
     return key is None

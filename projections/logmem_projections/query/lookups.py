@@ -49,7 +49,7 @@ class GetExact(Read[dict[str, Item | None]]):
         budget.spend(len(self.ids))
         found: dict[str, Item | None] = {}
         for name in self.ids:
-            if (key := txn.get(keys.tokens(self.scope).id_key(name))) is not None:
+            if (key := memories.key_by_id(txn, keys.tokens(self.scope).id_key(name))) is not None:
                 item = memories.item_at(txn, key) if key else None
                 found[name] = item if item and memories.is_alive(item, now()) else None
         return found
@@ -156,7 +156,7 @@ class Relinked(Read[list[Source | None]]):
         budget.spend(len(self.foreign))
         cursors, found = projector.stored_cursors(txn) or (0,), list[Source | None]()
         for source in self.foreign:
-            key = txn.get(keys.tokens(source.scope).id_key(source.id))
+            key = memories.key_by_id(txn, keys.tokens(source.scope).id_key(source.id))
             if key is None:
                 # It had ended before the export. Every link to it gets the same place, which is
                 # one that no clear has reached and that any later clear will.
@@ -252,7 +252,7 @@ def _stored(txn: Transaction, scope: Scope, target: Target, budget: Budget) -> I
     prefix = keys.IDS + names.namespace + keys.token(target)
     for id_key in streams(txn.cursor(), prefix, names.wanted()):
         budget.spend(1)
-        if key := txn.get(id_key):
+        if key := memories.key_by_id(txn, id_key):
             yield memories.item_at(txn, key)
 
 

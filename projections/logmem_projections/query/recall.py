@@ -1,16 +1,16 @@
 """Reading memories in order. Filters apply before the limit, and expiry is judged as of `now`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from functools import lru_cache, partial
 from heapq import merge, nlargest
-from itertools import islice, takewhile
+from itertools import chain, islice
 from operator import attrgetter
 
 from msgspec import DecodeError
 from msgspec.structs import replace
 
-from logmem_projections.fold import memories, versions
+from logmem_projections.fold import activity, memories, versions
 from logmem_projections.format.events import Scope
 from logmem_projections.query.base import Now, Read
 from logmem_projections.query.facts import Current
@@ -22,10 +22,9 @@ from logmem_projections.storage.scans import (
     Budget,
     Masked,
     Transaction,
-    rows_matching,
+    rows_between,
     rows_under,
     streams,
-    visible,
 )
 
 # Which table a walk is in, and the last key that it read there.
@@ -112,7 +111,9 @@ class Count(Read[int]):
             return keyed + Count(scope, replace(wanted, keyed=False)).run(txn, now, budget)
         only_kinds = replace(wanted, kinds=None, except_kinds=()) == EVERYTHING
         if only_kinds and not any(due(txn, now())) and not any(memories.assertions_in(txn, scope)):
-            return sum(1 for _ in _rows_in_order(txn, scope, wanted, True, budget))
+            listed = _of_wanted_kinds(partial(memories.streams_in, txn, scope), wanted, budget)
+            walks = (rows_between(txn, stream, stream + PAST) for stream in listed)
+            return sum(1 for _ in budget.limit(chain.from_iterable(walks)))
         return sum(1 for _ in in_order(txn, scope, wanted, True, now, budget))
 
 
@@ -159,7 +160,7 @@ def walk(
     """A page of a scope's stored memories, dead and superseded too, and where the next starts."""
     table, last = after
     if table == 0:
-        page = list(islice(rows_matching(txn, *_index_for(scope, None), last), most))
+        page = list(islice(memories.entries_in(txn, scope, None, last), most))
         items = (unpack_item(row if scope.conversation else txn.get(row, b"")) for _, row in page)
         # Keyed ones come from their own table, since the indexes may change between pages.
         return [item for item in items if not item.key], (0, page[-1][0]) if page else (1, b"")
@@ -229,6 +230,10 @@ def _newest_if_plain(txn: Transaction, scope: Scope, limit: int, now: Now) -> li
     cursor, clustered = txn.cursor(), scope.conversation is not None
     if any(pattern) or isinstance(txn, Masked) or not cursor.set_range(prefix):
         return None
+    if scope.user is None and scope.is_whole_namespace():
+        active = keys.ACTIVITY + keys.tokens(scope).namespace
+        if any(rows_between(txn, active, active + PAST)):
+            return None
     stream = cursor.key()[: _ORDERED if clustered else _TIMED]
     placed = cursor.prev() if cursor.set_range(prefix + PAST) else cursor.last()
     if not (placed and stream.startswith(prefix) and cursor.key().startswith(stream)):
@@ -257,19 +262,38 @@ def _rows_in_order(
 ) -> _Rows:
     """`table` is KEYED or RATED, to walk only those of the scope's memories."""
     low, high = (b"", PAST) if wanted is EVERYTHING else _bounds(scope, wanted)
-    along = _forwards if oldest_first else _backwards
-    walks = []
-    unwanted = {keys.token(kind) for kind in wanted.except_kinds}
-    for kind in (None,) if wanted.kinds is None else wanted.kinds:
+
+    def streams_of(kind: str | None) -> Iterator[bytes]:
         prefix, pattern = _index_for(scope, kind)
-        for stream in streams(txn.cursor(), table + prefix, pattern):
-            budget.spend(4)
-            if not unwanted or keys.split_tokens(stream[len(table) :])[-1] not in unwanted:
-                walks.append(along(txn, stream + low, stream + high))
+        yield from streams(txn.cursor(), table + prefix, pattern)
+        if scope.is_whole_namespace() and not table:
+            active = keys.ACTIVITY + keys.tokens(scope).namespace
+            yield from streams(txn.cursor(), active, (None if kind is None else keys.token(kind),))
+
+    walks = [
+        activity.entries(txn, stream, low, high, oldest_first, budget)
+        if stream.startswith(keys.ACTIVITY)
+        else rows_between(txn, stream + low, stream + high, oldest_first)
+        for stream in _of_wanted_kinds(streams_of, wanted, budget, table)
+    ]
     if len(walks) == 1:
         return budget.limit(walks[0])
     place = _ORDERED if scope.conversation else _TIMED
     return budget.limit(merge(*walks, key=lambda row: row[0][place:], reverse=not oldest_first))
+
+
+def _of_wanted_kinds(
+    streams_of: Callable[[str | None], Iterator[bytes]],
+    wanted: Filter,
+    budget: Budget,
+    table: bytes = b"",
+) -> Iterator[bytes]:
+    unwanted = {keys.token(kind) for kind in wanted.except_kinds}
+    for kind in (None,) if wanted.kinds is None else wanted.kinds:
+        for stream in streams_of(kind):
+            budget.spend(4)
+            if not unwanted or keys.split_tokens(stream[len(table) :])[-1] not in unwanted:
+                yield stream
 
 
 def _bounds(scope: Scope, wanted: Filter) -> tuple[bytes, bytes]:
@@ -288,16 +312,3 @@ def _place(scope: Scope, item: Item) -> bytes:
     if scope.conversation is None:
         return TIMED_POSITION.pack(keys.micros(item.at), item.partition, item.offset)
     return OFFSET.pack(item.offset)
-
-
-def _forwards(txn: Transaction, low: bytes, high: bytes) -> _Rows:
-    cursor = txn.cursor()
-    # Comparing each row with a 1-tuple compares its key, with no Python call for each.
-    rows = takewhile((high,).__gt__, cursor.iternext() if cursor.set_range(low) else ())
-    return visible(txn, rows)
-
-
-def _backwards(txn: Transaction, low: bytes, high: bytes) -> _Rows:
-    cursor = txn.cursor()
-    placed = cursor.prev() if cursor.set_range(high) else cursor.last()
-    return visible(txn, takewhile((low,).__le__, cursor.iterprev() if placed else ()))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec import MsgspecError, Struct, msgpack
 
-from logmem_projections.fold import memories, sources
+from logmem_projections.fold import activity, memories, sources
 from logmem_projections.fold.usage import RECEIPTS
 from logmem_projections.format import checkpoints
 from logmem_projections.format.checkpoints import CHAT, CHUNKS, ROWS, WRITES, Row, key_for
@@ -100,10 +100,11 @@ class _Walk(Struct):
                 yield _Find(owner + PAST)
         if policy.kinds:
             yield from self._by_kind(keys.BY_AGE, 1)
+            yield from self._by_kind(keys.ACTIVITY, 1)
 
     def _by_kind(self, table: bytes, tokens: int) -> Iterator[_Find]:
         for stream in self._streams(table, tokens):
-            for key, row in self._rows(stream):
+            for key, row in (self._active if table == keys.ACTIVITY else self._rows)(stream):
                 item = memories.item_at(self.txn, row)
                 kind = limit_for(self.policy, item.kind)
                 if kind is None or not self._is_past(item.at, self.policy.kinds[kind]):
@@ -174,6 +175,14 @@ class _Walk(Struct):
         for row in rows_under(self.txn, prefix, max(prefix, self.after + b"\x00")):
             self.budget.spend(1)
             yield row
+
+    def _active(self, stream: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """The entries behind a stream of ACTIVITY, each under a key that the walk can resume at."""
+        low = self.after[len(stream) :] + b"\x00" if self.after.startswith(stream) else b""
+        if not low.startswith(PAST):
+            for key, row in activity.entries(self.txn, stream, low, PAST, True, self.budget):
+                self.budget.spend(1)
+                yield stream + key[-keys.TIMED_POSITION.size :], row
 
     def _is_past(self, at: datetime, limit: timedelta | None) -> bool:
         return limit is not None and self.now - at >= limit

@@ -7,7 +7,7 @@ length come in order, and a page merges those few runs. Hashed names must all be
 from collections.abc import Iterator
 from datetime import datetime
 from heapq import merge
-from itertools import groupby, islice, starmap
+from itertools import chain, groupby, islice, starmap
 from typing import Literal, TypeAlias
 
 from logmem_projections.fold import memories, named, versions
@@ -77,7 +77,7 @@ class ListScopes(Read[list[str]]):
         """A user's index does not hold conversations, but each entry names its row, which does."""
         found: dict[bytes, str | None] = {}
         head = len(keys.MEMORIES + keys.tokens(self.scope).namespace)
-        for _, key in budget.limit(rows_matching(txn, *memories.index_for(self.scope, None))):
+        for _, key in budget.limit(memories.entries_in(txn, self.scope, None)):
             name = key[head : keys.past_tokens(key, head, 1)]
             if name not in found and memories.is_alive(item := memories.item_at(txn, key), now()):
                 found[name] = item.conversation
@@ -111,16 +111,14 @@ class Owners(Read[list[str | None]]):
             return unpack_item(row) if scope.conversation else memories.item_at(txn, row)
 
         # The indexes leave out superseded versions, so the table of versions is read too.
-        tables = [memories.index_for(scope, self.kind)]
-        tables.append((keys.VERSIONS + names.namespace, names.wanted()))
-        for prefix, pattern in tables:
-            for stream in streams(txn.cursor(), prefix, pattern):
-                for item in starmap(memory, rows_under(txn, stream)):
-                    budget.spend(1)
-                    if memories.is_alive(item, now) and self.kind in (None, item.kind):
-                        yield item.user
-                        if not stream.startswith(keys.BY_AGENT):
-                            break  # Every other stream holds one user's rows.
+        keyed = streams(txn.cursor(), keys.VERSIONS + names.namespace, names.wanted())
+        for stream in chain(memories.streams_in(txn, scope, self.kind), keyed):
+            for item in starmap(memory, rows_under(txn, stream)):
+                budget.spend(1)
+                if memories.is_alive(item, now) and self.kind in (None, item.kind):
+                    yield item.user
+                    if not stream.startswith(keys.BY_AGENT):
+                        break  # Every other stream holds one user's rows.
         if self.kind is None:
             for stream in streams(txn.cursor(), keys.NAMED + names.namespace, names.wanted()):
                 for _, row in rows_under(txn, stream):

@@ -6,7 +6,7 @@ none is a prefix of another, so a prefix scan can never run from `foo` into `foo
     MEMORIES    namespace conversation user agent kind | offset          -> Item
     BY_USER     namespace user agent kind | time partition offset        -> MEMORIES key
     BY_AGENT    namespace agent kind | time partition offset             -> MEMORIES key
-    IDS         namespace id user agent conversation                     -> MEMORIES key, or empty
+    IDS         namespace id user agent conversation                     -> kind offset, or empty
     TOMBSTONES  namespace user agent conversation | partition id         -> IDS key
     FEEDBACK    MEMORIES key | feedback id                               -> Feedback
     VECTORS     MEMORIES key                                             -> the caller's vector
@@ -18,6 +18,7 @@ none is a prefix of another, so a prefix scan can never run from `foo` into `foo
     BY_KEY      namespace user agent key conversation | offset           -> MEMORIES key
     SET_ASIDE   partition offset                                         -> why
 
+BY_AGENT leaves out a memory with a user and no agent: see fold/activity.py. KEYED and RATED do not.
 BY_KEY lists only what a user asserted within a conversation. An Item with no key, sources or
 revision is stored without its last fields: see `pack_item` in types.py.
 
@@ -57,6 +58,7 @@ OUTLINES = b"o"
 PLACES = b"w"
 BY_AGE = b"y"
 IDLING = b"j"
+ACTIVITY = b"z"
 GAP_CLEARS = b"A"
 # The three indexes of facts share a letter.
 FACTS = b"x"
@@ -76,6 +78,8 @@ RESULTS = b"R"
 RESULT_BYTES = b"B"
 PURGES = b"P"
 CHANGES = b"C"
+# What a purge works out beside its own fold. It sorts after every table.
+PURGE_NOTES = b"~"
 
 # The first byte of the rows that every store and projection keeps about itself.
 OWN = b"\x00"

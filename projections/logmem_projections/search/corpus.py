@@ -75,12 +75,16 @@ class Memories(Corpus, frozen=True):
         return pack(self)
 
     def streams(self, core: Transaction) -> list[Stream]:
-        prefixes = streams(core.cursor(), *memories.index_for(self.scope, None))
-        found = [Stream(prefix, self.scope.conversation is None) for prefix in prefixes]
-        # The indexes leave out superseded versions, whose words still lead to the current ones.
         names = keys.tokens(self.scope)
-        keyed = streams(core.cursor(), keys.VERSIONS + names.namespace, names.wanted())
-        found += [Stream(prefix, True) for prefix in keyed if self.scope.conversation is None]
+        if self.scope.is_whole_namespace():
+            found = [Stream(keys.MEMORIES + names.namespace)]
+        elif self.scope.conversation is not None:
+            found = [Stream(prefix) for prefix in memories.streams_in(core, self.scope, None)]
+        else:
+            # The indexes leave out superseded versions, whose words still lead to the current ones.
+            keyed = streams(core.cursor(), keys.VERSIONS + names.namespace, names.wanted())
+            listed = memories.streams_in(core, self.scope, None)
+            found = [Stream(prefix, True) for prefix in (*listed, *keyed)]
         others = [scope for scope in self.shared if not self.scope.covers(scope)]
         return found + [Stream(_exact_prefix(scope)) for scope in others]
 

@@ -1,7 +1,7 @@
 """Cursor walks that the folds and queries share."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import lmdb
@@ -112,6 +112,18 @@ def rows_before(txn: Transaction, prefix: bytes, end: bytes) -> _Rows:
     cursor = txn.cursor()
     placed = cursor.prev() if cursor.set_range(end) else cursor.last()
     return visible(txn, _while_under(prefix, cursor.iterprev() if placed else ()))
+
+
+def rows_between(txn: Transaction, low: bytes, high: bytes, forwards: bool = True) -> _Rows:
+    """The rows whose keys are at least `low` and less than `high`, in either direction."""
+    cursor = txn.cursor()
+    # Comparing each row with a 1-tuple compares its key, with no Python call for each.
+    if forwards:
+        rows = takewhile((high,).__gt__, cursor.iternext() if cursor.set_range(low) else ())
+    else:
+        placed = cursor.prev() if cursor.set_range(high) else cursor.last()
+        rows = takewhile((low,).__le__, cursor.iterprev() if placed else ())
+    return visible(txn, rows)
 
 
 def _while_under(prefix: bytes, rows: Iterable[tuple[bytes, bytes]]) -> _Rows:
