@@ -6,8 +6,9 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from http import HTTPStatus
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,8 +20,11 @@ __all__ = ["Local"]
 _DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 # Stored vectors are only comparable while the weights stay the same.
 _DEFAULT_REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
-_SMALL_FILE = "onnx/model_quantized.onnx"
-_BATCH = 32
+_FULL_FILE, _SMALL_FILE = "onnx/model.onnx", "onnx/model_quantized.onnx"
+# The default model's 8-bit file is three times as fast, and its vectors are within 1% of the full
+# file's. That matters only between short statements, so it gets the texts with more tokens.
+_SHORT_TOKENS = 24
+_BATCH = 8
 _POOLED_OUTPUT = "sentence_embedding"
 _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 # An ONNX tensor that is kept in another file has a protobuf entry whose key is "location". The
@@ -48,8 +52,9 @@ class Local:
     """A sentence embedding model that runs on the CPU.
 
     `model` is a Hugging Face repository or a folder, holding `tokenizer.json` and the ONNX
-    `file`. It is downloaded once, and loaded here so that a wrong name fails early.
-    Pooling and prefixes are as the model's Sentence Transformers files say, unless given here.
+    `file`, which is `onnx/model.onnx` unless named. It is downloaded once, and loaded here so that
+    a wrong name fails early. Pooling and prefixes are as the model's Sentence Transformers files
+    say, unless given here.
     """
 
     # It costs nothing and sends no text anywhere, so every write is embedded in the background.
@@ -59,7 +64,7 @@ class Local:
         self,
         model: str | os.PathLike[str] = _DEFAULT_MODEL,
         *,
-        file: str = "onnx/model.onnx",
+        file: str | None = None,
         revision: str | None = None,
         max_tokens: int = 256,
         threads: int | None = None,
@@ -67,16 +72,20 @@ class Local:
         query_prefix: str | None = None,
         passage_prefix: str | None = None,
     ) -> None:
-        onnxruntime, tokenizers = require("onnxruntime", "local"), require("tokenizers", "local")
+        require("onnxruntime", "local")
+        tokenizers = require("tokenizers", "local")
         source = os.fspath(model)
+        has_two_files = source == _DEFAULT_MODEL and file is None and revision is None
         if source == _DEFAULT_MODEL:
             revision = revision or _DEFAULT_REVISION
+        file = file or _FULL_FILE
         self.model = f"{source}/{file}"
-        # An 8-bit model scales a whole batch together, so a text's vector would depend on the rest.
-        # So each text runs alone, on one thread, and several run side by side.
-        self._runs_alone = file == _SMALL_FILE
-        self._threads = threads or os.cpu_count()
+        self._threads = threads
         self._weights = _fetch(source, file, revision)
+        self._small_weights = self._weights if file == _SMALL_FILE else None
+        if has_two_files:
+            with suppress(Unavailable):  # A machine that is offline may hold only the full file.
+                self._small_weights = _fetch(source, _SMALL_FILE, revision)
         for name in _data_files(self._weights):
             _fetch(source, (Path(file).parent / name).as_posix(), revision)
         vocabulary = _fetch(source, "tokenizer.json", revision)
@@ -92,17 +101,13 @@ class Local:
         # Vectors are stored under this name, and must not mix with those made in another way.
         if self._passage_prefix or self._pooling != "mean":
             self.model += f" {self._pooling} {self._passage_prefix!r}"
-        self._options = onnxruntime.SessionOptions()
-        self._options.intra_op_num_threads = 1 if self._runs_alone else threads or 0
-        # Idle workers would otherwise spin on the cores that the event loop needs.
-        self._options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._sessions: dict[int, Any] = {}
+        self._sessions: dict[tuple[int, str], Any] = {}
         try:
             tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
             tokenizer.padding = None
             tokenizer.truncation = tokenizers.Truncation(max_length=max_tokens)
             self._tokenizer = tokenizer.compile()
-            outputs = [output.name for output in self._session().get_outputs()]
+            outputs = [output.name for output in self._session(self._weights).get_outputs()]
             # The model's own pooled output includes any layers that follow the pooling.
             wanted = _TOKEN_OUTPUTS if pooling else (_POOLED_OUTPUT, *_TOKEN_OUTPUTS)
             self._output = next((name for name in wanted if name in outputs), outputs[0])
@@ -120,24 +125,24 @@ class Local:
 
     def _embed(self, texts: Sequence[str]) -> list[list[float]]:
         ids = [self._tokenizer.encode(text).ids for text in texts]
-        if self._runs_alone and len(ids) > 1:
-            self._session()
-            with ThreadPoolExecutor(self._threads) as pool:
-                return list(pool.map(lambda tokens: self._run([tokens])[0], ids))
-        vectors: dict[int, list[float]] = {}
+        batches: list[tuple[str, list[int]]] = []
         # Texts of one length run together, so no time is spent on padding.
         by_length = sorted(range(len(ids)), key=lambda index: len(ids[index]))
-        for _, group in groupby(by_length, key=lambda index: len(ids[index])):
-            indexes = list(group)
-            for start in range(0, len(indexes), _BATCH):
-                batch = indexes[start : start + _BATCH]
-                vectors.update(zip(batch, self._run([ids[i] for i in batch]), strict=True))
+        for length, group in groupby(by_length, key=lambda index: len(ids[index])):
+            weights = (length > _SHORT_TOKENS and self._small_weights) or self._weights
+            # An 8-bit model scales a whole batch together, so a vector would depend on the rest.
+            size, indexes = 1 if weights == self._small_weights else _BATCH, list(group)
+            batches += [(weights, indexes[n : n + size]) for n in range(0, len(indexes), size)]
+        sessions = [self._session(weights) for weights, _ in batches]
+        inputs = [[ids[index] for index in indexes] for _, indexes in batches]
+        with ThreadPoolExecutor(self._threads or os.cpu_count()) as pool:
+            made = (pool.map if len(batches) > 1 else map)(self._run, sessions, inputs)
+            vectors = dict(zip(by_length, chain.from_iterable(made), strict=True))
         return [vectors[index] for index in range(len(ids))]
 
-    def _run(self, ids: list[list[int]]) -> list[list[float]]:
+    def _run(self, session: Any, ids: list[list[int]]) -> list[list[float]]:
         import numpy as np
 
-        session = self._session()
         tokens = np.array(ids, dtype=np.int64)
         offered = {
             "input_ids": tokens,
@@ -150,16 +155,22 @@ class Local:
         pooled = _POOLINGS[self._pooling](output) if output.ndim == 3 else output
         return list((pooled / np.linalg.norm(pooled, axis=1, keepdims=True)).tolist())
 
-    def _session(self) -> Any:
+    def _session(self, weights: str) -> Any:
         """One for each process, because a session's threads do not survive a fork."""
         import onnxruntime
 
-        pid = os.getpid()
-        if pid not in self._sessions:
-            self._sessions[pid] = onnxruntime.InferenceSession(
-                self._weights, self._options, providers=["CPUExecutionProvider"]
+        if (key := (os.getpid(), weights)) not in self._sessions:
+            options = onnxruntime.SessionOptions()
+            # The 8-bit file's texts run side by side, on a thread each.
+            options.intra_op_num_threads = (
+                1 if weights == self._small_weights else self._threads or 0
             )
-        return self._sessions[pid]
+            # Idle workers would otherwise spin on the cores that the event loop needs.
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            self._sessions[key] = onnxruntime.InferenceSession(
+                weights, options, providers=["CPUExecutionProvider"]
+            )
+        return self._sessions[key]
 
 
 def _data_files(model: str) -> set[str]:

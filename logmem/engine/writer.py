@@ -31,7 +31,6 @@ from logmem_projections.format.edits import MISSING
 from logmem_projections.format.events import (
     Cleared,
     Event,
-    Forgotten,
     Intent,
     NamedEvent,
     Remembered,
@@ -94,7 +93,7 @@ class Writer:
             return await self._check_and_send(write)
         # Most writes are one memory, and this short way takes a quarter less time on the loop.
         partition = owner(events[0], self._partitions)
-        if partition is None or type(events[0]) is Forgotten:
+        if partition is None or may_uncover(events[0]):
             return await self._check_and_send(write)
         values = [codec.encode(events[0], self.event_limit(write.limit))]
         before = self._follower.cursors, appender.acknowledged

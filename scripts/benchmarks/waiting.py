@@ -68,7 +68,7 @@ def _texts() -> list[str]:
 
 
 def _embedding(report: Report, texts: list[str]) -> None:
-    models = {"the 8-bit file": Local(file="onnx/model_quantized.onnx"), "Local()": Local()}
+    models = {"Local()": Local(), "its full file alone": Local(file="onnx/model.onnx")}
     results = {name: Result("/s") for name in models}
     for _ in range(REPEATS):
         for name, model in models.items():
@@ -77,7 +77,7 @@ def _embedding(report: Report, texts: list[str]) -> None:
                 model(texts[start : start + 32])
             results[name].runs.append(256 / (perf_counter() - began))
     ours, full = report.table("Texts embedded", results).values()
-    report.faster("the 8-bit file, times Local()'s own", ours, full, 2)
+    report.faster("Local(), times its full file alone", ours, full, 2)
 
 
 async def _first_search(report: Report, folder: Path, texts: list[str]) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import shutil
 import threading
 from collections import Counter
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -345,3 +345,21 @@ async def test_listings_pass_a_scopes_receipts_in_one_step(embedded):
             listed = run(ListEntries(ana._scope, reverse=reverse))
             assert [entry.key for entry in listed] == sorted(["\x00a", "z"], reverse=reverse)
         assert run(ListScopes(embedded._scope, "user", None, None)) == ["ana"]
+
+
+@pytest.mark.unsharded
+async def test_a_message_takes_three_rows_and_a_namespaces_page_visits_few_users(mem):
+    def minute(number):
+        return datetime(2024, 1, 1, tzinfo=UTC) + timedelta(minutes=number)
+
+    sessions = [mem.scope(user=f"u{n}").session("chat") for n in range(100)]
+    await asyncio.gather(
+        *(s.add_messages(["hi"] * 10, at=minute(n)) for n, s in enumerate(sessions))
+    )
+    assert await mem.count() == 1000
+    # Each user also has a row for her usage, and one for the second in which she wrote.
+    assert rows_in(mem) == 3 * 1000 + 2 * 100
+    with mem._backend.follower.database.read() as txn:
+        newest = recall.Recent(mem._scope, filters.EVERYTHING, 15)
+        page = newest.run(txn, lambda: minute(100), Budget(30))
+    assert [item.user for item in page] == ["u99"] * 10 + ["u98"] * 5

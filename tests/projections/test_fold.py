@@ -26,9 +26,10 @@ from logmem_projections.format.events import (
 )
 from logmem_projections.format.routing import owner
 from logmem_projections.query import comparison, entries, recall
-from logmem_projections.query.filters import EVERYTHING
+from logmem_projections.query.filters import EVERYTHING, Filter
+from logmem_projections.rows import keys
 from logmem_projections.storage.generation import Generation
-from logmem_projections.storage.scans import Budget
+from logmem_projections.storage.scans import Budget, rows_under
 from tests.support.model import Model, lives, within
 
 PARTITIONS = 3
@@ -79,6 +80,16 @@ events = st.one_of(
 )
 
 
+def logged(history):
+    partitions, models = [[] for _ in range(PARTITIONS)], [Model() for _ in range(PARTITIONS)]
+    for event in history:
+        home = owner(event, PARTITIONS)
+        for p in range(PARTITIONS) if home is None else [home]:
+            models[p].apply(event, len(partitions[p]))
+            partitions[p].append(Record(len(partitions[p]), codec.encode(event)))
+    return partitions, models
+
+
 def folded(batches):
     rows = Generation.scratch(Path(tempfile.gettempdir()))
     projection = Projector(rows, CoreFold(), Created(1, START, "log", PARTITIONS), "test")
@@ -100,12 +111,7 @@ def shuffled(partitions, random):
 @settings(max_examples=150)
 @given(st.lists(events, min_size=15, max_size=50), st.randoms(use_true_random=False))
 def test_the_fold_equals_the_model_under_any_batching(history, random):
-    partitions, models = [[] for _ in range(PARTITIONS)], [Model() for _ in range(PARTITIONS)]
-    for event in history:
-        home = owner(event, PARTITIONS)
-        for p in range(PARTITIONS) if home is None else [home]:
-            models[p].apply(event, len(partitions[p]))
-            partitions[p].append(Record(len(partitions[p]), codec.encode(event)))
+    partitions, models = logged(history)
     whole = folded(Batch(p, 0, len(records), records) for p, records in enumerate(partitions))
     pieces = folded(shuffled(partitions, random))
 
@@ -136,3 +142,58 @@ def test_the_fold_equals_the_model_under_any_batching(history, random):
             }
     whole.close()
     pieces.close()
+
+
+# Times on and beside the edges of seconds, since a namespace finds its users second by second.
+edges = st.builds(
+    lambda seconds, micros: START + timedelta(seconds=seconds, microseconds=micros),
+    st.integers(0, 2),
+    st.sampled_from([0, 1, 999_999]),
+)
+chats = st.builds(
+    Scope,
+    st.just("n"),
+    st.sampled_from([None, "a", "bb", LONG]),
+    st.sampled_from([None, None, "g"]),
+    st.sampled_from([None, "c"]),
+)
+in_chats = {**common, "scope": chats, "id": st.sampled_from("1234"), "kind": kinds}
+said = st.builds(Remembered, **in_chats, content=st.just("text"), at=edges)
+unsaid = st.builds(Forgotten, **in_chats, intent=intent["intent"])
+
+
+@settings(max_examples=100)
+@given(
+    st.lists(st.one_of(said, said, said, unsaid), min_size=20, max_size=60),
+    st.none() | edges,
+    st.none() | edges,
+    kinds,
+    st.randoms(use_true_random=False),
+)
+def test_a_namespace_pages_through_its_users_memories_in_order(history, since, until, kind, random):
+    partitions, models = logged(history)
+    rows = folded(shuffled(partitions, random))
+    alive = [(p, scope, m) for p, of in enumerate(models) for (scope, _), m in of.memories.items()]
+    expected = sorted(
+        (m.at, p, m.offset)
+        for p, _, m in alive
+        if (since or m.at) <= m.at and not (until and m.at >= until) and kind in (None, m.kind)
+    )
+    wanted = {"since": since, "until": until, "kinds": kind and (kind,)}
+    with rows.read() as txn:
+        for forwards, side in ((True, "after"), (False, "before")):
+            found = []
+            while page := recall.Recent(
+                Scope("n"), Filter(**wanted, **{side: found[-1] if found else None}), 3, forwards
+            ).run(txn, lambda: NOW, Budget(10**6)):
+                found += page
+            places = [(item.at, item.partition, item.offset) for item in found]
+            assert places == (expected if forwards else expected[::-1])
+        # No row outlives the memories that it stands for, since it names their user.
+        seconds = {
+            (scope.user, m.kind, m.at.second)
+            for _, scope, m in alive
+            if scope.user and not scope.agent
+        }
+        assert len(list(rows_under(txn, keys.ACTIVITY))) == len(seconds)
+    rows.close()

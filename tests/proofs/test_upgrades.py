@@ -29,7 +29,7 @@ async def contents(scope):
     return [item.content for item in await scope.recall()]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 async def test_older_rows_are_copied_and_not_folded_again(tmp_path, monkeypatch, version):
     shutil.copytree(ROOT / f"tests/format-{version}/store", tmp_path / "store")
     # Git keeps no file's time, so the projections would look changed from outside.
@@ -73,7 +73,7 @@ async def test_each_version_of_the_rows_has_its_own(site, monkeypatch):
             # Each folded every event itself, into rows that the other never touched.
             assert min(older.stats().folded, newer.stats().folded) >= 2
     folders = {path.name for path in (site.path / "projection").iterdir()}
-    assert {"core.3", "core.99", "copies-v1.3", "copies-v1.99"} <= folders
+    assert {"core.4", "core.99", "copies-v1.4", "copies-v1.99"} <= folders
 
 
 async def test_a_record_that_is_no_event_is_set_aside_whatever_its_v(site):

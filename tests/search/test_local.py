@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import logmem
+from logmem import embedders
 from logmem.embedders import Local
 from logmem.evaluation import datasets, measuring
+from logmem.search.embedding import PROBE
 from scripts.benchmarks.recall import baseline, fts5
 from tests.search.support import contents, said, say
 
@@ -51,6 +53,25 @@ async def test_the_end_of_a_long_text_is_found_by_meaning(local):
         await mem.remember_many([budgets + "Her beagle had puppies.", *others])
         best = (await mem.recall("whose dog gave birth?"))[0]
     assert best.passage.endswith("Her beagle had puppies.")
+
+
+def test_only_long_texts_use_the_8_bit_file_and_stored_vectors_stay_usable(local):
+    texts = [PROBE, "The budget is reviewed each quarter, team by team. " * 4, "Skis"]
+    full = Local(file="onnx/model.onnx")
+    likeness = (np.array(local(texts)) * full(texts)).sum(axis=1)
+    assert local.model == full.model
+    assert likeness[::2] == pytest.approx([1, 1]) and 0.97 < likeness[1] < 0.9999
+    assert np.allclose(local(texts), [local([text])[0] for text in texts], atol=1e-6)
+
+
+def test_a_machine_that_holds_only_the_full_file_still_embeds(local, monkeypatch):
+    def fetch(source, file, revision, fetch=embedders._fetch):
+        if "quantized" in file:
+            raise logmem.Unavailable("offline")
+        return fetch(source, file, revision)
+
+    monkeypatch.setattr(embedders, "_fetch", fetch)
+    assert np.allclose(Local()(["tea " * 40]), Local(file="onnx/model.onnx")(["tea " * 40]))
 
 
 def test_pooling_and_prefixes_are_as_the_models_files_say(local, tmp_path):

@@ -112,8 +112,8 @@ def make_way(txn: Transaction, stale: "Stale", event: Event, partition: int, off
         _drop_if_stale(txn, stale, key, txn.get(key), [])
         return
     id_key = names.id_key(subject.name)
-    if (key := memories.key_by_id(txn, id_key)) and stale.memory(key):
-        tombstones.drop_cleared(txn, key, [])
+    if (memory := memories.key_by_id(txn, id_key)) and stale.memory(memory):
+        tombstones.drop_cleared(txn, memory, [])
     elif stale.tombstone(id_key):
         horizon.unbar(txn, id_key, partition)
     if isinstance(event, Forgotten):

@@ -6,7 +6,6 @@ intent is decided here, once, in log order, and its outcome is recorded for its 
 """
 
 import threading
-from collections import defaultdict
 from typing import Any, assert_never
 
 from logmem_projections.fold import (
@@ -22,7 +21,6 @@ from logmem_projections.fold import (
     sources,
     tombstones,
     unerased,
-    usage,
 )
 from logmem_projections.fold.outcomes import Outcome, Verdict
 from logmem_projections.format.edits import MISSING
@@ -44,7 +42,6 @@ from logmem_projections.format.events import (
     Retired,
     Retracted,
     Revised,
-    Scope,
     Set,
     Skipped,
     Source,

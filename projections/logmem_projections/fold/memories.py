@@ -31,7 +31,13 @@ from logmem_projections.rows.types import (
     unpack_item,
     unpacker,
 )
-from logmem_projections.storage.scans import Transaction, rows_matching, rows_under, settled, streams
+from logmem_projections.storage.scans import (
+    Transaction,
+    rows_matching,
+    rows_under,
+    settled,
+    streams,
+)
 
 # What IDS holds for a forgotten id.
 BARRED = b""

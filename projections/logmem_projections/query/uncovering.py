@@ -33,9 +33,9 @@ class _Word(NamedTuple):
 
 
 def may_uncover(event: Event) -> bool:
-    if isinstance(event, Cleared):
+    if type(event) is Cleared:
         return event.gap and bool(event.kind or event.scope.conversation)
-    return isinstance(event, Forgotten) and event.gap and event.scope.user is not None
+    return type(event) is Forgotten and event.gap and event.scope.user is not None
 
 
 class Covers(Query[list[Event]]):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from logmem_projections.pacing import paced
+from logmem_projections.pacing import give_way, paced
 from logmem_projections.search.segment import COUNT_BITS, Mask, Numbers, Segment
 from logmem_projections.search.terms import FIELD, STOP, VARIANT, WHOLE
 
@@ -37,6 +37,7 @@ class FirstUses:
         order = np.lexsort((places[held], times[held], ~live[held]))
         ranks = order.argsort().take((added.postings >> COUNT_BITS) - added.first)
         earliest = order.take(np.minimum.reduceat(ranks, np.asarray(added.starts)[:-1]))
+        give_way()
         moments = list(zip(times[held].tolist(), places[held].tolist(), strict=True))
         alive, firsts = live[held].tolist(), self.firsts
         for term, place in paced(zip(added.terms, earliest.tolist(), strict=True), 256):

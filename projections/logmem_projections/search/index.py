@@ -162,6 +162,7 @@ class Index:
         for place in table[FACT].nonzero()[0].tolist():
             group = self._groups.setdefault(int(table[FACT, place]), first + place)
             self.table[GROUP, first + place] = group
+        give_way()
         self._first_uses.add(added, self.live, *self._use_columns())
         table = table[:, live]
         self.total_length += int(table[LENGTH].sum())

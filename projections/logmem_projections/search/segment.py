@@ -116,6 +116,7 @@ def merge(segments: Sequence[Segment], live: Mask) -> Segment:
     pairs = (term_numbers.repeat(holders) << _TERM_SHIFT | postings)[live[postings >> COUNT_BITS]]
     give_way()
     pairs.sort()
+    give_way()
     return _from_pairs(segments[0].first, sum(s.size for s in segments), terms, pairs)
 
 
