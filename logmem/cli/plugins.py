@@ -5,24 +5,24 @@ import pkgutil
 import sys
 from typing import Any
 
-from logmem.embedders import Local
-from logmem.redaction import Secrets
 from logmem_projections.errors import InvalidInput
 
 
 def embedder(which: str) -> Any:
     source, _, model = which.partition(":")
     if source == "local":
+        from logmem.embedders import Local
+
         return Local(model) if model else Local()
     return _load(which, "--embedder", "local, local:MODEL or module:function")
 
 
 def redactor(which: str) -> Any:
-    return (
-        Secrets()
-        if which == "secrets"
-        else _load(which, "--redactor", "secrets or module:function")
-    )
+    if which == "secrets":
+        from logmem.redaction import Secrets
+
+        return Secrets()
+    return _load(which, "--redactor", "secrets or module:function")
 
 
 def function(which: str, flag: str) -> Any:

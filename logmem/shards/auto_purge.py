@@ -15,9 +15,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from logmem.engine import erasure
 from logmem.engine.engine import Engine
-from logmem.engine.job import perform
 from logmem.logs.base import is_cleaned
 from logmem.shards.control import CONTROL
 from logmem.shards.folders import SHARDS
@@ -99,6 +97,10 @@ class AutoPurge:
         )
 
     async def _erase(self, number: int) -> None:
+        # Most processes end before a purge is due, so they need not import it.
+        from logmem.engine import erasure
+        from logmem.engine.job import perform
+
         async with self._shards.borrowed(number) as engine:
             if reason := await engine.worker.run(partial(hindrance, engine)):
                 raise LogmemError(reason)
