@@ -9,18 +9,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
-from logmem.engine import erasure
 from logmem.engine.backend import Backend
 from logmem.engine.engine import Engine
-from logmem.engine.erasure import Purged
-from logmem.engine.job import perform
 from logmem.engine.options import Progress
 from logmem.shards.control import CONTROL
 from logmem_projections.errors import LogmemError
 from logmem_projections.format.events import RESERVED, Scope
 from logmem_projections.format.routing import shard_of
+
+if TYPE_CHECKING:
+    from logmem.engine.erasure import Purged
 
 
 class ShardSet:
@@ -71,7 +71,11 @@ class ShardSet:
 
     async def purge(
         self, number: int, engine: Engine, age: timedelta | None, progress: Progress | None
-    ) -> Purged:
+    ) -> "Purged":
+        # Most processes never purge, so they need not import it.
+        from logmem.engine import erasure
+        from logmem.engine.job import perform
+
         return (await perform(engine, partial(erasure.purge, age), progress))[0]
 
 
