@@ -352,13 +352,15 @@ async def test_a_message_takes_three_rows_and_a_namespaces_page_visits_few_users
     def minute(number):
         return datetime(2024, 1, 1, tzinfo=UTC) + timedelta(minutes=number)
 
+    await mem.count()
+    before = rows_in(mem)  # A server's store holds its token.
     sessions = [mem.scope(user=f"u{n}").session("chat") for n in range(100)]
     await asyncio.gather(
         *(s.add_messages(["hi"] * 10, at=minute(n)) for n, s in enumerate(sessions))
     )
     assert await mem.count() == 1000
     # Each user also has a row for her usage, and one for the second in which she wrote.
-    assert rows_in(mem) == 3 * 1000 + 2 * 100
+    assert rows_in(mem) - before == 3 * 1000 + 2 * 100
     with mem._backend.follower.database.read() as txn:
         newest = recall.Recent(mem._scope, filters.EVERYTHING, 15)
         page = newest.run(txn, lambda: minute(100), Budget(30))
