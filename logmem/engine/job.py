@@ -6,7 +6,6 @@ thread is still at work, so the clean-ups that follow close nothing that is in u
 
 import asyncio
 import threading
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -34,7 +33,6 @@ Sift = Callable[[Batch], Batch]
 
 # Once a draft is this few records behind, the live fold pauses so that the draft can finish.
 _NEARLY_CAUGHT_UP = 2000
-_PARTITIONS_AT_ONCE = 8
 _CHASES = 20
 _ATTEMPTS = 3
 
@@ -142,38 +140,17 @@ class Job:
     async def fold(self, projector: Projector, ends: Cursors, sift: Sift | None = None) -> int:
         """Fold up to exactly `ends`, and return how many records that took."""
 
-        def apply(batches: list[Batch]) -> None:
-            projector.apply([*map(sift, batches)] if sift else batches, 0)
+        def apply(batch: Batch) -> None:
+            projector.apply([sift(batch) if sift else batch], 0)
 
         records = 0
         if not any(starts := await self.run(projector.apply, [], 0)):
             await self.run(projector.note_beginning, await self.ends(), 0)
-        done = sum(map(min, starts, ends))
-        async for batches in self._rounds(starts, ends):
-            await self.engine.follower.skips.obeyed(projector, partial(self.run, apply, batches))
-            for batch in batches:
-                records, done = records + len(batch.records), done + batch.end - batch.start
-                if self._progress is not None:
-                    self._progress(done, sum(ends))
+        async for batch in self.batches(starts, ends):
+            await self.engine.follower.skips.obeyed(projector, partial(self.run, apply, batch))
+            records += len(batch.records)
         self.events += records
         return records
-
-    async def _rounds(self, starts: Cursors, ends: Cursors) -> AsyncIterator[list[Batch]]:
-        """A batch from each of several partitions at a time.
-
-        Ids sort by time, so the partitions share those pages. Folding them in step writes each
-        page once, and not once for each partition.
-        """
-        log, timeout = self.engine.log, self.engine.timeout
-        scans = deque(scan(log, {p: start}, ends, timeout) for p, start in enumerate(starts))
-        while scans:
-            batches = []
-            for _ in range(min(len(scans), _PARTITIONS_AT_ONCE)):
-                if batch := await anext(each := scans.popleft(), None):
-                    batches.append(batch)
-                    scans.append(each)
-            if batches:
-                yield batches
 
     async def rebuild(
         self, follower: Follower, draft: Generation, sift: Sift | None = None

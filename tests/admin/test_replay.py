@@ -6,7 +6,6 @@ import pytest
 
 import logmem
 from logmem import admin
-from logmem.engine import job
 from logmem_projections.fold import memories
 from logmem_projections.rows import keys
 from tests.support import raw
@@ -46,8 +45,7 @@ async def test_four_live_workers_see_no_failure_and_lose_no_write(site, operatio
         assert (await admin.verify(mem)).differing == 0
 
 
-async def test_an_interrupted_replay_resumes(mem, monkeypatch):
-    monkeypatch.setattr(job, "_PARTITIONS_AT_ONCE", 1)
+async def test_an_interrupted_replay_resumes(mem):
     for number in range(8):
         await mem.scope(conversation=str(number)).remember_many(range(500))
     await mem.count()
