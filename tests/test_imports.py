@@ -22,6 +22,7 @@ def test_no_imports_run_in_a_circle():
     ("words", "unwanted"),
     [
         (["-c", "import logmem"], "click numpy aiokafka logmem.agents logmem.admin"),
+        (["-c", "import logmem"], "logmem.engine.engine logmem.logs.base"),
         (["-m", "logmem", "count", "--help"], "numpy aiokafka logmem.agents logmem.server"),
         (["-c", "import logmem.search.searcher"], "rapidfuzz stop_words dateparser"),
     ],

@@ -17,10 +17,10 @@ from logmem.api.arguments import Kinds, MemoryId, Name, Where
 from logmem.api.memory_reads import MemoryReads
 from logmem.api.scoped import backend_of, scope_of_handle
 from logmem.engine.backend import Write, result_of
-from logmem.engine.sweeper import tombstone_for
 from logmem.runtime.timing import call_began, one_deadline, seconds_until
 from logmem_projections.errors import InvalidInput, OutcomeUnknown, ScopeError, Unavailable
 from logmem_projections.fold.outcomes import Verdict
+from logmem_projections.fold.sources import tombstone_for
 from logmem_projections.format.events import Cause, Cleared, Event, Forgotten, Set, Source, Unset
 from logmem_projections.format.values import check_name
 from logmem_projections.query import store_wide

@@ -7,16 +7,12 @@ from typing import Any, Unpack
 
 from logmem.api.arguments import NOT_GIVEN, Duration, duration
 from logmem.api.memory import Memory
-from logmem.engine import opening
 from logmem.engine.backend import Backend
 from logmem.engine.folder import checked_path
 from logmem.engine.options import Consistency, OnDivergence, Options, Progress, Quota
 from logmem.logs import address
 from logmem.logs.address import KafkaSecurity
 from logmem.runtime.timing import Clock
-from logmem.shards import control
-from logmem.shards.auto_purge import AutoPurge, starts_purges
-from logmem.shards.shard_set import shards_of
 from logmem_projections.errors import InvalidInput
 from logmem_projections.fold.custom import Projection
 from logmem_projections.format.events import Scope
@@ -56,6 +52,12 @@ class Opening(Awaited):
 
 
 async def start(options: Options, clock: Clock) -> Backend:
+    # A client of a server never needs the engine, so `import logmem` leaves it out.
+    from logmem.engine import opening
+    from logmem.shards import control
+    from logmem.shards.auto_purge import AutoPurge, starts_purges
+    from logmem.shards.shard_set import shards_of
+
     engine = await opening.start(options, clock)
     store: Backend = engine
     if engine.log.header.shards is not None:

@@ -13,10 +13,10 @@ from logmem.engine.reader import Reader
 from logmem.engine.writer import Writer
 from logmem.runtime.timing import Clock, Pause
 from logmem_projections.errors import LogmemError
-from logmem_projections.fold.sources import reference_to
+from logmem_projections.fold.sources import reference_to, tombstone_for
 from logmem_projections.fold.versions import GAPPED, WITHDRAWN
 from logmem_projections.format.checkpoints import ROWS
-from logmem_projections.format.events import Cause, Event, Forgotten, Scope, Set, Source, Unset
+from logmem_projections.format.events import Cause, Event, Scope, Set, Source, Unset
 from logmem_projections.query.expiry import Expired
 from logmem_projections.query.idle import Deadlines, Idle
 from logmem_projections.query.retention import ToEnd
@@ -119,12 +119,3 @@ class Sweeper:
 
 def _is_checkpoint(ended: Source | NamedRow) -> bool:
     return isinstance(ended, NamedRow) and ended.key.startswith(ROWS)
-
-
-def tombstone_for(
-    ended: Source, cause: Cause, time: datetime, intent: str, *, gap: bool
-) -> Forgotten:
-    return Forgotten(
-        3 if gap else 2, time, ended.scope, ended.id, ended.kind, ended.offset, cause, gap,
-        intent=intent,
-    )  # fmt: skip

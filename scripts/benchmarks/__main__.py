@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import os
 import platform
 import tempfile
@@ -31,6 +32,10 @@ def main() -> None:
     print(f"Data goes in {tempfile.gettempdir()}; set TMPDIR to measure another disk")
     report = Report()
     for part in asked.parts or PARTS:
+        # What earlier parts left, such as the peers' modules, would stall each full collection
+        # for a third of a second, and be charged to this part.
+        gc.collect()
+        gc.freeze()
         module = import_module(f"scripts.benchmarks.{part}")
         sizes = (
             [asked.memories]

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -22,18 +23,18 @@ PAUSE_SECONDS = 30
 
 
 async def run(report: Report, folder: Path) -> None:
-    _starting(report, folder)
-    texts = _texts()
-    _embedding(report, texts)
+    released, texts = tree_of(LAST_RELEASE, folder), _texts()
+    _starting(report, folder, released)
+    _embedding(report, released, texts)
     await _first_search(report, folder, texts)
 
 
-def _starting(report: Report, folder: Path) -> None:
+def _starting(report: Report, folder: Path, released: Path) -> None:
     programs = {"logmem": "import logmem", "its three needs": "import asyncio, lmdb, msgspec"}
     ours, bare = _processes(report, "Importing", {n: (ROOT, "-c", p) for n, p in programs.items()})
     report.within("import logmem, times asyncio, lmdb and msgspec", ours.cost / bare.cost, 2)
 
-    trees = {"now": ROOT, "the last release": tree_of(LAST_RELEASE, folder)}
+    trees = {"now": ROOT, "the last release": released}
     for name, tree in trees.items():
         _time(tree, "-m", "logmem", "remember", "Prefers window seats", "--path", folder / name)
     for words in (["recall"], ["recall", "seat"]):
@@ -67,8 +68,9 @@ def _texts() -> list[str]:
     return [" ".join(rng.sample(lines, 3)) for _ in range(MESSAGES)]
 
 
-def _embedding(report: Report, texts: list[str]) -> None:
-    models = {"Local()": Local(), "its full file alone": Local(file="onnx/model.onnx")}
+def _embedding(report: Report, released: Path, texts: list[str]) -> None:
+    older = runpy.run_path(str(released / "logmem/embedders.py"))["Local"]
+    models = {"now": Local(), "the last release": older()}
     results = {name: Result("/s") for name in models}
     for _ in range(REPEATS):
         for name, model in models.items():
@@ -76,8 +78,8 @@ def _embedding(report: Report, texts: list[str]) -> None:
             for start in range(0, 256, 32):
                 model(texts[start : start + 32])
             results[name].runs.append(256 / (perf_counter() - began))
-    ours, full = report.table("Texts embedded", results).values()
-    report.faster("Local(), times its full file alone", ours, full, 2)
+    now, before = report.table("Texts embedded", results).values()
+    report.faster("Local(), times the last release", now, before, 2)
 
 
 async def _first_search(report: Report, folder: Path, texts: list[str]) -> None:

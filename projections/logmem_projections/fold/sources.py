@@ -18,12 +18,13 @@ Citations outlive their memories, so that a chain holds through a link that expi
 """
 
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 
 from msgspec.structs import replace
 
 from logmem_projections.fold import memories
 from logmem_projections.fold.versions import GAPPED, WITHDRAWN
-from logmem_projections.format.events import Cleared, Scope, Source
+from logmem_projections.format.events import Cause, Cleared, Forgotten, Scope, Source
 from logmem_projections.rows import keys
 from logmem_projections.rows.keys import POSITION, token, tokens
 from logmem_projections.rows.types import Item, pack, scope_of, unpack_item, unpacker
@@ -34,6 +35,15 @@ unpack_source = unpacker(Source)
 
 def reference_to(item: Item) -> Source:
     return Source(scope_of(item), item.id, item.partition, item.offset, item.kind)
+
+
+def tombstone_for(
+    ended: Source, cause: Cause, time: datetime, intent: str, *, gap: bool
+) -> Forgotten:
+    return Forgotten(
+        3 if gap else 2, time, ended.scope, ended.id, ended.kind, ended.offset, cause, gap,
+        intent=intent,
+    )  # fmt: skip
 
 
 def sources_at(txn: Transaction, key: bytes) -> list[Source]:
