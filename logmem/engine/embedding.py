@@ -67,7 +67,8 @@ class BackgroundEmbedding:
     async def backlog(self) -> int | None:
         """How many events are still to be looked at, or None if nothing has embedded ahead here."""
         # A daemon asks each of its shards in turn, which must not start a thread for each.
-        if not (stored := self._store.folder.exists() and await self._worker.run(self._stored)):
+        stored = await self._worker.run(self._stored) if self._store.folder.exists() else None
+        if stored is None:
             return None
         return max(sum(self._follower.refresh_cursors()) - sum(stored.cursors), 0)
 

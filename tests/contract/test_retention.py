@@ -56,6 +56,18 @@ async def test_old_messages_end_and_the_facts_drawn_from_them_stay(site, monkeyp
         assert await other.retention() == Retention(receipts=DAY)
 
 
+async def test_a_walk_resumes_among_memories_of_one_moment(mem, monkeypatch):
+    monkeypatch.setattr(retention, "_FINDS_PER_PAGE", 3)
+    moment = ago(91)
+    for name in ("ana", "bo", "c" * 40):
+        for kind in ("note", "todo"):
+            old = [logmem.NewMemory("old", at=moment)] * 7
+            await mem.scope(user=name).remember_many(old, kind=kind)
+    ends = await mem.set_retention(Retention(kinds={"note": 90 * DAY, "todo": 90 * DAY}))
+    await admin.purge(mem)
+    assert (ends.kinds, await mem.count()) == ({"note": 21, "todo": 21}, 0)
+
+
 async def test_an_open_handle_enforces_it_unasked(site, clock, monkeypatch):
     monkeypatch.setattr(sweeper, "_SECONDS_BETWEEN", (0.05, 0.1))
     async with site.open() as mem:

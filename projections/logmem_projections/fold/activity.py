@@ -60,6 +60,23 @@ def entries(
         yield from walks[0] if len(walks) == 1 else merge(*walks, key=_place, reverse=not forwards)
 
 
+def entries_after(txn: Transaction, stream: bytes, after: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """The same entries, second by second but then user by user, from just past the key `after`.
+
+    Each comes under a key to resume at. So a long walk visits each user once, and not once a page.
+    """
+    if after >= stream + PAST:
+        return
+    namespace, kind = split_tokens(stream)
+    user_start, resumed = len(stream) + OFFSET.size, after[:_PLACE]
+    for key, _ in rows_between(txn, max(stream, resumed), stream + PAST):
+        second = key[len(stream) : user_start]
+        own = BY_USER + namespace + key[user_start:] + ABSENT + kind
+        since = after[_PLACE:] + b"\x00" if key == resumed else second
+        for entry, row in rows_between(txn, own + since, own + _after(second)):
+            yield key + entry[_PLACE:], row
+
+
 def _place(row: tuple[bytes, bytes]) -> bytes:
     return row[0][_PLACE:]
 

@@ -166,8 +166,11 @@ class _Walk(Struct):
         return _Find(b"", ("checkpoints",), [*map(unpack_named, held)], len(doomed))
 
     def _streams(self, table: bytes, tokens: int) -> Iterator[bytes]:
-        prefix = table + keys.token(self.scope.namespace)
-        for stream in streams(self.txn.cursor(), prefix, (None,) * tokens, self.after):
+        prefix, start = table + keys.token(self.scope.namespace), self.after
+        if table == keys.ACTIVITY and start.startswith(prefix):
+            # The entries that are left may stand behind the very row that the walk stopped at.
+            start = start[: keys.past_tokens(start, len(prefix), tokens)]
+        for stream in streams(self.txn.cursor(), prefix, (None,) * tokens, start):
             self.budget.spend(4)
             yield stream
 
@@ -177,12 +180,9 @@ class _Walk(Struct):
             yield row
 
     def _active(self, stream: bytes) -> Iterator[tuple[bytes, bytes]]:
-        """The entries behind a stream of ACTIVITY, each under a key that the walk can resume at."""
-        low = self.after[len(stream) :] + b"\x00" if self.after.startswith(stream) else b""
-        if not low.startswith(PAST):
-            for key, row in activity.entries(self.txn, stream, low, PAST, True, self.budget):
-                self.budget.spend(1)
-                yield stream + key[-keys.TIMED_POSITION.size :], row
+        for row in activity.entries_after(self.txn, stream, self.after):
+            self.budget.spend(1)
+            yield row
 
     def _is_past(self, at: datetime, limit: timedelta | None) -> bool:
         return limit is not None and self.now - at >= limit
