@@ -197,3 +197,20 @@ def test_a_namespace_pages_through_its_users_memories_in_order(history, since, u
         }
         assert len(list(rows_under(txn, keys.ACTIVITY))) == len(seconds)
     rows.close()
+
+
+def test_forgetting_revives_nothing_for_a_host_whose_clock_is_behind():
+    """The reader has yet to see Rome begin, but a host that is ahead has already replaced it."""
+    ana, soon, later = Scope("n", "ana"), NOW + timedelta(seconds=1), NOW + timedelta(seconds=2)
+    partitions, _ = logged(
+        [
+            Remembered(v=2, time=START, scope=ana, id="1", content="Oslo", key="home"),
+            Remembered(v=2, time=START, scope=ana, id="2", content="Rome", key="home", at=soon),
+            Remembered(v=2, time=later, scope=ana, id="3", content="Oslo", key="home"),
+            Forgotten(v=3, time=later, scope=ana, id="3", target=2, gap=True, intent="i"),
+        ]
+    )
+    rows = folded(Batch(p, 0, len(records), records) for p, records in enumerate(partitions))
+    with rows.read() as txn:
+        assert recall.Recent(ana, EVERYTHING, None).run(txn, lambda: NOW, Budget(100)) == []
+    rows.close()

@@ -237,7 +237,11 @@ class Client:
         except (logmem.NotFound, logmem.LogMismatch):
             self.world.never_written.update(stamped)
             return
-        except logmem.InvalidInput:
+        except logmem.InvalidInput as error:
+            # A much repeated fact's revisions can outgrow the simulated log's small batches.
+            if "one atomic write" in str(error):
+                self.world.never_written.update(stamped)
+                return
             result = "refused"
         except logmem.Unavailable:
             self.world.never_written.update(stamped)

@@ -58,10 +58,11 @@ class Timeline(Struct):
         end = self.prefix + (keys.time_key(moment) if moment else b"") + keys.PAST
         forgotten: bytes | None = None
         for place, entry in self._alive(end, backwards=True):
+            # Other content ends what came before a gap, even if this host has yet to see it begin.
+            if forgotten not in (None, entry.digest):
+                return None
             # Only a scheduled one waits for this host's clock, so a skewed clock hides no write.
             if moment or not entry.scheduled or entry.at <= self.now:
-                if forgotten not in (None, entry.digest):
-                    return None
                 if entry.memory:
                     return self.around(place, entry)
                 forgotten = entry.digest
